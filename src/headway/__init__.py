@@ -1,0 +1,77 @@
+"""Reinforcement learning for language models that never hangs silently."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from headway.core.errors import GaveUpError, HeadwayError, InputError, StoppedError
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from headway.api import evaluate, export, train
+    from headway.core.algorithms import KL, Algorithm, Critic
+    from headway.core.config import (
+        Checkpoint,
+        Deadlines,
+        Eval,
+        Lora,
+        Memory,
+        Notify,
+        Optimizer,
+        Recovery,
+        Reward,
+        Sampling,
+        UserCode,
+    )
+    from headway.core.types import Episode
+    from headway.store.run import Run
+
+__version__ = "0.1.0"
+__all__ = [
+    "KL",
+    "Algorithm",
+    "Checkpoint",
+    "Critic",
+    "Deadlines",
+    "Episode",
+    "Eval",
+    "GaveUpError",
+    "HeadwayError",
+    "InputError",
+    "Lora",
+    "Memory",
+    "Notify",
+    "Optimizer",
+    "Recovery",
+    "Reward",
+    "Run",
+    "Sampling",
+    "StoppedError",
+    "UserCode",
+    "evaluate",
+    "export",
+    "open_run",
+    "train",
+]
+
+# Every process of a run imports this package, so its names load only when they are first used.
+_HOMES = dict.fromkeys(("train", "evaluate", "export"), "api") | {"Run": "store.run", "Episode": "core.types"}
+
+
+def open_run(path: str | Path) -> Run:
+    """Open a run folder to read it, while it trains or afterwards. Raises InputError if it is not one."""
+    from headway.store.run import Run
+
+    return Run(path)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'headway' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"headway.{_HOMES.get(name, 'core.config')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The maths: advantages, losses, KL control and schedules."""

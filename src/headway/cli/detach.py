@@ -1,0 +1,43 @@
+"""`train --detach`: the same command in a session of its own, followed here until training has begun."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from headway.core.config import Config
+from headway.core.errors import InputError
+from headway.runtime.waiting import block, now
+from headway.store import files, lock
+from headway.store.folder import RunFolder
+
+
+def start(words: Sequence[str], config: Config) -> int:
+    """Return the exit code: 0 once the run is training, or the run's own if it ended first."""
+    folder = config.out
+    RunFolder(folder).claim()
+    if lock.is_held(folder):
+        holder = files.read_json(folder / "lock") or {}
+        raise InputError(f"{folder} is in use by pid {holder.get('pid')}. Stop that run, or choose another `out`.")
+    path = folder / "logs" / "train.log"
+    (folder / "lock").touch()
+    path.parent.mkdir(exist_ok=True)
+    with path.open("a") as log, path.open(errors="replace") as reader:
+        reader.seek(0, 2)
+        command = [sys.executable, "-P", "-m", "headway", *words]
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+
+        def settled() -> bool:
+            ended = process.poll() is not None
+            print(reader.read(), end="", flush=True)
+            ours = (files.read_json(folder / "lock") or {}).get("pid") == process.pid
+            return ended or (ours and (files.read_json(folder / "status.json") or {}).get("state") == "running")
+
+        # The run times its own start-up, and ends if that goes nowhere.
+        block(settled, what="the first step", whom=f"pid {process.pid}", seconds=config.deadlines.startup, moved=now)
+    if process.returncode is None:
+        print(
+            f"Training as pid {process.pid}, with its output in {path}. `headway status {folder}` shows how it is going."
+        )
+    return process.returncode or 0

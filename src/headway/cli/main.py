@@ -1,0 +1,153 @@
+"""Parse a command line, run the command, and turn its end into an exit code."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import headway
+from headway.cli import flags
+from headway.core.errors import HeadwayError
+from headway.core.text import duration, safe
+from headway.report.outlet import Outlet
+
+_EXIT_CODES = "exit codes: 0 finished; 2 bad input; 3 gave up, with a diagnosis; 128 + n stopped by signal n, resumable"
+_CHECKPOINT = {"default": "last", "metavar": "WHICH", "help": '"last" (the default), "best" or a step'}
+
+
+def main() -> NoReturn:
+    try:
+        code, message = run(sys.argv[1:]), ""
+    except HeadwayError as error:
+        code, message = error.exit_code, str(error)
+    except KeyboardInterrupt as interrupt:
+        code, message = 130, str(interrupt) or "Stopped by SIGINT."
+    except BrokenPipeError:
+        code, message, sys.stdout = 141, "", None
+    if message:
+        outlet = Outlet(sys.stderr)
+        outlet.write(f"headway: {safe(message)}\n")
+        outlet.finish()
+    sys.exit(code)
+
+
+def run(words: Sequence[str]) -> int:
+    parser = _parser(with_settings="train" in words[:1] and bool({"-h", "--help"} & set(words)))
+    own, settings = _split(words)
+    arguments = parser.parse_args(own)
+    arguments.words = words
+    command: Callable[[argparse.Namespace, dict[str, Any]], int | None] = arguments.command
+    return command(arguments, flags.parse(settings)) or 0
+
+
+def _split(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Separate a command's own arguments from the settings, which argparse does not know."""
+    options = {"train": {"--detach", "--quiet"}, "eval": {"--json", "--checkpoint"}, "check": {"--card-gb"}}
+    if not words or words[0] not in options:
+        return list(words), []
+    own, settings, in_setting = [words[0]], [], False
+    for word in words[1:]:
+        if word == "-h" or (word.startswith("--") and word[2:3].isalpha()):
+            in_setting = word.partition("=")[0] not in {"-h", "--help", *options[words[0]]}
+        is_file = word.endswith(".toml") and not word.startswith("--") and len(own) == 1
+        (settings if in_setting and not is_file else own).append(word)
+    return own, settings
+
+
+def _parser(*, with_settings: bool) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="headway", description=headway.__doc__, epilog=_EXIT_CODES)
+    parser.add_argument("--version", action="version", version=f"headway {headway.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(
+        name: str, command: Callable[..., int | None], text: str, epilog: str | None = None
+    ) -> argparse.ArgumentParser:
+        formatter = argparse.RawDescriptionHelpFormatter
+        inner = commands.add_parser(name, help=text, description=text, epilog=epilog, formatter_class=formatter)
+        inner.set_defaults(command=command)
+        return inner
+
+    also = "Any setting may follow as --name VALUE; `headway train --help` lists them."
+    train = add("train", _train, "train, or resume the run in `out`", flags.reference() if with_settings else None)
+    train.add_argument("file", nargs="?", help="a TOML file of settings; flags override it")
+    train.add_argument("--detach", action="store_true", help="return once training has begun, and outlive the terminal")
+    train.add_argument("--quiet", action="store_true", help="print only warnings")
+
+    check = add("check", _check, "try a configuration without training", also)
+    check.add_argument("file", nargs="?", help="a TOML file of settings")
+    check.add_argument("--card-gb", type=_positive, metavar="GB", help="only plan memory, for GPUs of this size")
+
+    evaluate = add("eval", _evaluate, "score a run or a model on held-out prompts", also)
+    evaluate.add_argument("target", metavar="RUN|MODEL", help="a model also needs --data and --rewards")
+    evaluate.add_argument("--checkpoint", **_CHECKPOINT)  # type: ignore[arg-type]
+    evaluate.add_argument("--json", action="store_true", help="print every measure and reply as JSON")
+
+    export = add("export", _export, "write a checkpoint as an adapter or a whole model")
+    export.add_argument("run", metavar="RUN")
+    export.add_argument("out", metavar="OUT", help="a new folder")
+    export.add_argument("--merge", action="store_true", help="merge the adapter into its base model")
+    export.add_argument("--checkpoint", **_CHECKPOINT)  # type: ignore[arg-type]
+    export.add_argument(
+        "--dtype", default="float32", choices=["float32", "bfloat16", "float16"], help="of a whole model"
+    )
+
+    status = add("status", _status, "show what each process of a run is doing")
+    status.add_argument("run", metavar="RUN")
+    status.add_argument("--json", action="store_true")
+    return parser
+
+
+def _positive(word: str) -> float:
+    if not 0 < (number := float(word)) < 1e6:
+        raise argparse.ArgumentTypeError("should be a size above 0")
+    return number
+
+
+def _train(arguments: argparse.Namespace, settings: dict[str, Any]) -> int:
+    from headway.cli import detach
+    from headway.core.settings import load
+
+    settings = settings if arguments.file else {"out": "runs/run"} | settings
+    if arguments.detach:
+        return detach.start([word for word in arguments.words if word != "--detach"], load(arguments.file, settings))
+    headway.train(arguments.file, quiet=arguments.quiet, **settings)
+    return 0
+
+
+def _check(arguments: argparse.Namespace, settings: dict[str, Any]) -> None:
+    from headway import api
+
+    api.check(arguments.file, settings, arguments.card_gb)
+
+
+def _evaluate(arguments: argparse.Namespace, settings: dict[str, Any]) -> None:
+    result = headway.evaluate(arguments.target, **{"checkpoint": arguments.checkpoint} | settings)
+    if arguments.json:
+        print(json.dumps(result, indent=1))
+        return
+    for name, value in result.items():
+        if isinstance(value, int | float):
+            print(f"{safe(name):24} {round(value, 4)}")
+
+
+def _export(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
+    headway.export(
+        arguments.run, arguments.out, merge=arguments.merge, checkpoint=arguments.checkpoint, dtype=arguments.dtype
+    )
+
+
+def _status(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
+    status = headway.open_run(arguments.run).status()
+    if arguments.json:
+        print(json.dumps(status, indent=1))
+        return
+    lines = [f"{status['state']} at step {status['step']}" + (f" of {status['steps']}" if status["steps"] else "")]
+    lines += [status["message"]] if status["message"] else []
+    lines += [
+        f"  {p['role']:11} pid {p['pid']:<8} {duration(p['seconds']):>8}  {p['doing']}" for p in status["processes"]
+    ]
+    lines += [f"incident, {incident['count']}×: {incident['file']}" for incident in status["incidents"]]
+    print(safe("\n".join(lines)))

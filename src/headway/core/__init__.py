@@ -1,0 +1,1 @@
+"""Types, settings, errors, and the messages that pass between packages."""

@@ -1,0 +1,52 @@
+"""The ways in which a run ends early, each with the command's exit code."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class HeadwayError(Exception):
+    """An end that headway can explain. The message names the cause and the fix."""
+
+    exit_code = 3
+
+
+class InputError(HeadwayError):
+    """A setting, file or function cannot be used as given."""
+
+    exit_code = 2
+
+
+class GaveUpError(HeadwayError):
+    """Recovery did not help. The run can be resumed once the cause is fixed."""
+
+
+class StoppedError(HeadwayError):
+    """A signal stopped the run, which can be resumed."""
+
+    def __init__(self, message: str, signal: int = 15) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + signal
+
+
+def error_for(exit_code: int, message: str) -> HeadwayError:
+    """Rebuild the error that ended another process."""
+    if exit_code > 128:
+        return StoppedError(message, exit_code - 128)
+    return InputError(message) if exit_code == InputError.exit_code else GaveUpError(message)
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """Return ` Did you mean "x"?` for the nearest choice, or nothing if none is near."""
+    near = difflib.get_close_matches(word.lower(), list(choices), n=1)
+    return f' Did you mean "{near[0]}"?' if near else ""
+
+
+def summarize(error: BaseException) -> str:
+    """Return an error's type and the start of its message, on one line."""
+    try:
+        text = " ".join(str(error)[:2000].split())[:400]
+    except Exception:  # a user's exception may be unprintable
+        text = ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

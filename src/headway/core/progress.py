@@ -1,0 +1,49 @@
+"""How working code tells its supervisor that it is moving. Outside a worker these calls do nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import Enum
+
+
+class Pace(Enum):
+    """What counts as progress during a phase."""
+
+    STEADY = "steady"  # only ticks
+    OPAQUE = "opaque"  # a library call that cannot tick: CPU time or I/O, for up to deadlines.startup
+    PATIENT = "patient"  # may rightly sleep, as a download does: anything but being stopped, for as long
+
+
+class _Reporter:
+    def __init__(self) -> None:
+        self.send: Callable[[str, Pace, bool], None] = lambda doing, pace, changed: None
+        self.doing, self.pace = "starting", Pace.OPAQUE
+
+    def enter(self, doing: str, pace: Pace) -> None:
+        self.doing, self.pace = doing, pace
+        self.send(doing, pace, True)
+
+
+_reporter = _Reporter()
+
+
+def report_to(send: Callable[[str, Pace, bool], None]) -> None:
+    """Route this process's progress to send(doing, pace, whether the phase has just changed)."""
+    _reporter.send = send
+
+
+def tick() -> None:
+    """Say that a piece of work has finished: a layer, a token, a block of bytes. Cheap enough for hot loops."""
+    _reporter.send(_reporter.doing, _reporter.pace, False)
+
+
+@contextmanager
+def phase(doing: str, pace: Pace = Pace.STEADY) -> Iterator[None]:
+    """Name what this process is doing, for `headway status` and incidents."""
+    outer = _reporter.doing, _reporter.pace
+    _reporter.enter(doing, pace)
+    try:
+        yield
+    finally:
+        _reporter.enter(*outer)

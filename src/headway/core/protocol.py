@@ -1,0 +1,175 @@
+"""The controller's requests to a learner, and the replies. The learner decides nothing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Generic, Literal, TypeVar
+
+from headway.core.config import Config, Sampling
+from headway.core.sources import Sources
+from headway.core.types import Flags, Floats, Ids, Reply
+
+R = TypeVar("R", covariant=True)
+
+
+class Request(Generic[R]):
+    """A request whose reply is an R."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    """How work is cut up to fit in memory. The gradient does not depend on it."""
+
+    micro_batch_tokens: int
+    sampling_rows: int
+    activation_checkpointing: bool
+    merge: bool  # whether the sampler may hold a second copy of the weights
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Loaded:
+    description: str
+    notices: list[str]
+    shared: bool  # whether the fast path is on
+    limits: Limits
+    longest_sequence: int  # an estimate of what fits in memory at the lowest limits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load(Request[Loaded]):
+    config: Config
+    sources: Sources
+    prompt_tokens: int  # of a long prompt, for planning memory
+    search_path: list[str]
+    purpose: Literal["train", "eval-checkpoint", "eval-model", "export"] = "train"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DevicePlan:
+    device: str
+    capacity: int  # in bytes, as are the parts
+    parts: dict[str, int]  # what is held at the peak
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class MemoryPlan:
+    devices: list[DevicePlan]
+    limits: Limits
+    checkpoint_bytes: int
+
+    @property
+    def fits(self) -> bool:
+        return all(sum(device.parts.values()) <= device.capacity for device in self.devices)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanMemory(Request[MemoryPlan]):
+    """Work out what would be held where, from the models' shapes alone."""
+
+    config: Config
+    sources: Sources
+    prompt_tokens: int
+    card_bytes: int | None  # plan for GPUs of this size instead of for this machine
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Query:
+    """A prompt, and one seed for each reply wanted."""
+
+    prompt_ids: Ids
+    seeds: list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample(Request[list[list[Reply]]]):
+    queries: list[Query]
+    sampling: Sampling
+    eos_ids: frozenset[int]
+    limits: Limits
+    greedy: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Estimates:
+    """What the models made of a reply before the step's first update: one value a trained token."""
+
+    old: Floats | None = None
+    reference: Floats | None = None
+    values: Floats | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Item:
+    """One reply as the learner gets it. The float arrays have one value a trained token."""
+
+    group: int  # items of one group have the same prompt
+    prompt_ids: Ids
+    ids: Ids
+    trained: Flags
+    sampler_logprobs: Floats
+    estimates: Estimates = Estimates()
+    advantages: Floats | None = None
+    value_targets: Floats | None = None
+    weight: float = 0.0  # of each token's policy loss, with the whole update's denominator already in it
+
+
+Batch = list[Item]  # one forward pass; items of a group are adjacent
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate(Request[list[Estimates]]):
+    batches: list[Batch]
+    old: bool
+    reference: bool
+    values: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Updated:
+    loss: float
+    grad_norm: float  # before clipping
+    applied: bool  # False if the loss or a gradient was not finite
+    tokens: int
+    sums: dict[str, float] = field(default_factory=dict)  # statistics, summed over those tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class Update(Request[Updated]):
+    """One optimizer step."""
+
+    batches: list[Batch]
+    lr: float
+    critic_lr: float
+    kl_coef: float  # in the loss
+    value_weight: float  # of each token's value loss
+    policy: bool  # False while only the critic learns
+    limits: Limits
+
+
+@dataclass(frozen=True)
+class Save(Request[dict[str, int]]):
+    """Write weights and optimizer state into a folder. The reply is each file's CRC-32."""
+
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Restore(Request[None]):
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Export(Request[None]):
+    folder: Path
+    merge: bool = False
+    dtype: str = "float32"  # of a whole model; an adapter is always float32
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Refusal:
+    """The reply to a request that could not be met, from a learner that is still sound."""
+
+    cause: Literal["input", "memory", "disk", "numbers"]
+    message: str
+    stack: str = ""

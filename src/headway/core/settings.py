@@ -1,0 +1,146 @@
+"""From a file, flags and keyword arguments to a checked Config."""
+
+from __future__ import annotations
+
+import os
+import tomllib
+import typing
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from headway.core.config import BUILTIN_REWARDS, Config
+from headway.core.errors import InputError, did_you_mean
+from headway.core.text import shorten
+
+Settings = dict[str, Any]
+
+LARGEST_FILE = 2**20
+_PATHS = {"data", "out"}
+_MODELS = {"model", "tokenizer"}
+_CODE = {"rewards", "use", "advantage", "loss"}
+_OPAQUE = {"data", "args", "chat_template_args"}  # the user's own structures, which hold no settings
+_PEER_NAMES = {
+    "learning_rate": "optimizer.lr",
+    "num_generations": "group_size",
+    "max_completion_length": "sampling.max_new_tokens",
+    "max_steps": "steps",
+    "output_dir": "out",
+    "reward_funcs": "rewards",
+    "beta": "kl.coef",
+}
+
+
+def load(file: str | os.PathLike[str] | None, overrides: Mapping[str, Any], name: str = "run") -> Config:
+    """Return the file's settings with the overrides laid over them. Raises InputError."""
+    settings: Settings = {}
+    if file is not None:
+        path = Path(file).expanduser().absolute()
+        settings, name = _anchor(read_toml(path), path.parent), path.stem
+    return validate(overlay({"out": str(Path.cwd() / "runs" / name)} | settings, overrides))
+
+
+def overlay(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
+    """Lay overrides, whose paths are relative to the working directory, over settings."""
+    if rivals := {"steps", "epochs"} & {key for key, value in overrides.items() if value is not None}:
+        settings = {key: value for key, value in settings.items() if key in rivals or key not in ("steps", "epochs")}
+    return _merge(settings, _anchor(overrides, Path.cwd()))
+
+
+def read_toml(path: Path) -> Settings:
+    try:
+        if not path.is_file():
+            raise InputError(f"There is no settings file {path}.")
+        if path.stat().st_size > LARGEST_FILE:
+            raise InputError(f"{path} is over 1 MB, too large for a settings file. Is it the data?")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def validate(settings: Settings) -> Config:
+    try:
+        return Config.model_validate(settings).resolved()
+    except ValidationError as error:
+        problems = error.errors()
+        unknown = [problem for problem in problems if problem["type"] == "extra_forbidden"]
+        raise InputError("\n".join(dict.fromkeys(_explain(problem) for problem in unknown or problems))) from None
+
+
+def fields(table: type[BaseModel] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Yield every setting under its dotted name, tables included."""
+    for name, info in table.model_fields.items():
+        yield prefix + name, info
+        if inner := table_of(info):
+            yield from fields(inner, f"{prefix}{name}.")
+
+
+def table_of(info: FieldInfo) -> type[BaseModel] | None:
+    options = (info.annotation, *typing.get_args(info.annotation))
+    return next((kind for kind in options if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> Settings:
+    flat: Settings = {}
+    for key, value in settings.items():
+        if isinstance(value, dict) and key not in _OPAQUE:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+def _merge(below: Settings, above: Mapping[str, Any]) -> Settings:
+    merged = dict(below)
+    for key, value in above.items():
+        under = merged.get(key)
+        under = {"name": under} if key == "algorithm" and isinstance(under, str) else under
+        merged[key] = _merge(under, value) if isinstance(value, dict) and isinstance(under, dict) else value
+    return merged
+
+
+def _anchor(value: Any, base: Path, key: str = "") -> Any:
+    """Turn config classes into dicts, and make every path absolute."""
+    if isinstance(value, BaseModel):
+        value = {name: getattr(value, name) for name in value.model_fields_set}
+    if isinstance(value, os.PathLike):
+        return os.path.abspath(base / Path(value).expanduser())
+    if isinstance(value, Mapping) and key not in _OPAQUE:
+        return {name: _anchor(inner, base, name) for name, inner in value.items()}
+    if isinstance(value, list | tuple) and key == "rewards":
+        return [_anchor(inner, base, key) for inner in value]
+    if not isinstance(value, str) or not value or value.startswith("<"):
+        return value
+    source, _, name = value.rpartition(":")
+    if key in _CODE and source.endswith(".py"):
+        return f"{_anchor(Path(source), base)}:{name}"
+    may_be_model = key in _MODELS or (key in ("rewards", "use") and not source and value not in BUILTIN_REWARDS)
+    if key in _PATHS or (may_be_model and (value.startswith((".", "~")) or os.path.isdir(base / value))):
+        return _anchor(Path(value), base)
+    return value
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    known = [name for name, _ in fields()]
+    name = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    if problem["type"] == "extra_forbidden":
+        leaf = name.rpartition(".")[2]
+        moved = _PEER_NAMES.get(leaf) or next((other for other in known if other.endswith(f".{leaf}")), None)
+        hint = f' Did you mean "{moved}"?' if moved else did_you_mean(name, known)
+        return f'There is no setting "{name}".{hint or " `headway train --help` lists them."}'
+    while name and name not in known:  # pydantic appends the member of a union that it tried
+        name = name.rpartition(".")[0]
+    if problem["type"] == "missing":
+        return f'The setting "{name}" is missing. {dict(fields())[name].description}'
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] != "value_error":
+        given = "" if name.startswith("notify") else f", not {shorten(repr(problem['input']), 60)}"
+        message = f"{message.removeprefix('Input ')}{given}"
+    return f"{name}{': ' if name else ''}{message}{'' if message.endswith(('.', '?')) else '.'}"

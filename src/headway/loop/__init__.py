@@ -1,0 +1,1 @@
+"""The controller, which plans every step and holds no model."""

@@ -1,0 +1,94 @@
+"""`headway check`: try everything that a run needs, once, and write nothing."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import time
+from collections import Counter
+from dataclasses import replace
+
+from headway.core import protocol
+from headway.core.config import Config
+from headway.core.errors import InputError
+from headway.core.events import Outcome
+from headway.core.sources import Sources
+from headway.core.text import duration, gigabytes, shorten
+from headway.core.types import Position
+from headway.loop import inputs
+from headway.loop.collecting import Collector
+from headway.loop.commands import Crew
+from headway.loop.limits import SMALLER
+from headway.runtime.waiting import offload
+
+_SAMPLE_TOKENS = 64
+_USUAL_PROMPT = 512
+
+
+async def check(crew: Crew) -> Outcome:
+    config, say = crew.order.config, crew.reporter.notice
+    if crew.order.card_gb:
+        sources = await inputs.find_sources(config, {})
+        plan = await _plan_memory(crew, sources, config.max_prompt_tokens or _USUAL_PROMPT)
+        return Outcome(0, "It should fit.", {"peak_bytes": [sum(device.parts.values()) for device in plan.devices]})
+
+    given = await inputs.gather(crew.order, crew.scorer, {})
+    rows, task = given.feed.rows, given.feed.draw(Position(), 1)[0][0][1]
+    say(
+        f"data      {len(rows)} rows with columns {', '.join(rows.columns)}; {len(given.held_out)} held out; {given.steps} steps"
+    )
+    say(f"prompts   up to {given.prompt_tokens} tokens in a sample, limit {given.prompter.limit}")
+    say(f"template  {shorten(given.prompter.show(task), 600)!r}")
+    plan = await _plan_memory(crew, given.sources, given.prompt_tokens)
+    say(await offload(lambda: _check_disk(config, plan), what="its free space", seconds=config.deadlines.stall))
+
+    sampling = config.sampling.model_copy(
+        update={"max_new_tokens": min(config.sampling.max_new_tokens, _SAMPLE_TOKENS)}
+    )
+    brief = replace(given, order=replace(crew.order, config=config.model_copy(update={"sampling": sampling})))
+    collector, began = Collector(brief, crew.learner, crew.scorer, crew.reporter), time.monotonic()
+    load = replace(given.load, purpose="eval-model")
+    (group,) = await crew.learner.persist(load, lambda: collector.groups([task], [[0, 1]], 0, Counter()))
+    say(
+        f"sample    {shorten(group.texts[0], 300)!r} (loaded, sampled and scored in {duration(time.monotonic() - began)})"
+    )
+    for runner in crew.scorer.runners:
+        if failure := runner.last_incident:
+            raise InputError(f"{failure.summary} {failure.advice}")
+        say(f"reward    {runner.reward.title} = {group.scores[0].parts[runner.reward.title]}")
+    return Outcome(0, "Ready to train.")
+
+
+async def _plan_memory(crew: Crew, sources: Sources, prompt_tokens: int) -> protocol.MemoryPlan:
+    card = int(crew.order.card_gb * 2**30) if crew.order.card_gb else None
+    request = protocol.PlanMemory(
+        config=crew.order.config, sources=sources, prompt_tokens=prompt_tokens, card_bytes=card
+    )
+    plan = await crew.learner.persist(None, lambda: crew.learner.ask(lambda: request, "a memory plan"))
+    for device in plan.devices:
+        parts = ", ".join(f"{name} {gigabytes(size)}" for name, size in device.parts.items())
+        total = f"{gigabytes(sum(device.parts.values()))} of {gigabytes(device.capacity)} usable"
+        crew.reporter.notice(f"memory    {device.device}: about {total} ({parts})")
+    limits = plan.limits
+    crew.reporter.notice(
+        f"batches   {limits.micro_batch_tokens} tokens to learn, {limits.sampling_rows} rows to sample; "
+        f"activation checkpointing {'on' if limits.activation_checkpointing else 'off'}, "
+        f"merged copy {'on' if limits.merge else 'off'}"
+    )
+    if not plan.fits:
+        raise InputError(f"By this estimate the run does not fit in memory. {SMALLER.partition(';')[0]}.")
+    return plan
+
+
+def _check_disk(config: Config, plan: protocol.MemoryPlan) -> str:
+    existing = next(path for path in (config.out, *config.out.parents) if path.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise InputError(f"{existing} cannot be written to. Choose another `out`.")
+    # Those kept, the best, the one being written, and the final weights.
+    free, needed = shutil.disk_usage(existing).free, plan.checkpoint_bytes * (config.checkpoint.keep + 2 + 1 / 3)
+    if free < needed:
+        raise InputError(
+            f"Checkpoints need {gigabytes(needed)}, and {existing} has {gigabytes(free)} free. "
+            "Make room, lower checkpoint.keep, or choose another `out`."
+        )
+    return f"disk      {gigabytes(needed)} for checkpoints, {gigabytes(free)} free"

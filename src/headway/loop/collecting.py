@@ -1,0 +1,137 @@
+"""Sample and score: a step's round of groups, or the held-out prompts."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from headway.algo.control import lr_factor
+from headway.core.events import Incident
+from headway.core.protocol import Query, Sample
+from headway.core.types import Group, Plan, Position, Round, Task
+from headway.loop.inputs import Inputs
+from headway.loop.link import LearnerLink
+from headway.rollout import feed
+from headway.rollout.calls import TrainerState
+from headway.rollout.scoring import Scorer
+from headway.runtime.reporter import Reporter
+from headway.runtime.waiting import offload
+
+
+class Collector:
+    def __init__(self, inputs: Inputs, learner: LearnerLink, scorer: Scorer, reporter: Reporter) -> None:
+        self._inputs, self._config = inputs, inputs.config
+        self._learner, self._scorer, self._reporter = learner, scorer, reporter
+
+    async def round(self, step: int, position: Position) -> Round:
+        """Return a step with something to learn from. Raises GaveUpError rather than sample for ever."""
+        config, measured = self._config, Counter[str]()
+        if position.code != self._scorer.code:  # prompts that failed under other code get another chance
+            position = Position(drawn=position.drawn, code=self._scorer.code)
+        groups: list[Group] = []
+        allowance, rounds = 1 + config.algorithm.resample, 0
+        while (accepted := sum(group.used for group in groups)) < config.prompts_per_step:
+            if accepted and rounds >= allowance:
+                break
+            if rounds >= allowance * config.recovery.patience:
+                raise await self._give_up(step, groups, rounds)
+            drawn, position = await self._draw(position, config.prompts_per_step - accepted)
+            seeds = [[feed.seed_of(config.seed, step, at, n) for n in range(config.group_size)] for at, _ in drawn]
+            fresh = await self.groups([task for _, task in drawn], seeds, step - 1, measured)
+            groups += [replace(group, used=self._usable(group)) for group in fresh]
+            rounds += 1
+        position = await self._strike(position, groups)
+        optimizer, critic, steps = config.optimizer, config.critic, self._inputs.steps
+        plan = Plan(
+            step=step,
+            lr=(optimizer.lr or 0.0) * lr_factor(optimizer, step, steps, optimizer.warmup_steps),
+            critic_lr=(critic.lr or 0.0) * lr_factor(optimizer, step, steps, critic.warmup_steps) if critic else 0.0,
+            max_new_tokens=config.sampling.max_new_tokens,
+            position=position,
+            metrics=dict(measured),
+        )
+        return Round(plan, groups)
+
+    async def held_out(self, step: int) -> list[Group]:
+        tasks = self._inputs.held_out
+        return await self.groups(tasks, [[0]] * len(tasks), step, Counter(), held_out=True)
+
+    async def groups(
+        self,
+        tasks: Sequence[Task],
+        seeds: list[list[int]],
+        version: int,
+        measured: Counter[str],
+        *,
+        held_out: bool = False,
+    ) -> list[Group]:
+        """Sample a reply for each seed and score it. `measured` gets the seconds taken and the rewards' own metrics."""
+        inputs, began = self._inputs, time.monotonic()
+        queries = [Query(prompt_ids=task.prompt_ids, seeds=own) for task, own in zip(tasks, seeds, strict=True)]
+        replies = await self._learner.ask(
+            lambda: Sample(
+                queries=queries,
+                sampling=self._config.sampling,
+                eos_ids=inputs.prompter.eos_ids,
+                limits=self._learner.limits,
+                greedy=held_out,
+            ),
+            "the held-out replies" if held_out else f"the replies of step {version + 1}",
+        )
+        sampled_at = time.monotonic()
+        texts = [[inputs.prompter.text(reply) for reply in group] for group in replies]
+        epoch = version * self._config.prompts_per_step / len(inputs.feed.rows)
+        state = TrainerState(global_step=version, max_steps=inputs.steps, epoch=epoch)
+        groups, logged = await self._scorer.score(
+            list(zip(tasks, replies, texts, strict=True)), state, held_out=held_out
+        )
+        measured.update({"sample_seconds": sampled_at - began, "score_seconds": time.monotonic() - sampled_at})
+        dict.update(measured, logged)
+        return groups
+
+    def _usable(self, group: Group) -> bool:
+        if self._config.algorithm.resample:
+            return not group.tied
+        return group.failed < len(group.scores)
+
+    async def _draw(self, position: Position, count: int) -> tuple[list[tuple[int, Task]], Position]:
+        source, stall = self._inputs.feed, self._config.deadlines.stall
+        drawn = await offload(lambda: source.draw(position, count), what="the next prompts", seconds=stall)
+        for skipping in filter(None, (source, self._inputs.held_out_feed)):
+            if skipping.first_skipped is not None:
+                where, limit = skipping.rows.where(skipping.first_skipped), self._inputs.prompter.limit
+                advice = 'Raise max_prompt_tokens, or set long_prompts = "truncate", to use them.'
+                self._reporter.warn_once(
+                    skipping.rows.name, f"Skipping prompts over {limit} tokens, such as {where}. {advice}"
+                )
+        return drawn
+
+    async def _strike(self, position: Position, groups: list[Group]) -> Position:
+        after = feed.strike(position, groups)
+        for row, strikes in after.strikes.items():
+            if strikes >= feed.STRIKES > position.strikes.get(row, 0):
+                incident = Incident(
+                    kind="prompt-set-aside",
+                    summary=f"Scoring failed for {strikes} replies in a row to {self._inputs.feed.rows.where(int(row))}.",
+                    action="That prompt is set aside until the reward code changes.",
+                    advice="The reward's own incident has the stack and the input.",
+                )
+                await self._reporter.incident(incident)
+        return after
+
+    async def _give_up(self, step: int, groups: list[Group], rounds: int) -> Exception:
+        failed, total = sum(group.failed for group in groups), sum(len(group.scores) for group in groups)
+        if failed > total / 2:
+            return await self._scorer.give_up(f"{failed} of {total} episodes failed in {rounds} tries at step {step}")
+        rewards = sorted({score.total for group in groups for score in group.scores if score.total is not None})
+        incident = Incident(
+            kind="gave-up-tied",
+            summary=f"Dynamic sampling rejected 100% of {len(groups)} groups at step {step}: in each, all rewards were equal.",
+            action=f"Gave up after {rounds} rounds.",
+            advice="The task is too hard, is already solved, or the reward is constant. Use other prompts, a finer "
+            "reward or a larger group_size; `headway export` gives the model so far.",
+            evidence={"Rewards seen": str(rewards[:20]), "A reply": groups[-1].texts[0]},
+        )
+        return await self._reporter.giving_up(incident)

@@ -1,0 +1,80 @@
+"""The one loop. A step is sampled, scored, journalled, learned from and recorded, in that order.
+
+Nothing is learned that the journal does not hold, so recovery is this same loop, started from a checkpoint.
+"""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+
+from headway.core.errors import GaveUpError
+from headway.core.events import Metrics, Started, StepDone
+from headway.core.types import Group, Round
+from headway.loop import health
+from headway.loop.collecting import Collector
+from headway.loop.inputs import Inputs
+from headway.loop.keeping import Books
+from headway.loop.learning import State, Teacher
+from headway.loop.link import LearnerLink
+from headway.rollout.scoring import Scorer
+from headway.runtime.reporter import Reporter
+
+
+class Controller:
+    def __init__(self, inputs: Inputs, books: Books, learner: LearnerLink, scorer: Scorer, reporter: Reporter) -> None:
+        self._eval, self._steps = inputs.config.eval, inputs.steps
+        self._books, self._learner, self._reporter = books, learner, reporter
+        self._collector = Collector(inputs, learner, scorer, reporter)
+        self._teacher = Teacher(inputs.config, learner, scorer.advantages)
+        self._health = health.Health(inputs.config, scorer, reporter)
+
+    async def train(self) -> None:
+        """Take a freshly loaded learner to the last step. Called again whenever the learner is replaced."""
+        books = self._books
+        state = await books.restore()
+        self._reporter.send(Started(max(books.log.last, 0), self._steps))
+        if self._eval and books.log.last < 0:
+            await self._record({"step": 0}, [])
+
+        began, saving = time.monotonic(), 0.0
+        while state.step < self._steps:
+            round_ = await books.replay(state.step + 1) or await self._collect(state)
+            state, learned = await self._teacher.teach(round_, state)
+            line = {"step": state.step, "seconds": time.monotonic() - began} | health.summary(round_.groups)
+            state = replace(state, line=line | learned | dict(round_.plan.metrics) | {"save_seconds": saving})
+            if state.step > books.log.last:  # or else it was finished before a restart, and is only being replayed
+                state = replace(state, line=await self._record(state.line, round_.groups))
+                self._learner.progressed()
+                await self._health.review(state.line, last=state.step == self._steps)
+            began = time.monotonic()
+            saving = await books.checkpoint(state) if books.checkpoint_due(state.step) else 0.0
+
+        await books.checkpoint(state)
+        await books.finish(state.step)
+
+    async def _collect(self, state: State) -> Round:
+        try:
+            round_ = await self._collector.round(state.step + 1, state.position)
+        except GaveUpError:
+            await self._books.checkpoint(state)  # so that what has been learned can be exported
+            raise
+        await self._books.journal(round_)
+        return round_
+
+    async def _record(self, line: Metrics, groups: list[Group]) -> Metrics:
+        """Evaluate if it is time to, then write the step's one line and show it."""
+        step = line["step"]
+        if self._eval and (step % self._eval.every == 0 or step == self._steps):
+            began, held_out = time.monotonic(), await self._collector.held_out(step)
+            await self._books.journal_held_out(step, held_out)
+            measured = health.summary(held_out) | {"seconds": time.monotonic() - began}
+            line = line | {f"eval_{name}": value for name, value in measured.items()}
+            groups = groups or held_out
+        await self._books.record(line)
+        prompt = groups[0].task.prompt
+        shown = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
+        self._reporter.send(
+            StepDone(metrics=line, steps=self._steps, prompt=shown[-500:], reply=groups[0].texts[0][:500])
+        )
+        return line

@@ -1,0 +1,102 @@
+"""Find and check everything that a command needs, cheapest first, before any model loads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from headway.core import protocol
+from headway.core.config import Config
+from headway.core.orders import Order
+from headway.core.sources import Source, Sources, locate
+from headway.core.types import Position, Task
+from headway.rollout.data import Rows
+from headway.rollout.feed import Feed
+from headway.rollout.prompts import Prompter
+from headway.rollout.scoring import Scorer
+from headway.runtime.waiting import offload
+
+T = TypeVar("T")
+
+_SURVEYED = 64  # prompts tokenized up front, to try the template and size up memory
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Inputs:
+    order: Order
+    sources: Sources
+    reward_models: Mapping[str, Source]
+    prompter: Prompter
+    feed: Feed
+    held_out: list[Task]
+    held_out_feed: Feed | None
+    prompt_tokens: int  # the longest of those surveyed
+
+    @property
+    def config(self) -> Config:
+        return self.order.config
+
+    @property
+    def steps(self) -> int:
+        config = self.config
+        return config.steps or math.ceil((config.epochs or 1) * len(self.feed.rows) / config.prompts_per_step)
+
+    @property
+    def load(self) -> protocol.Load:
+        order = self.order
+        return protocol.Load(
+            config=order.config, sources=self.sources, prompt_tokens=self.prompt_tokens, search_path=order.search_path
+        )
+
+
+async def gather(order: Order, scorer: Scorer, pinned: Mapping[str, str]) -> Inputs:
+    """Return the checked inputs, with the scorer started. Raises InputError."""
+    config = order.config
+
+    async def slowly(work: Callable[[], T], what: str, whom: str) -> T:
+        return await offload(work, what=what, whom=whom, seconds=config.deadlines.startup)
+
+    def read() -> tuple[Rows, Rows | None]:
+        held_out = Rows(config.eval.data, config.prompt_column, "eval.data") if config.eval else None
+        return Rows(config.data, config.prompt_column), held_out
+
+    def find_reward_models() -> dict[str, Source]:
+        names = {name for reward in config.rewards for name in (reward.model, reward.tokenizer) if name}
+        return {name: locate(name, "a reward model", pinned) for name in names}
+
+    def survey() -> Inputs:
+        prompter = Prompter(config, sources)
+        feed, held_out_feed = Feed(rows, prompter, config), held_out and Feed(held_out, prompter, config)
+        for row in range(len(rows) if config.long_prompts == "error" else 0):
+            feed.task(row)
+        drawn, _ = feed.draw(Position(), min(_SURVEYED, len(rows)))
+        return Inputs(
+            order=order,
+            sources=sources,
+            reward_models=reward_models,
+            prompter=prompter,
+            feed=feed,
+            held_out=held_out_feed.first(config.eval.limit) if held_out_feed and config.eval else [],
+            held_out_feed=held_out_feed or None,
+            prompt_tokens=max(len(task.prompt_ids) for _, task in drawn),
+        )
+
+    rows, held_out = await slowly(read, "the data", "the disk")
+    sources = await find_sources(config, pinned)
+    reward_models = await slowly(find_reward_models, "the reward models' configs", "the hub or the disk")
+    await scorer.start(order.search_path, reward_models)
+    for checked in filter(None, (rows, held_out)):
+        scorer.check(checked)
+    return await slowly(survey, "the tokenizer", "the hub or the disk")
+
+
+async def find_sources(config: Config, pinned: Mapping[str, str]) -> Sources:
+    def find() -> Sources:
+        policy = locate(config.model, "model", pinned)
+        tokenizer = locate(config.tokenizer, "tokenizer", pinned) if config.tokenizer else policy.with_tokenizer
+        critic = locate(config.critic.model, "critic.model", pinned) if config.critic and config.critic.model else None
+        return Sources(policy=policy, tokenizer=tokenizer, critic=critic)
+
+    return await offload(find, what="the model's config", whom="the hub or the disk", seconds=config.deadlines.startup)

@@ -1,0 +1,138 @@
+"""The run folder as the controller uses it: every touch of the disk under a deadline, checkpoints on a budget."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from headway.core import protocol
+from headway.core.config import Config
+from headway.core.events import Incident, Metrics
+from headway.core.types import Group, Round
+from headway.loop.learning import State
+from headway.loop.link import LearnerLink
+from headway.runtime.reporter import Reporter
+from headway.runtime.waiting import offload
+from headway.store import checkpoints, files
+from headway.store.checkpoints import Checkpoints
+from headway.store.folder import RunFolder
+from headway.store.journal import Journal
+from headway.store.metrics import MetricsLog
+
+T = TypeVar("T")
+
+_SHARE_OF_TIME = 0.01
+
+
+class Books:
+    log: MetricsLog
+
+    def __init__(self, config: Config, learner: LearnerLink, reporter: Reporter) -> None:
+        self._config, self._learner, self._reporter = config, learner, reporter
+        self.folder, self._journal, self._checkpoints = (
+            RunFolder(config.out),
+            Journal(config.out),
+            Checkpoints(config.out),
+        )
+        self._saved, self._saved_at, self._save_seconds = 0, time.monotonic(), 0.0
+        self._oldest_needed = 0
+        self.before_writing: Callable[[], None] | None = None  # run once, so that a refused resume changes nothing
+
+    async def on_disk(self, work: Callable[[], T], what: str) -> T:
+        return await offload(work, what=what, seconds=self._config.deadlines.stall)
+
+    async def open(self) -> bool:
+        """Return whether the folder holds any work."""
+        self.log = await self.on_disk(lambda: MetricsLog(self.folder.path), "metrics.jsonl")
+        return await self.on_disk(
+            lambda: bool(self.log.last > 0 or self._journal.steps() or self._checkpoints.steps()), "its files"
+        )
+
+    async def restore(self) -> State:
+        """Give a freshly loaded learner the newest sound checkpoint, and return the state that goes with it."""
+        await self.on_disk(self.folder.remove_scratch, "the removal of half-written files")
+        state = State(kl_coef=self._config.kl.coef)
+        for step in reversed(await self.on_disk(self._checkpoints.steps, "the list of checkpoints")):
+            path = self._checkpoints.path(step)
+            if problem := await self.on_disk(functools.partial(checkpoints.damage, path), f"the check of {path}"):
+                aside = await self.on_disk(functools.partial(self._checkpoints.set_aside, step), "a rename")
+                action = (
+                    f"Moved it to {aside.name}, and went back to the one before; the journal has the steps between."
+                )
+                await self._damaged("checkpoint", f"The checkpoint of step {step} is damaged: {problem}.", action)
+                continue
+            await self._learner.ask(functools.partial(protocol.Restore, path), f"the checkpoint of step {step}")
+            state = State.from_stored(await self.on_disk(functools.partial(checkpoints.state_of, path), str(path)))
+            break
+        if self.log.last < state.step > 0:
+            await self.record(state.line)
+        self._saved, self._saved_at = state.step, time.monotonic()
+        return state
+
+    async def replay(self, step: int) -> Round | None:
+        """Return the step from the journal. If it has to be sampled again, so have all that followed it."""
+        path = self._journal.path(step)
+        found, written = await self.on_disk(lambda: (self._journal.replay(step), path.exists()), str(path))
+        if found is None and (written or step <= self.log.last):
+            await self.on_disk(lambda: (self.log.rewind(step - 1), self._journal.set_aside_from(step)), "a rewind")
+            action = (
+                "Sampling again from there. What was recorded of later steps is kept in unusable-* and metrics.dropped."
+            )
+            await self._damaged("journal", f"Step {step} is missing from the journal, or damaged.", action)
+        return found
+
+    async def journal(self, round_: Round) -> None:
+        step = round_.plan.step
+
+        def write() -> None:
+            self._journal.write(step, round_.groups, round_.plan)
+            self._journal.trim(self._config.checkpoint.journal_gb * 2**30, self._oldest_needed)
+
+        await self._write(write, f"the write of {self._journal.path(step)}")
+
+    async def journal_held_out(self, step: int, groups: list[Group]) -> None:
+        await self._write(lambda: self._journal.write(step, groups), f"the write of {self._journal.path(step, True)}")
+
+    async def record(self, line: Metrics) -> None:
+        await self._write(lambda: self.log.append(line), "the write of metrics.jsonl")
+
+    def checkpoint_due(self, step: int) -> bool:
+        settings, elapsed = self._config.checkpoint, time.monotonic() - self._saved_at
+        cheap = step % settings.every == 0 if settings.every else elapsed * _SHARE_OF_TIME >= self._save_seconds
+        return cheap or step == self.log.best or elapsed >= settings.longest_interval
+
+    async def checkpoint(self, state: State) -> float:
+        """Save the state unless it is saved already, and return the seconds that took."""
+        if state.step == self._saved:
+            return 0.0
+        began, keep = time.monotonic(), self._config.checkpoint.keep
+        scratch = await self._write(lambda: self._checkpoints.begin(state.step), "a new folder")
+        checksums = await self._learner.ask(lambda: protocol.Save(scratch), f"the checkpoint of step {state.step}")
+
+        def commit() -> int:
+            self._checkpoints.commit(scratch, state.step, checksums, state.stored())
+            self._checkpoints.prune(keep, self.log.best)
+            return self._checkpoints.steps()[-keep:][0]
+
+        self._oldest_needed = await self._write(commit, f"the commit of {self._checkpoints.path(state.step)}")
+        self._saved, self._saved_at, self._save_seconds = state.step, time.monotonic(), time.monotonic() - began
+        return self._save_seconds
+
+    async def finish(self, step: int) -> None:
+        scratch = files.scratch_name(self.folder.final)
+        await self._learner.ask(lambda: protocol.Export(scratch), "the final model")
+        await self._write(lambda: self.folder.commit_final(scratch, step), f"the commit of {self.folder.final}")
+
+    async def _write(self, work: Callable[[], T], what: str) -> T:
+        if first := self.before_writing:
+            await self.on_disk(first, "the write of config.toml")
+            self.before_writing = None
+        return await self.on_disk(work, what)
+
+    async def _damaged(self, what: str, summary: str, action: str) -> None:
+        advice = "If nobody edited or deleted it, suspect the disk."
+        await self._reporter.incident(
+            Incident(kind=f"damaged-{what}", summary=summary, action=action, advice=advice), every_time=True
+        )

@@ -1,0 +1,45 @@
+"""The way down when memory runs out."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from headway.core.protocol import Estimate, Limits, Sample, Update
+from headway.learner import packing
+
+Divisible = Sample | Estimate | Update
+SMALLER = 'Use LoRA, quantize = "4bit", train_layers, a smaller model or a larger device; `headway check` gives a plan.'
+_FEW_ROWS = 8
+
+
+def lower(limits: Limits, request: Divisible, *, shared: bool, boldly: bool) -> Limits | None:
+    """Return limits under which the request needs less, or None at the bottom. Be bold if each try costs a restart."""
+    divisor = 4 if boldly else 2
+    if isinstance(request, Sample):
+        rows = min(limits.sampling_rows, sum(len(query.seeds) for query in request.queries))
+        if limits.merge and (boldly or rows <= _FEW_ROWS):
+            return replace(limits, merge=False, sampling_rows=max(1, rows // 2))
+        return replace(limits, sampling_rows=max(1, rows // divisor)) if rows > 1 else None
+
+    can_checkpoint = isinstance(request, Update) and not limits.activation_checkpointing
+    sizes = [packing.size(batch, shared=shared) for batch in request.batches if len(batch) > 1]
+    if not sizes or max(sizes) <= _longest(request):
+        return replace(limits, activation_checkpointing=True) if can_checkpoint else None
+    tokens = max(sizes) // divisor
+    checkpointing = limits.activation_checkpointing or (can_checkpoint and (boldly or tokens < 2 * _longest(request)))
+    return replace(limits, micro_batch_tokens=max(tokens, 1), activation_checkpointing=checkpointing)
+
+
+def what_would_fit(request: Divisible, estimate: int) -> str:
+    longest = _longest(request)
+    fits = estimate if 0 < estimate < longest else longest // 2
+    return (
+        f"Even one sequence of {longest} tokens does not fit, with every saving on. Try about {fits} tokens for "
+        f"max_prompt_tokens and sampling.max_new_tokens together. {SMALLER}"
+    )
+
+
+def _longest(request: Divisible) -> int:
+    if isinstance(request, Sample):
+        return max(len(query.prompt_ids) for query in request.queries) + request.sampling.max_new_tokens
+    return max(len(item.prompt_ids) + len(item.ids) for batch in request.batches for item in batch)

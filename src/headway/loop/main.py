@@ -1,0 +1,81 @@
+"""The controller's process: carry out one order, and turn however it ends into an Outcome."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import pickle
+import socket
+import sys
+import traceback
+
+from headway.core.errors import HeadwayError, summarize
+from headway.core.events import Incident, Outcome
+from headway.core.orders import Order
+from headway.loop import checking, commands
+from headway.loop.link import LearnerLink
+from headway.rollout.scoring import Scorer
+from headway.runtime import waiting
+from headway.runtime.reporter import Reporter
+from headway.runtime.supervisor import stopped_by
+from headway.runtime.uplink import Uplink
+from headway.runtime.waiting import OverdueError, offload, together
+from headway.store.folder import RunFolder
+
+_COMMANDS = {"train": commands.train, "eval": commands.evaluate, "export": commands.export, "check": checking.check}
+
+
+def main(connection: socket.socket) -> None:
+    sys.modules["torch"] = None  # type: ignore[assignment]  # the tokenizer loads in a third of the time without it
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    waiting.run(_serve(connection))
+
+
+async def _serve(connection: socket.socket) -> None:
+    uplink = Uplink(connection, "planning")
+    job = await uplink.job()
+    reporter = Reporter(job.folder, uplink.send)
+    learner = LearnerLink(job, reporter)
+    order: Order = await offload(lambda: pickle.loads(job.order), what="the settings", seconds=job.patience.startup)
+    crew = commands.Crew(order, learner, Scorer(order.config, reporter), reporter)
+
+    this, serving = asyncio.current_task(), True
+    uplink.stopped.add_done_callback(lambda _: this and serving and this.cancel())
+    try:
+        outcome = await _carry_out(crew)
+    except asyncio.CancelledError:
+        if not uplink.stopped.done():
+            raise
+        outcome = stopped_by(uplink.stopped.result())  # nothing needs saving: the journal has it all
+    serving = False
+    await together([learner.close(), crew.scorer.close()])
+    uplink.conclude(outcome)
+
+
+async def _carry_out(crew: commands.Crew) -> Outcome:
+    try:
+        return await _COMMANDS[crew.order.command](crew)
+    except OverdueError as error:
+        advice = (
+            "Check that disk or server. If it is only slow, raise deadlines.stall (deadlines.startup, at the start)."
+        )
+        incident = Incident(kind="overdue", summary=str(error), action="Restarting the controller.", advice=advice)
+        await crew.reporter.incident(incident, every_time=True)
+        print(error, file=sys.stderr)
+        os._exit(1)  # only the end of the process stops the thread that is stuck, and might yet write
+    except HeadwayError as error:
+        return Outcome(error.exit_code, str(error))
+    except OSError as error:
+        if folder := crew.reporter.folder:
+            with contextlib.suppress(OSError, OverdueError):  # make room for the incident
+                await offload(RunFolder(folder).remove_scratch, what="the removal of half-written files", seconds=10)
+        incident = Incident(
+            kind="gave-up-storage",
+            summary=f"A file could not be written or read: {summarize(error).removeprefix('OSError: ')}.",
+            action="Gave up. Earlier checkpoints and the journal are untouched.",
+            advice="Free space or mend the disk, and run the same command to resume.",
+            evidence={"Stack": traceback.format_exc()},
+        )
+        gave_up = await crew.reporter.giving_up(incident)
+        return Outcome(gave_up.exit_code, str(gave_up))

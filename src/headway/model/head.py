@@ -1,0 +1,80 @@
+"""Log-probs from hidden states, a few rows at a time, so that memory never holds tokens × vocabulary."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from headway.core.progress import tick
+
+CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 27}
+
+
+@dataclass(frozen=True, slots=True)
+class Head:
+    """The model's output layer, with whatever its config says is done to the logits. The load-time check tests it."""
+
+    layer: nn.Module
+    vocabulary: int
+    scale: float = 1.0
+    softcap: float | None = None
+
+    @classmethod
+    def of(cls, layer: nn.Module, config: Any) -> Head:
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        return cls(layer, config.vocab_size, scale, getattr(config, "final_logit_softcapping", None))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self.layer(hidden).float()
+        logits = logits * self.scale if self.scale != 1 else logits
+        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+
+    def logprobs(
+        self, hidden: Tensor, targets: Tensor, temperature: float, *, entropy_gradient: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Return the targets' log-probs and the entropies, both float32 [tokens]. hidden: [tokens, width]."""
+
+        def score(rows: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+            tick()
+            logits = self.logits(rows)
+            everything = (logits / temperature if temperature != 1 else logits).log_softmax(-1)
+            spread = everything if entropy_gradient else everything.detach()
+            return everything.gather(1, ids[:, None])[:, 0], -spread.exp().mul(spread).nansum(-1)
+
+        def score_with_slope(rows: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+            """A log-prob depends on its own row alone, so its gradient can be taken now and merely scaled later."""
+            leaf = rows.detach().requires_grad_()
+            logprobs, entropy = score(leaf, ids)
+            (slope,) = torch.autograd.grad(logprobs.sum(), leaf)
+            return logprobs.detach() + ((rows - rows.detach()).float() * slope).sum(-1), entropy
+
+        def score_again_later(rows: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+            return checkpoint(score, rows, ids, use_reentrant=False, preserve_rng_state=False)  # type: ignore[no-any-return]
+
+        trained = any(parameter.requires_grad for parameter in self.layer.parameters())
+        if not (torch.is_grad_enabled() and (trained or hidden.requires_grad)):
+            method = score
+        else:
+            method = score_again_later if trained or entropy_gradient else score_with_slope
+        size = max(16, CHUNK_LOGITS.get(hidden.device.type, 1 << 24) // self.vocabulary)
+        logprobs, entropies = zip(*map(method, hidden.split(size), targets.split(size)), strict=True)
+        return torch.cat(logprobs), torch.cat(entropies)
+
+
+class ValueHead(nn.Module):
+    """Starts at exactly 0. The norm keeps one learning rate right for models whose hidden states differ in size."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.inner, self.outer = nn.Linear(width, 2 * width), nn.Linear(2 * width, 1)
+        for parameter in self.outer.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        normed = nn.functional.layer_norm(hidden.float(), hidden.shape[-1:])
+        values: Tensor = self.outer(self.inner(normed).relu())[:, 0]
+        return values

@@ -1,0 +1,143 @@
+"""From a source to a Network, with the right parameters trained in float32 and the rest frozen."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import Any
+
+import peft
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
+
+from headway.core.config import Config
+from headway.core.errors import InputError, summarize
+from headway.core.sources import Source
+from headway.model.devices import is_out_of_memory
+from headway.model.network import Network, blocks_of
+
+
+def load(source: Source, config: Config, device: torch.device, dtype: torch.dtype, *, trunk: bool = False) -> Network:
+    """Load a model for training. On the meta device only its shape is read. A `trunk` needs no output layer."""
+    all_trained = not (config.lora.rank or config.train_layers or source.base)
+    model = _load_base(source.root, config, device, torch.float32 if all_trained else dtype, trunk)
+    first = _first_trained_layer(model, config)
+    adapter = None
+    if source.base or config.lora.rank:
+        adapter = _continue_adapter(model, source, config) if source.base else _new_adapter(model, config, first)
+        adapter.peft_config["default"].revision = source.root.revision
+    elif config.train_layers:
+        _freeze_below(model, first)
+    if trunk and (head := model.get_output_embeddings()) is not None and not _is_tied(model):
+        head.requires_grad_(False)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    return Network(model, adapter, dtype)
+
+
+def load_frozen(source: Source, config: Config, device: torch.device, dtype: torch.dtype) -> Network:
+    """Load a model, or an adapter on its base, only to sample from it."""
+    model = _load_base(source.root, config, device, dtype, trunk=False)
+    adapter = _continue_adapter(model, source, config) if source.base else None
+    return Network(model.requires_grad_(False), adapter, dtype)
+
+
+def _load_base(source: Source, config: Config, device: torch.device, dtype: torch.dtype, trunk: bool) -> Any:
+    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": config.trust_remote_code}
+    if config.quantize and device.type != "meta":
+        if importlib.util.find_spec("bitsandbytes") is None:
+            raise InputError('quantize = "4bit" needs bitsandbytes. Install it with `pip install bitsandbytes`.')
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+        )
+    try:
+        shape = source.load(AutoConfig, trust_remote_code=config.trust_remote_code)
+        if getattr(shape.get_text_config(), "attn_logit_softcapping", None):
+            options["attn_implementation"] = "eager"  # the fused kernels leave the cap out
+        if device.type == "meta":
+            with device:
+                return AutoModelForCausalLM.from_config(shape, **options)
+        model, report = source.load(AutoModelForCausalLM, device_map=device, output_loading_info=True, **options)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise InputError(f"{source.name} cannot be loaded as a causal language model. {summarize(error)}") from None
+    if missing := sorted(key for key in report["missing_keys"] if not (trunk and key.startswith("lm_head"))):
+        raise InputError(
+            f"{source.name} lacks {len(missing)} of a causal language model's weights, such as {missing[0]}. "
+            "They would be random. Give a complete text-generation model."
+        )
+    return model
+
+
+def _first_trained_layer(model: Any, config: Config) -> int:
+    layers = len(blocks_of(model))
+    if (config.train_layers or 0) > layers:
+        raise InputError(f"train_layers is {config.train_layers}, but the model has {layers} layers. Lower it.")
+    return layers - (config.train_layers or layers)
+
+
+def _new_adapter(model: Any, config: Config, first: int) -> Any:
+    blocks = blocks_of(model)
+    prefix = next((name for name, module in model.named_modules() if module is blocks), "")
+    linear = {
+        f"{prefix}.{number}.{name}": module
+        for number, block in enumerate(blocks)
+        for name, module in block.named_modules()
+        if number >= first and isinstance(module, nn.Linear | Conv1D)
+    }
+    for target in config.lora.targets:
+        if not any(name.endswith(f".{target}") for name in linear):
+            names = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
+            raise InputError(f'lora.targets: the model has no linear layer "{target}". It has: {names}.')
+    targets = [name for name in linear if name.endswith(tuple(f".{x}" for x in config.lora.targets) or "")]
+    if not config.lora.targets:  # a state-space mixer reads these layers' weights without calling them
+        mixers = {name.rpartition(".")[0] for name, _ in model.named_parameters() if name.endswith(".A_log")}
+        unused = {f"{mixer}.{layer}" for mixer in mixers for layer in ("dt_proj", "out_proj")}
+        targets = [name for name in targets if name not in unused]
+    alpha = config.lora.alpha or 0.0
+    lora = peft.LoraConfig(
+        r=config.lora.rank,
+        lora_alpha=int(alpha) if alpha.is_integer() else alpha,  # type: ignore[arg-type]
+        target_modules=targets,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
+        task_type="CAUSAL_LM",
+    )
+    try:
+        return peft.get_peft_model(model, lora)
+    except ValueError as error:
+        raise InputError(
+            f"LoRA does not fit this model: {summarize(error)} Set lora.targets, or lora.rank = 0."
+        ) from None
+
+
+def _continue_adapter(model: Any, source: Source, config: Config) -> Any:
+    if not config.lora.rank or config.train_layers:
+        raise InputError(
+            f"{source.name} is an adapter, which can only be trained on as it is. For lora.rank = 0 or train_layers, "
+            "start from a merged model: `headway export RUN OUT --merge`."
+        )
+    try:
+        lora = source.load(peft.PeftConfig)
+        if not isinstance(lora, peft.LoraConfig):
+            raise ValueError(f"it is a {lora.peft_type} adapter, and only LoRA is supported")
+        if model.device.type == "meta":
+            lora.inference_mode = False
+            return peft.get_peft_model(model, lora)
+        return peft.PeftModel.from_pretrained(model, source.name, revision=source.revision, is_trainable=True)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise InputError(f"The adapter {source.name} cannot be loaded. {summarize(error)}") from None
+
+
+def _freeze_below(model: Any, first: int) -> None:
+    """Freeze the embeddings (with a tied output layer) and the lower layers. The final norm and an untied one train."""
+    for module in (*blocks_of(model)[:first], *(m for m in model.modules() if isinstance(m, nn.Embedding))):
+        module.requires_grad_(False)
+
+
+def _is_tied(model: Any) -> bool:
+    return model.get_output_embeddings().weight is model.get_input_embeddings().weight

@@ -1,0 +1,1 @@
+"""Data, chat templates and rewards."""

@@ -1,0 +1,86 @@
+"""What passes between the controller and a user-code worker. Only plain data comes back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from headway.core.functions import Function
+from headway.core.sources import Source
+
+STANDARD_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RewardModelSpec:
+    model: Source
+    tokenizer: Source
+    label: int | str | None
+    logit: bool
+    device: str
+    batch_size: int
+    trust_remote_code: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    """Load these. The answer is a Signature for each name, or a Failure."""
+
+    functions: Mapping[str, Function | RewardModelSpec]
+    search_path: list[str]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Signature:
+    required: list[str]
+    accepted: list[str] | None  # None if it takes any keyword
+    fingerprint: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TrainerState:
+    """The part of transformers' TrainerState that rewards use."""
+
+    global_step: int  # steps finished
+    max_steps: int
+    epoch: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RewardCall:
+    """The answer is Scores or a Failure."""
+
+    name: str
+    prompts: list[Any]
+    completions: list[Any]
+    completion_ids: list[list[int]]
+    columns: Mapping[str, list[Any]]
+    args: Mapping[str, Any]
+    state: TrainerState
+
+
+@dataclass(frozen=True, slots=True)
+class AdvantageCall:
+    """The answer is Scores with one number for each reward, or a Failure."""
+
+    name: str
+    rewards: list[float]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Failure:
+    kind: str  # raised, malformed or not-finite; or what happened to the process
+    what: str  # completes "The reward ..."
+    evidence: Mapping[str, str] = field(default_factory=dict)
+    pid: int = 0
+
+
+Value = float | list[float] | Failure | None  # for one reply; a list has one number a token
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Scores:
+    values: list[Value]
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+    extras: Mapping[str, list[Any]] = field(default_factory=dict)

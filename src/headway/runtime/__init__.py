@@ -1,0 +1,1 @@
+"""Processes and deadlines. Nothing here knows about reinforcement learning."""

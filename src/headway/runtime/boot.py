@@ -1,0 +1,34 @@
+"""The first lines of every process: `python -m headway.runtime.boot MODULE DESCRIPTOR`."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import resource
+import signal
+import socket
+import sys
+import traceback
+
+from headway.runtime import tree
+from headway.stacks import take
+
+KEEPER = "headway.runtime.keeper"
+
+
+def main(module: str, descriptor: str) -> None:
+    take.dump_on_request()
+    if module != KEEPER:  # the keeper outlives its parent just long enough to clean up
+        tree.die_with_parent()
+    tree.let_parent_inspect()
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))  # a dump takes minutes
+    try:
+        importlib.import_module(module).main(socket.socket(fileno=int(descriptor)))
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)  # no thread that a library left behind may keep a failed process alive
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

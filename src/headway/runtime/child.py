@@ -1,0 +1,209 @@
+"""A supervised process, as its parent holds it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import site
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from headway.core import machine
+from headway.core.events import Answer, Patience, ProcessState, Pulse
+from headway.runtime import programs, tree
+from headway.runtime.channel import LiveChannel
+from headway.runtime.faults import ChildLostError, Fault, Kind
+from headway.runtime.output import Output
+from headway.runtime.vitals import Vitals
+from headway.runtime.waiting import OverdueError, now, pause, wait
+from headway.stacks import take
+
+_QUIET = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_UPDATE_CHECK": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "DO_NOT_TRACK": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "PYTHONUNBUFFERED": "1",
+}
+_STACK_SECONDS = 1.0
+_KILL_SECONDS = 10.0  # a process in uninterruptible sleep cannot die; go on without it
+_AUTOPSY_SECONDS = 3 * _KILL_SECONDS
+
+_children: list[Child] = []
+
+
+def states() -> tuple[ProcessState, ...]:
+    """Return what every process below this one is doing."""
+    return tuple(state for child in _children for state in child.states())
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Launch:
+    """What to start. `module` has a function main(connection)."""
+
+    role: str
+    module: str
+    patience: Patience
+    folder: Path | None  # the run, whose logs/ gets the output
+    environment: Mapping[str, str] = field(default_factory=dict)
+    descriptors: Sequence[int] = ()
+    memory_limit: float | None = None
+
+
+class Child:
+    """Watched from birth, busy or idle. At a fault its stack is taken, its tree is killed and `ended` is set."""
+
+    def __init__(self, launch: Launch, on_message: Callable[[object], None] = lambda message: None) -> None:
+        self.launch, self._on_message, self._mark = launch, on_message, tree.new_mark()
+        self._oom_kills = machine.oom_kills()
+        self._output = Output(launch.folder / "logs" / f"{launch.role}.log" if launch.folder else None)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._popen = subprocess.Popen(
+                [sys.executable, "-P", "-m", "headway.runtime.boot", launch.module, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output.writer,
+                stderr=self._output.writer,
+                pass_fds=(theirs.fileno(), *launch.descriptors),
+                env=self._environment(),
+                start_new_session=True,
+            )
+        os.close(self._output.writer)
+        self.pid, self._process = self._popen.pid, psutil.Process(self._popen.pid)
+        self._vitals = Vitals(self._process, launch.patience)
+        self._channel = LiveChannel(ours, self._hear)
+        self._answer: asyncio.Future[Any] | None = None
+        self._asked_at = 0  # in the output
+        self._closing_by: float | None = None
+        self.ailing = False  # set as soon as a fault is seen, before the stack is taken
+        self.ended: asyncio.Task[Fault | None] = asyncio.ensure_future(self._watch())
+        _children.append(self)
+
+    def __str__(self) -> str:
+        return f"the {self.launch.role} (pid {self.pid})"
+
+    def states(self) -> tuple[ProcessState, ...]:
+        pulse = self._vitals.pulse
+        return (ProcessState(self.launch.role, self.pid, pulse.doing, self._vitals.since), *pulse.below)
+
+    @property
+    def moved(self) -> float:
+        return self._vitals.moved
+
+    def send(self, message: object) -> None:
+        self._channel.send(message)
+
+    async def ask(self, request: object, *, what: str, seconds: float | None = None) -> Any:
+        """Return a worker's answer, or raise ChildLostError.
+
+        With `seconds` the worker may stay silent for that long; otherwise it must keep showing progress.
+        """
+        self._answer = asyncio.get_running_loop().create_future()
+        self._asked_at = self._output.total
+        self._vitals.allow(seconds)
+        self.send(request)
+        either = asyncio.wait([self._answer, self.ended], return_when=asyncio.FIRST_COMPLETED)
+        limit = self.launch.patience.stall + _AUTOPSY_SECONDS  # a backstop: the watch acts first
+        await wait(either, what=what, whom=str(self), seconds=limit, moved=lambda: self.moved)
+        if self._answer.done():
+            return self._answer.result()
+        if (fault := self.ended.result()) is None:
+            raise asyncio.CancelledError
+        raise ChildLostError(fault)
+
+    async def close(self, grace: float = 0.0) -> None:
+        """End the process and its tree, after giving it a moment to leave by itself."""
+        self._closing_by = now() + grace
+        self._channel.close()
+        await wait(asyncio.shield(self.ended), what="its exit", whom=str(self), seconds=grace + _AUTOPSY_SECONDS)
+
+    def _environment(self) -> dict[str, str]:
+        environment = {**os.environ, **_QUIET, **self.launch.environment}
+        environment[tree.LINEAGE] = f"{environment.get(tree.LINEAGE, '')}.{self._mark}".lstrip(".")
+        root, path = str(Path(__file__).parents[2]), environment.get("PYTHONPATH", "").split(os.pathsep)
+        if root not in (*site.getsitepackages(), *path):
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*path, root]))
+        return environment
+
+    def _hear(self, message: object) -> None:
+        self._vitals.hear(message if isinstance(message, Pulse) else None)
+        if not isinstance(message, Answer):
+            self._on_message(message)
+        elif self._answer is not None and not self._answer.done() and not self.ailing:
+            self._vitals.allow(None)
+            self._answer.set_result(message.value)
+
+    async def _watch(self) -> Fault | None:
+        try:
+            while (fault := self._examine()) is None and self._closing_by is None:
+                await pause(unless=self._channel.hung_up)
+            if self._closing_by is not None or fault is None:
+                await self._await_exit(self._closing_by or 0.0)
+                return None
+            self.ailing = True
+            return await self._autopsy(fault)
+        finally:
+            await self._bury()
+
+    def _examine(self) -> Fault | None:
+        exited = self._popen.poll() is not None
+        self._channel.deliver()
+        if exited or self._channel.closed:
+            return self._fault("died")
+        if self.launch.memory_limit and (used := tree.memory_over(self._process, self.launch.memory_limit)):
+            return replace(self._fault("memory"), memory=used)
+        trouble = self._vitals.trouble(self._output.total)
+        return self._fault(*trouble) if trouble else None
+
+    def _fault(self, kind: Kind, seconds: float = 0.0) -> Fault:
+        doing, stopped = self._vitals.pulse.doing, tree.is_stopped(self._process)
+        return Fault(role=self.launch.role, pid=self.pid, kind=kind, doing=doing, seconds=seconds, stopped=stopped)
+
+    async def _autopsy(self, fault: Fault) -> Fault:
+        if fault.kind == "died":
+            await self._await_exit(now() + _KILL_SECONDS / 5)
+            fault = replace(fault, exit_code=self._popen.poll())
+            fault = replace(fault, oom_killed=fault.killed and machine.oom_kills() > self._oom_kills)
+        output = self._output.tail(self._asked_at)
+        return replace(fault, output=output, stack="" if fault.exit_code is not None else await self._stack(fault))
+
+    async def _stack(self, fault: Fault) -> str:
+        """Ask the process itself, which is quick; py-spy reads one that cannot answer."""
+        if not fault.stopped:
+            mark, deadline = self._output.total, now() + _STACK_SECONDS / 4
+            tree.send([self._process], take.DUMP_SIGNAL)
+            while self._output.total == mark and now() < deadline:
+                await pause(0.01)
+            tree.send([self._process], take.TASKS_SIGNAL)
+            await pause(0.03)
+            if (start := (dump := self._output.tail(mark)).lower().find("thread 0x")) >= 0:
+                return dump[dump.rfind("\n", 0, start) + 1 :]
+        if (command := take.py_spy_command(self.pid)) is None:
+            return "No stack: the process did not answer, and py-spy is not installed."
+        try:
+            return (await programs.run(command, what="a stack", seconds=_STACK_SECONDS))[1]
+        except (OverdueError, OSError) as error:
+            return f"No stack: {error}"
+
+    async def _await_exit(self, deadline: float) -> None:
+        while self._popen.poll() is None and now() < deadline:
+            await pause(0.01)
+
+    async def _bury(self) -> None:
+        self._channel.close()
+        deadline = now() + _KILL_SECONDS
+        with contextlib.suppress(asyncio.CancelledError):
+            while not tree.kill(tree.family(self._mark, self.pid)) and now() < deadline:
+                await pause(0.01)
+        self._popen.poll()
+        self._output.close()
+        _children.remove(self)

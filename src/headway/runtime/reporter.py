@@ -1,0 +1,56 @@
+"""Tell the user, now on the display and for good in the run folder."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+
+from headway.core.errors import GaveUpError
+from headway.core.events import Incident, Notice
+from headway.core.text import shorten
+from headway.runtime.waiting import OverdueError, offload
+from headway.store import incidents
+
+_WRITE_SECONDS = 2.0  # the disk may be the very fault being reported
+
+
+class Reporter:
+    def __init__(self, folder: Path | None, send: Callable[[object], None]) -> None:
+        self.folder, self.send = folder, send
+        self._told: set[str] = set()
+
+    def notice(self, text: str) -> None:
+        self.send(Notice(text))
+
+    def warn_once(self, topic: str, text: str) -> None:
+        if topic not in self._told:
+            self._told.add(topic)
+            self.send(Notice(text, warning=True))
+
+    async def incident(self, incident: Incident, *, every_time: bool = False, advise: bool = False) -> None:
+        if every_time:
+            self._told.discard(incident.kind)
+        self.warn_once(
+            incident.kind,
+            f"{incident.summary} {incident.advice if advise else incident.action}{self.pointer(incident)}",
+        )
+        await self._write(incident)
+
+    async def giving_up(self, incident: Incident) -> GaveUpError:
+        """Record the incident, and return the error that ends the run with it."""
+        if await self._write(incident):
+            details = self.pointer(incident)
+        else:
+            details = "".join(f"\n\n{name}:\n{shorten(text, 3000)}" for name, text in incident.evidence.items() if text)
+        return GaveUpError(f"{incident.summary} {incident.action} {incident.advice}{details}")
+
+    def pointer(self, incident: Incident) -> str:
+        return f" See {incidents.path_of(self.folder, incident.kind)}" if self.folder else ""
+
+    async def _write(self, incident: Incident) -> bool:
+        if folder := self.folder:
+            with contextlib.suppress(OSError, OverdueError):
+                await offload(lambda: incidents.record(folder, incident), what="an incident", seconds=_WRITE_SECONDS)
+                return True
+        return False

@@ -1,0 +1,173 @@
+"""The waiting primitive. Nothing else in headway blocks, and tests/test_no_stray_waits.py keeps it so.
+
+Every wait says what it is for and from whom, and ends at a deadline. A deadline times the silence since the last
+progress, on a clock that stands still while this process is suspended.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import select
+import threading
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from headway.core.errors import HeadwayError
+from headway.stacks import take
+
+T = TypeVar("T")
+
+TICK = 0.1  # how often a wait looks at the clock
+_LONGEST_GAP = 0.5  # a longer gap between two looks means that we were not running
+
+
+class _Clock:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # re-entrant, since signal handlers read the clock too
+        self._seen, self._running = time.monotonic(), 0.0
+
+    def __call__(self) -> float:
+        with self._lock:
+            real = time.monotonic()
+            self._running += min(real - self._seen, _LONGEST_GAP)
+            self._seen = real
+            return self._running
+
+
+now = _Clock()
+
+
+class OverdueError(HeadwayError):
+    def __init__(self, what: str, whom: str, seconds: float) -> None:
+        super().__init__(f"Waited {seconds:.1f} s for {what} from {whom}, with no progress.")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Wait:
+    what: str
+    whom: str
+    since: float  # wall-clock time
+
+
+_waits: list[Wait] = []
+_last_tick = 0.0
+
+
+def current() -> list[Wait]:
+    """Return what this process is waiting for, oldest first."""
+    return list(_waits)
+
+
+def note_progress() -> None:
+    """Count as progress for the work that `offload` is running."""
+    global _last_tick
+    _last_tick = now()
+
+
+async def wait(
+    awaitable: Awaitable[T], *, what: str, whom: str, seconds: float, moved: Callable[[], float] | None = None
+) -> T:
+    """Return the awaitable's result, or cancel it and raise OverdueError.
+
+    moved() gives the `now()` of the other side's last progress; the deadline counts from there.
+    """
+    future, began, entry = asyncio.ensure_future(awaitable), now(), Wait(what, whom, time.time())
+    _waits.append(entry)
+    try:
+        silence = 0.0
+        while not future.done():
+            # The oldest wait keeps the clock running; the others need only wake for their own deadlines.
+            await asyncio.wait([future], timeout=TICK if _waits[0] is entry else max(TICK, min(seconds - silence, 5)))
+            silence = now() - max(began, moved() if moved else began)
+            if silence > seconds and not future.done():
+                raise OverdueError(what, whom, silence)
+        return future.result()
+    finally:
+        _waits.remove(entry)
+        future.cancel()
+
+
+async def pause(seconds: float = TICK, *, unless: asyncio.Future[Any] | None = None) -> None:
+    """Let other work run for a while, or until the future is done."""
+    if unless is None:
+        await asyncio.sleep(seconds)
+    else:
+        await asyncio.wait([unless], timeout=seconds)
+
+
+async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run coroutines, each bounded by its own waits, side by side. The first error cancels the rest."""
+    tasks = [asyncio.ensure_future(coroutine) for coroutine in work]
+    try:
+        return list(await asyncio.gather(*tasks))
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def offload(function: Callable[[], T], *, what: str, whom: str = "the disk", seconds: float) -> T:
+    """Run blocking work in a thread, under a deadline that `progress.tick()` renews. An overdue thread is abandoned."""
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[T] = loop.create_future()
+
+    def settle(setter: Callable[[Any], None], value: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(lambda: None if future.done() else setter(value))
+
+    def work() -> None:
+        try:
+            settle(future.set_result, function())
+        except Exception as error:
+            settle(future.set_exception, error)
+
+    threading.Thread(target=work, name=what, daemon=True).start()
+    return await wait(future, what=what, whom=whom, seconds=seconds, moved=lambda: _last_tick)
+
+
+def block(
+    ready: Callable[[], object],
+    *,
+    what: str,
+    whom: str,
+    seconds: float,
+    moved: Callable[[], float] | None = None,
+    readable: Sequence[int] = (),
+    writable: Sequence[int] = (),
+) -> None:
+    """`wait` for code with no event loop: call ready() until it is true, waking early on the descriptors."""
+    began, poller = now(), select.poll()
+    for descriptors, event in ((readable, select.POLLIN), (writable, select.POLLOUT)):
+        for descriptor in descriptors:
+            poller.register(descriptor, event)
+    while not ready():
+        silence = now() - max(began, moved() if moved else began)
+        if silence > seconds:
+            raise OverdueError(what, whom, silence)
+        poller.poll(1000 * (TICK if readable or writable else TICK / 5))
+
+
+def run(main: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine on a new event loop."""
+    return asyncio.run(main)
+
+
+def settle(result: Any) -> Any:
+    """Return what a user's function gave, awaited if need be. The deadline is the controller's, which kills us."""
+    if not inspect.isawaitable(result):
+        return result
+    loop = _users_loop()
+    loop.add_signal_handler(take.TASKS_SIGNAL, take.dump_tasks)
+    return loop.run_until_complete(result)
+
+
+@functools.cache
+def _users_loop() -> asyncio.AbstractEventLoop:
+    """One loop for every call, so that clients and sessions made on it stay usable."""
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    return loop

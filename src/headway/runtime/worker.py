@@ -1,0 +1,51 @@
+"""The inside of a worker: take one request, report progress, answer."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from headway.core import progress
+from headway.core.events import Answer, Pulse
+from headway.runtime.channel import Channel
+from headway.runtime.waiting import block, now
+
+PULSE_SECONDS = 0.2
+_PARENT_SECONDS = 24 * 3600.0  # a last resort: the keeper deals with a silent controller long before
+
+
+def serve(connection: socket.socket, handle: Callable[[Any], object]) -> None:
+    """Answer requests until the controller hangs up."""
+    channel, requests, pid, last_pulse = Channel(connection), deque[object](), os.getpid(), 0.0
+
+    def send(message: object) -> None:
+        if os.getpid() != pid:
+            os._exit(0)  # a fork made by the user's code has wandered back here
+        channel.send(message)
+        if channel.backlog:
+            whom = "the controller"
+            block(channel.flush, what="room", whom=whom, seconds=_PARENT_SECONDS, writable=[channel.descriptor])
+
+    def report(doing: str, pace: progress.Pace, changed: bool) -> None:
+        nonlocal last_pulse
+        if changed or time.monotonic() - last_pulse > PULSE_SECONDS:
+            last_pulse = time.monotonic()
+            send(Pulse(doing, pace))
+
+    def asked() -> bool:
+        requests.extend(channel.take())
+        progress.tick()
+        return bool(requests) or channel.closed
+
+    progress.report_to(report)
+    with progress.phase("waiting for a request from the controller"):
+        while True:
+            # An idle worker has nothing to time: its parent's end closes the channel.
+            block(asked, what="a request", whom="the controller", seconds=1, moved=now, readable=[channel.descriptor])
+            if not requests:
+                return
+            send(Answer(handle(requests.popleft())))

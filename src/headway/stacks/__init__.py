@@ -1,0 +1,1 @@
+"""Stack dumps of other processes."""

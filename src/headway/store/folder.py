@@ -1,0 +1,96 @@
+"""The layout of a run folder, its format version, and what identifies the run in it."""
+
+from __future__ import annotations
+
+import shutil
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from headway.core.errors import InputError
+from headway.core.text import redact
+from headway.store import files
+
+FORMAT = 1
+_BOOKKEEPING = {"lock", "status.json", "logs", "incidents"}  # all that a run writes before its input is accepted
+_HARMLESS = {".DS_Store", ".ipynb_checkpoints", "lost+found"}
+
+
+@dataclass(frozen=True, slots=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def existing(cls, path: str | Path) -> RunFolder:
+        folder = cls(Path(path).expanduser().absolute())
+        if folder.record() is None and not (folder.path / "lock").exists():
+            raise InputError(f"{folder.path} is not a headway run. Give the folder that `out` named.")
+        return folder
+
+    def record(self) -> dict[str, Any] | None:
+        """Return run.json: the format version and the hashes of the inputs. None before a run's first start."""
+        path = self.path / "run.json"
+        if not path.exists():
+            return None
+        record = files.read_json(path)
+        if record is None or not isinstance(record.get("format"), int):
+            raise InputError(f"{path} is damaged or is not headway's. Restore it, or choose another `out`.")
+        if record["format"] > FORMAT:
+            raise InputError(f"{self.path} has format {record['format']}, from a newer headway. Upgrade to open it.")
+        return record
+
+    def settings(self) -> dict[str, Any]:
+        try:
+            return tomllib.loads((self.path / "config.toml").read_text(encoding="utf-8"))
+        except (OSError, ValueError) as error:
+            raise InputError(f"The settings of {self.path} cannot be read: {error}. Has the run started?") from None
+
+    def describe(self, settings: Mapping[str, Any], record: Mapping[str, Any]) -> None:
+        files.replace_file(self.path / "run.json", files.json_bytes({"format": FORMAT, **record}))
+        files.replace_file(self.path / "config.toml", tomli_w.dumps(storable(settings)).encode())
+
+    def claim(self) -> None:
+        """Make the folder, or refuse one that holds something other than a run."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            names = {path.name for path in self.path.iterdir() if not files.is_scratch(path)} - _HARMLESS
+        except OSError as error:
+            raise InputError(f"{self.path} cannot be the run folder: {error.strerror}. Choose another `out`.") from None
+        if self.record() is None and names and "lock" not in names:
+            raise InputError(f"{self.path} holds files that are not a headway run. Choose a new or empty `out`.")
+
+    def discard_if_unused(self) -> None:
+        """Remove the folder of a run that was refused before it began."""
+        if all(path.name in _BOOKKEEPING or files.is_scratch(path) for path in self.path.iterdir()):
+            shutil.rmtree(self.path, ignore_errors=True)
+
+    def remove_scratch(self) -> None:
+        for folder in (self.path, self.path / "checkpoints", self.path / "episodes"):
+            files.remove_scratch(folder)
+
+    @property
+    def final(self) -> Path:
+        return self.path / "final"
+
+    def final_step(self) -> int | None:
+        return (files.read_json(self.final / "headway.json") or {}).get("step")
+
+    def commit_final(self, scratch: Path, step: int) -> None:
+        files.write_durably(scratch / "headway.json", files.json_bytes({"step": step}))
+        files.replace_folder(scratch, self.final)
+
+
+def storable(value: Any, key: str = "") -> Any:
+    """Return settings as TOML can hold them, without secrets."""
+    if isinstance(value, Mapping):
+        return {str(name): storable(inner, str(name)) for name, inner in value.items() if inner is not None}
+    if isinstance(value, list | tuple):
+        return [storable(inner, key) for inner in value]
+    if isinstance(value, bool | int | float | None):
+        return value
+    secret = key.lower().endswith(("key", "token", "secret", "password", "authorization"))
+    return "[redacted]" if secret else redact(str(value))

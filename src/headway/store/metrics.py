@@ -1,0 +1,74 @@
+"""metrics.jsonl: one line a step, each step exactly once."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from headway.core.events import Metrics
+from headway.store import files
+
+NAME = "metrics.jsonl"
+
+
+def read(folder: Path) -> Iterator[Metrics]:
+    """Yield the lines that are whole."""
+    return (line for _, line in _lines(folder / NAME) if line is not None)
+
+
+def last_step(folder: Path) -> int:
+    return max((line["step"] for line in read(folder)), default=0)
+
+
+class MetricsLog:
+    """The writer's view. Opening it cuts off a torn last line, which the replay of its step writes again."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / NAME
+        self.last = -1  # the newest step written
+        self.best: int | None = None  # the trained step that evaluated best
+        self._best_reward = -math.inf
+        self.rewind()
+
+    def rewind(self, step: float = math.inf) -> None:
+        """Forget every line after the step."""
+        self.last, self.best, self._best_reward = -1, None, -math.inf
+        kept, dropped = [], []
+        for raw, line in _lines(self._path):
+            if line is not None and self.last < line["step"] <= step:
+                kept.append(raw)
+                self._note(line)
+            else:
+                dropped.append(raw)
+        if dropped:
+            files.replace_file(self._path.with_name("metrics.dropped"), b"".join(dropped))
+            files.replace_file(self._path, b"".join(kept))
+
+    def append(self, line: Metrics) -> None:
+        finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in line.items()}
+        with self._path.open("ab") as file:
+            file.write(json.dumps(finite).encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        self._note(finite)
+
+    def _note(self, line: Metrics) -> None:
+        self.last, reward = line["step"], line.get("eval_reward")
+        if self.last > 0 and reward is not None and reward >= self._best_reward:
+            self.best, self._best_reward = self.last, reward
+
+
+def _lines(path: Path) -> Iterator[tuple[bytes, Metrics | None]]:
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        for raw in file:
+            try:
+                line = json.loads(raw)
+            except ValueError:
+                line = None
+            whole = raw.endswith(b"\n") and isinstance(line, dict) and isinstance(line.get("step"), int)
+            yield raw, line if whole else None

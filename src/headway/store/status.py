@@ -1,0 +1,47 @@
+"""status.json: written by the keeper, and read together with the lock so that it is never stale."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from headway.core.events import ProcessState
+from headway.core.text import safe
+from headway.store import files, incidents, lock, metrics
+
+LIVE = ("starting", "running", "recovering")
+
+
+def state_for(exit_code: int) -> str:
+    return "finished" if exit_code == 0 else "stopped" if exit_code > 128 else "failed"
+
+
+def write(run: Path, state: str, processes: Iterable[ProcessState] = (), message: str = "") -> None:
+    status = {"state": state, "message": safe(message), "processes": [asdict(process) for process in processes]}
+    files.replace_file(run / "status.json", files.json_bytes(status), durable=False)
+
+
+def read(run: Path) -> dict[str, Any]:
+    held = lock.is_held(run)
+    status = files.read_json(run / "status.json") or {}
+    state = status.get("state", "starting")
+    if state in LIVE and not held:
+        state, status = "interrupted", {"message": "The run was killed. The same command resumes it."}
+    processes = status.get("processes", [])
+    for process in processes:
+        process["seconds"] = round(max(0.0, time.time() - process.pop("since")), 1)
+    return {
+        "state": state,
+        "step": metrics.last_step(run),
+        "steps": (files.read_json(run / "run.json") or {}).get("steps"),
+        "pid": (files.read_json(run / "lock") or {}).get("pid") if held else None,
+        "message": status.get("message", ""),
+        "processes": processes,
+        "incidents": [
+            {"file": str(path), "count": incidents.times_seen(path.read_text(encoding="utf-8", errors="replace"))}
+            for path in sorted(run.glob("incidents/*.md"))
+        ],
+    }
