@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from headway.runtime.waiting import wait
 
 R = TypeVar("R")
 
+_ALLOCATORS = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # huge pages: far fewer faults on fresh activations
 _KILLS_THAT_MEAN_MEMORY = 3  # a monitor in user space leaves no trace, but kills at the same point every time
 
 
@@ -33,7 +35,13 @@ class LearnerLink:
 
     def __init__(self, job: Job, reporter: Reporter) -> None:
         """Start the process now, so that its imports overlap with the controller's checks."""
-        self._launch = Launch(role="learner", module="headway.learner.worker", patience=job.patience, folder=job.folder)
+        self._launch = Launch(
+            role="learner",
+            module="headway.learner.worker",
+            patience=job.patience,
+            folder=job.folder,
+            environment={name: os.environ.get(name, value) for name, value in _ALLOCATORS.items()},
+        )
         self._reporter, self._restarts = reporter, Restarts(job.patience.restarts, reporter)
         self._lowered = Limits(**job.memo) if isinstance(job.memo, dict) else None
         self._kills: list[str] = []  # what it was doing at each SIGKILL since the last new step

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import importlib.util
+import sys
 from typing import Any
 
 import peft
 import torch
+import transformers
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
@@ -16,6 +18,12 @@ from headway.core.errors import InputError, summarize
 from headway.core.sources import Source
 from headway.model.devices import is_out_of_memory
 from headway.model.network import Network, blocks_of
+
+
+def stay_quiet() -> None:
+    """Keep progress bars out of the logs, and stop bitsandbytes from asking the hub for a kernel when imported."""
+    transformers.logging.disable_progress_bar()
+    sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
 
 
 def load(source: Source, config: Config, device: torch.device, dtype: torch.dtype, *, trunk: bool = False) -> Network:
@@ -31,6 +39,9 @@ def load(source: Source, config: Config, device: torch.device, dtype: torch.dtyp
         _freeze_below(model, first)
     if trunk and (head := model.get_output_embeddings()) is not None and not _is_tied(model):
         head.requires_grad_(False)
+    for module in model.modules():
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            module.cast_input_dtype_enabled = False  # autocast narrows the adapter instead of widening its input
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()

@@ -1,0 +1,1 @@
+"""Benchmarks and long drills. Each is run by a make target."""
