@@ -45,11 +45,21 @@ def measure(command: list[str]) -> tuple[str, float]:
 def compare(folder: Path, name: str, steps: int, trl_dtypes: list[str]) -> None:
     _, memory = measure(workloads.command(folder, name, steps))
     lines = headway.open_run(folder / name).metrics()[1:]
-    ours = {key: statistics.median(line[key] for line in lines) for key in ("seconds", "sample_seconds", "learn_seconds")}
+    ours = {
+        key: statistics.median(line[key] for line in lines) for key in ("seconds", "sample_seconds", "learn_seconds")
+    }
     tokens = statistics.mean(line["completion_tokens"] for line in lines)
     theirs = []
     for dtype in trl_dtypes:
-        command = [sys.executable, "-m", "bench.trl_baseline", str(folder), name, f"--steps={steps}", f"--dtype={dtype}"]
+        command = [
+            sys.executable,
+            "-m",
+            "bench.trl_baseline",
+            str(folder),
+            name,
+            f"--steps={steps}",
+            f"--dtype={dtype}",
+        ]
         text, peak = measure(command)
         theirs.append(json.loads(text.splitlines()[-1]) | {"memory": peak, "dtype": dtype})
     trl = min(theirs, key=lambda result: result["seconds"])

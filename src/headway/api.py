@@ -74,7 +74,7 @@ def export(
     dtype: Literal["float32", "bfloat16", "float16"] = "float32",
     quiet: bool = False,
 ) -> Path:
-    """Write a run's checkpoint as a PEFT adapter, or with `merge` as a whole model in `dtype`, and return the folder."""
+    """Write a run's checkpoint as an adapter, or with `merge` as a whole model in `dtype`, and return the folder."""
     earlier, weights, pinned = _from_run(run, checkpoint)
     target = Path(out).expanduser().absolute()
     if dtype not in ("float32", "bfloat16", "float16"):
@@ -164,7 +164,7 @@ def _refuse_missing_files(config: Config | None) -> None:
 
 
 def _search_path(file: PathLike | None = None) -> list[str]:
-    near = [Path(file).expanduser().parent] if file else []
+    near = [str(Path(file).expanduser().parent)] if file else []
     return list(dict.fromkeys(os.path.abspath(path) for path in (*near, *sys.path, "")))
 
 

@@ -37,7 +37,5 @@ def start(words: Sequence[str], config: Config) -> int:
         # The run times its own start-up, and ends if that goes nowhere.
         block(settled, what="the first step", whom=f"pid {process.pid}", seconds=config.deadlines.startup, moved=now)
     if process.returncode is None:
-        print(
-            f"Training as pid {process.pid}, with its output in {path}. `headway status {folder}` shows how it is going."
-        )
+        print(f"Training as pid {process.pid}, with its output in {path}. Follow it with `headway status {folder}`.")
     return process.returncode or 0

@@ -48,7 +48,7 @@ def _split(words: Sequence[str]) -> tuple[list[str], list[str]]:
     options = {"train": {"--detach", "--quiet"}, "eval": {"--json", "--checkpoint"}, "check": {"--card-gb"}}
     if not words or words[0] not in options:
         return list(words), []
-    own, settings, in_setting = [words[0]], [], False
+    own, settings, in_setting = [words[0]], list[str](), False
     for word in words[1:]:
         if word == "-h" or (word.startswith("--") and word[2:3].isalpha()):
             in_setting = word.partition("=")[0] not in {"-h", "--help", *options[words[0]]}

@@ -73,10 +73,12 @@ class Host:
                     return self._learner.save(request.folder)
             case protocol.Restore():
                 with phase("reading a checkpoint"):
-                    return self._restore(request)
+                    self._restore(request)
             case protocol.Export():
-                return self._export(request)
-        raise TypeError(f"A learner in this state cannot {type(request).__name__}.")
+                self._export(request)
+            case _:
+                raise TypeError(f"A learner in this state cannot {type(request).__name__}.")
+        return None
 
     def _load(self, request: protocol.Load) -> protocol.Loaded:
         config, sources = request.config, request.sources

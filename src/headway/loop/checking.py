@@ -34,9 +34,8 @@ async def check(crew: Crew) -> Outcome:
 
     given = await inputs.gather(crew.order, crew.scorer, {})
     rows, task = given.feed.rows, given.feed.draw(Position(), 1)[0][0][1]
-    say(
-        f"data      {len(rows)} rows with columns {', '.join(rows.columns)}; {len(given.held_out)} held out; {given.steps} steps"
-    )
+    say(f"data      {len(rows)} rows with columns {', '.join(rows.columns)}; {len(given.held_out)} held out")
+    say(f"length    {given.steps} steps")
     say(f"prompts   up to {given.prompt_tokens} tokens in a sample, limit {given.prompter.limit}")
     say(f"template  {shorten(given.prompter.show(task), 600)!r}")
     plan = await _plan_memory(crew, given.sources, given.prompt_tokens)
@@ -49,9 +48,8 @@ async def check(crew: Crew) -> Outcome:
     collector, began = Collector(brief, crew.learner, crew.scorer, crew.reporter), time.monotonic()
     load = replace(given.load, purpose="eval-model")
     (group,) = await crew.learner.persist(load, lambda: collector.groups([task], [[0, 1]], 0, Counter()))
-    say(
-        f"sample    {shorten(group.texts[0], 300)!r} (loaded, sampled and scored in {duration(time.monotonic() - began)})"
-    )
+    took = duration(time.monotonic() - began)
+    say(f"sample    {shorten(group.texts[0], 300)!r} (loaded, sampled and scored in {took})")
     for runner in crew.scorer.runners:
         if failure := runner.last_incident:
             raise InputError(f"{failure.summary} {failure.advice}")

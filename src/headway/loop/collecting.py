@@ -112,9 +112,10 @@ class Collector:
         after = feed.strike(position, groups)
         for row, strikes in after.strikes.items():
             if strikes >= feed.STRIKES > position.strikes.get(row, 0):
+                where = self._inputs.feed.rows.where(int(row))
                 incident = Incident(
                     kind="prompt-set-aside",
-                    summary=f"Scoring failed for {strikes} replies in a row to {self._inputs.feed.rows.where(int(row))}.",
+                    summary=f"Scoring failed for {strikes} replies in a row to {where}.",
                     action="That prompt is set aside until the reward code changes.",
                     advice="The reward's own incident has the stack and the input.",
                 )
@@ -128,7 +129,7 @@ class Collector:
         rewards = sorted({score.total for group in groups for score in group.scores if score.total is not None})
         incident = Incident(
             kind="gave-up-tied",
-            summary=f"Dynamic sampling rejected 100% of {len(groups)} groups at step {step}: in each, all rewards were equal.",
+            summary=f"Dynamic sampling rejected 100% of {len(groups)} groups at step {step}: all were tied.",
             action=f"Gave up after {rounds} rounds.",
             advice="The task is too hard, is already solved, or the reward is constant. Use other prompts, a finer "
             "reward or a larger group_size; `headway export` gives the model so far.",

@@ -13,7 +13,7 @@ from headway.rollout.scoring import Scorer
 from headway.runtime.reporter import Reporter
 
 _STEPS_BEFORE_WARNING = 3
-_DRIFT = 0.1  # mean |learner − sampler| log-prob; rounding in bfloat16 alone gives about 0.02
+_DRIFT = 0.1  # mean |learner − sampler| log-prob; rounding in bfloat16 alone gives up to about 0.05
 _WARNINGS = {
     "tied": (
         "Every group has had equal rewards for {steps} steps, so there is nothing to learn from.",

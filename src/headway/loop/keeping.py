@@ -76,7 +76,8 @@ class Books:
         path = self._journal.path(step)
         found, written = await self.on_disk(lambda: (self._journal.replay(step), path.exists()), str(path))
         if found is None and (written or step <= self.log.last):
-            await self.on_disk(lambda: (self.log.rewind(step - 1), self._journal.set_aside_from(step)), "a rewind")
+            await self.on_disk(lambda: self.log.rewind(step - 1), "the rewind of metrics.jsonl")
+            await self.on_disk(lambda: self._journal.set_aside_from(step), "the rewind of the journal")
             action = (
                 "Sampling again from there. What was recorded of later steps is kept in unusable-* and metrics.dropped."
             )

@@ -37,9 +37,11 @@ class State:
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> State:
-        return cls(
-            **stored | {"position": Position(**stored["position"]), "rewards": control.Moments(**stored["rewards"])}
-        )
+        parts: dict[str, Any] = {
+            "position": Position(**stored["position"]),
+            "rewards": control.Moments(**stored["rewards"]),
+        }
+        return cls(**stored | parts)
 
 
 class Teacher:

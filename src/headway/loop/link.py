@@ -12,7 +12,7 @@ from headway.core import protocol
 from headway.core.errors import InputError
 from headway.core.events import Incident, Job, Memo
 from headway.core.protocol import Limits, Refusal, Request
-from headway.loop import limits
+from headway.loop.limits import SMALLER, Divisible, lower, what_would_fit
 from headway.runtime.child import Child, Launch
 from headway.runtime.faults import ChildLostError
 from headway.runtime.reporter import Reporter
@@ -103,7 +103,7 @@ class LearnerLink:
         assert fault
         self._kills += [fault.doing] if fault.killed else []
         repeatedly = self._kills[-_KILLS_THAT_MEAN_MEMORY:] == [fault.doing] * _KILLS_THAT_MEAN_MEMORY
-        if isinstance(request, limits.Divisible) and (fault.oom_killed or (repeatedly and self._can_lower(request))):
+        if isinstance(request, Divisible) and (fault.oom_killed or (repeatedly and self._can_lower(request))):
             await self._lower(request, str(fault), fault.evidence, boldly=True)
         else:
             await self._restarts.allow(fault)
@@ -140,18 +140,16 @@ class LearnerLink:
         )
         raise await self._reporter.giving_up(incident)
 
-    def _can_lower(self, request: limits.Divisible) -> bool:
-        return limits.lower(self.limits, request, shared=self.loaded.shared, boldly=True) is not None
+    def _can_lower(self, request: Divisible) -> bool:
+        return lower(self.limits, request, shared=self.loaded.shared, boldly=True) is not None
 
     async def _lower(self, request: Request[Any], summary: str, evidence: dict[str, str], *, boldly: bool) -> None:
-        incident = Incident(
-            kind="out-of-memory", summary=summary, action="Gave up.", advice=limits.SMALLER, evidence=evidence
-        )
-        if not isinstance(request, limits.Divisible):
+        incident = Incident(kind="out-of-memory", summary=summary, action="Gave up.", advice=SMALLER, evidence=evidence)
+        if not isinstance(request, Divisible):
             raise await self._reporter.giving_up(replace(incident, kind="gave-up-memory"))
-        lowered = limits.lower(self.limits, request, shared=self.loaded.shared, boldly=boldly)
+        lowered = lower(self.limits, request, shared=self.loaded.shared, boldly=boldly)
         if lowered is None:
-            advice = limits.what_would_fit(request, self.loaded.longest_sequence)
+            advice = what_would_fit(request, self.loaded.longest_sequence)
             raise await self._reporter.giving_up(replace(incident, kind="gave-up-memory", advice=advice))
         changes = [f"memory.{k} = {str(v).lower()}" for k, v in asdict(lowered).items() if v != getattr(self.limits, k)]
         self.limits = self._lowered = lowered

@@ -111,7 +111,7 @@ def _new_adapter(model: Any, config: Config, first: int) -> Any:
     alpha = config.lora.alpha or 0.0
     lora = peft.LoraConfig(
         r=config.lora.rank,
-        lora_alpha=int(alpha) if alpha.is_integer() else alpha,  # type: ignore[arg-type]
+        lora_alpha=int(alpha) if alpha.is_integer() else alpha,
         target_modules=targets,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
         task_type="CAUSAL_LM",

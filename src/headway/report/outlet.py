@@ -21,7 +21,7 @@ class Outlet(io.TextIOBase):
         self._stream, self._pending = stream, deque[str](maxlen=_BACKLOG)
         self._descriptor, self._written_at = None, now()
         self._writing, self._guard = False, threading.Lock()
-        if stream is not None and stream in (sys.__stdout__, sys.__stderr__):
+        if stream is not None and any(stream is own for own in (sys.__stdout__, sys.__stderr__)):
             # Bypass Python's buffer: a thread stuck while holding its lock would abort the interpreter's exit.
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()

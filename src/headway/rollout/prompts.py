@@ -45,7 +45,7 @@ class Prompter:
         if self.limit < 1 or self.limit + new > context:
             raise InputError(
                 f"The model reads at most {context} tokens, which leaves too few for a prompt beside "
-                f"sampling.max_new_tokens = {new}. Lower that{' or max_prompt_tokens' * bool(config.max_prompt_tokens)}."
+                f"sampling.max_new_tokens = {new}. Lower that, or max_prompt_tokens if it is set."
             )
         has_template = bool(self._tokenizer.chat_template)
         self._chat = bool(config.system_prompt) and has_template if config.chat is None else config.chat

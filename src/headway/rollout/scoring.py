@@ -101,7 +101,7 @@ class Scorer:
             )
             for task, replies, texts in sampled
         ]
-        logged = defaultdict(list)
+        logged = defaultdict[str, list[float]](list)
         for name, value in (entry for verdict in verdicts for entry in verdict.metrics):
             logged[f"logged/{name}"] += [value] if math.isfinite(value) else []
         return groups, {name: fmean(values) for name, values in logged.items() if values}

@@ -8,7 +8,7 @@ import os
 import secrets
 import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import psutil
@@ -113,7 +113,11 @@ def activity(process: psutil.Process) -> tuple[float, int]:
 def memory_over(process: psutil.Process, limit: float) -> int | None:
     """Return the resident memory of a process and its descendants, if it is over the limit."""
     members = [process, *descendants(process.pid)]
-    for measure in (lambda p: p.memory_info().rss, lambda p: getattr(info := p.memory_full_info(), "pss", info.uss)):
+    measures: list[Callable[[psutil.Process], int]] = [
+        lambda p: p.memory_info().rss,
+        lambda p: p.memory_full_info().pss,
+    ]
+    for measure in measures:
         total = 0  # RSS is quick to read, but counts pages shared by forks again and again
         for member in members:
             with contextlib.suppress(*_GONE):

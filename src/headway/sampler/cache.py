@@ -86,7 +86,7 @@ class Step:
         weights = (scores + self._mask(rule.window, scores.dtype)).softmax(-1).to(value.dtype)
         on_prompt, on_reply = weights.split([self._prompt_span, self._reply_span], dim=-1)
         output = self._by_row(self._by_prompt(on_prompt) @ prompt_values) + on_reply @ values
-        return output.reshape(rows, 1, -1, output.shape[-1])
+        return torch.reshape(output, (rows, 1, -1, output.shape[-1]))
 
     def _by_prompt(self, tensor: Tensor) -> Tensor:
         """[rows, key heads, repeats, x] to [slots, key heads, members × repeats, x]."""
@@ -95,7 +95,7 @@ class Step:
         return grid.flatten(2, 3)
 
     def _by_row(self, tensor: Tensor) -> Tensor:
-        return tensor.unflatten(2, (self._cache.members, -1))[self._slot, :, self._member]
+        return torch.unflatten(tensor, 2, (self._cache.members, -1))[self._slot, :, self._member]
 
     def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
         if window not in self._masks:

@@ -81,7 +81,7 @@ def uniforms(seeds: list[int], positions: list[int]) -> np.ndarray:
     x = np.array(seeds, np.uint64)[:, None] + counters * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
-    return ((x ^ (x >> np.uint64(31))) >> np.uint64(11)) / 2.0**53
+    return np.asarray(((x ^ (x >> np.uint64(31))) >> np.uint64(11)) / 2.0**53)
 
 
 def draw(weights: Tensor, randoms: Tensor) -> Tensor:
@@ -94,7 +94,7 @@ def draw(weights: Tensor, randoms: Tensor) -> Tensor:
     blocks = (F.pad(weights, (0, -size % width)) if size % width else weights).view(rows, -1, width)
     block = _invert(blocks.sum(-1), randoms[:, :1])
     inside = _invert(blocks[torch.arange(rows, device=weights.device), block], randoms[:, 1:])
-    return (block * width + inside).clamp(max=size - 1)
+    return torch.clamp(block * width + inside, max=size - 1)
 
 
 def _invert(weights: Tensor, randoms: Tensor) -> Tensor:
