@@ -32,7 +32,7 @@ def measure(command: list[str]) -> tuple[str, float]:
         while trainer.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(psutil.Error):
                 peak = max(peak, sum(p.memory_full_info().pss for p in [trainer, *trainer.children(recursive=True)]))
-            time.sleep(0.5)
+            time.sleep(2)  # a reading stalls the trainer, and neither gives freed memory back
         if trainer.poll() is None:
             trainer.kill()
         output.seek(0)

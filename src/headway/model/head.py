@@ -38,19 +38,26 @@ class Head:
     ) -> tuple[Tensor, Tensor]:
         """Return the targets' log-probs and the entropies, both float32 [tokens]. hidden: [tokens, width]."""
 
+        def tempered(rows: Tensor) -> Tensor:
+            return self.logits(rows) / temperature if temperature != 1 else self.logits(rows)
+
         def score(rows: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
             tick()
-            logits = self.logits(rows)
-            everything = (logits / temperature if temperature != 1 else logits).log_softmax(-1)
+            everything = tempered(rows).log_softmax(-1)
             spread = everything if entropy_gradient else everything.detach()
             return everything.gather(1, ids[:, None])[:, 0], -spread.exp().mul(spread).nansum(-1)
 
         def score_with_slope(rows: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
             """A log-prob depends on its own row alone, so its gradient can be taken now and merely scaled later."""
+            tick()
             leaf = rows.detach().requires_grad_()
-            logprobs, entropy = score(leaf, ids)
-            (slope,) = torch.autograd.grad(logprobs.sum(), leaf)
-            return logprobs.detach() + ((rows - rows.detach()).float() * slope).sum(-1), entropy
+            logits = tempered(leaf)
+            everything = logits.detach().log_softmax(-1)
+            logprobs, probabilities = everything.gather(1, ids[:, None])[:, 0], everything.exp()
+            entropy = -everything.mul_(probabilities).nansum(-1)
+            probabilities.scatter_(1, ids[:, None], logprobs.expm1()[:, None])  # now −∂ log-prob / ∂ logits
+            slope = -torch.autograd.grad(logits, leaf, probabilities)[0]
+            return logprobs + ((rows - rows.detach()).float() * slope).sum(-1), entropy
 
         def score_again_later(rows: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
             return checkpoint(score, rows, ids, use_reentrant=False, preserve_rng_state=False)  # type: ignore[no-any-return]

@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from headway.core.config import Config
 from headway.core.errors import InputError, summarize
 from headway.core.sources import Source
+from headway.model import adapters
 from headway.model.devices import is_out_of_memory
 from headway.model.network import Network, blocks_of
 
@@ -39,9 +40,10 @@ def load(source: Source, config: Config, device: torch.device, dtype: torch.dtyp
         _freeze_below(model, first)
     if trunk and (head := model.get_output_embeddings()) is not None and not _is_tied(model):
         head.requires_grad_(False)
+    adapters.streamline(model)
     for module in model.modules():
-        if isinstance(module, peft.tuners.lora.LoraLayer):
-            module.cast_input_dtype_enabled = False  # autocast narrows the adapter instead of widening its input
+        if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes would switch to a kernel with no gradient
+            module.support_avx512bf16_for_cpu = False
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()

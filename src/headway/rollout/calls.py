@@ -10,6 +10,7 @@ from headway.core.functions import Function
 from headway.core.sources import Source
 
 STANDARD_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+LARGEST_REWARD = 3e38  # anything larger is infinite in float32
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

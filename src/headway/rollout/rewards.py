@@ -47,7 +47,7 @@ class Verdicts:
     extras: defaultdict[int, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
     metrics: list[tuple[str, float]] = field(default_factory=list)
 
-    def accept(self, members: list[int], scores: Scores) -> None:
+    def take(self, members: list[int], scores: Scores) -> None:
         self.values |= zip(members, scores.values, strict=True)
         self.metrics += scores.metrics
         for column, values in scores.extras.items():
@@ -105,7 +105,7 @@ class RewardRunner:
             failed = []
             for members, result in zip(calls, results, strict=True):
                 if isinstance(result, Scores):
-                    verdicts.accept(members, result)
+                    verdicts.take(members, result)
                     succeeded.append(True)
                 elif result is not None:
                     failed.append((members, result))

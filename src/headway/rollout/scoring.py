@@ -21,7 +21,7 @@ from headway.core.events import Incident
 from headway.core.functions import Function
 from headway.core.sources import Source
 from headway.core.types import Floats, Group, Reply, Score, Task
-from headway.rollout.calls import AdvantageCall, Failure, RewardModelSpec, Scores, Setup, TrainerState
+from headway.rollout.calls import LARGEST_REWARD, AdvantageCall, Failure, RewardModelSpec, Scores, Setup, TrainerState
 from headway.rollout.data import Rows
 from headway.rollout.pool import Pool
 from headway.rollout.rewards import Attempt, RewardRunner, Verdicts
@@ -149,7 +149,7 @@ class Scorer:
                 value = float(tokens.sum())
             parts[reward.title] = value
             total += reward.weight * (value or 0.0)
-        if failure or not math.isfinite(total):
+        if failure or not abs(total) < LARGEST_REWARD:
             failure = failure or "the weighted sum overflowed"
             return Score(total=self._config.recovery.failed_score, parts=parts, failure=failure, extras=extras)
         if all(part is None for part in parts.values()):

@@ -6,7 +6,6 @@ import contextlib
 import copy
 import inspect
 import json
-import math
 import os
 import reprlib
 import socket
@@ -20,7 +19,7 @@ from headway.core.errors import InputError, summarize
 from headway.core.functions import Function
 from headway.core.progress import Pace, phase
 from headway.core.sealed import unseal
-from headway.rollout.calls import AdvantageCall, Failure, RewardCall, Scores, Setup, Signature, Value
+from headway.rollout.calls import LARGEST_REWARD, AdvantageCall, Failure, RewardCall, Scores, Setup, Signature, Value
 from headway.runtime import waiting, worker
 
 _LONGEST_EXTRA = 10_000
@@ -121,7 +120,7 @@ def _value(item: Any, length: int) -> Value:
         numbers = [_number(number) for number in (item if per_token else [item])]
     except (TypeError, ValueError, OverflowError):
         return Failure(kind="malformed", what=f"returned {reprlib.repr(item)} for a completion of {length} tokens")
-    if not math.isfinite(sum(numbers)):
+    if not sum(map(abs, numbers)) < LARGEST_REWARD:
         return Failure(kind="not-finite", what=f"returned {reprlib.repr(item)}")
     return numbers if per_token else numbers[0]
 

@@ -103,7 +103,7 @@ class Caller:
                 stopped.set_result(self._signals[0])
             if len(self._signals) > 1:
                 tree.kill(tree.family(self._mark))
-            await waiting.pause(0.05)
+            await waiting.pause()
 
     def _take(self, folder: Path) -> tuple[Lock, bytes | None]:
         """Lock the folder, and return the status that it had. What a dead holder left running is ended."""

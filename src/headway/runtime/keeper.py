@@ -22,7 +22,7 @@ from headway.store import status
 CONTROLLER = "headway.loop.main"
 STOP_SECONDS = 3.0
 _DOING = "watching the controller"
-_STATUS_SECONDS = 0.25
+_STATUS_SECONDS = 0.5
 
 
 def main(connection: socket.socket) -> None:

@@ -22,8 +22,8 @@ from headway.stacks import take
 
 T = TypeVar("T")
 
-TICK = 0.1  # how often a wait looks at the clock
-_LONGEST_GAP = 0.5  # a longer gap between two looks means that we were not running
+TICK = 0.25  # how often a wait looks at the clock; on few cores, every look stalls the learner's threads
+_LONGEST_GAP = 0.75  # a longer gap between two looks means that we were not running
 
 
 class _Clock:
@@ -148,7 +148,7 @@ def block(
         silence = now() - max(began, moved() if moved else began)
         if silence > seconds:
             raise OverdueError(what, whom, silence)
-        poller.poll(1000 * (TICK if readable or writable else TICK / 5))
+        poller.poll(1000 * (TICK if readable or writable else min(TICK, 0.005 + (now() - began) / 10)))
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:

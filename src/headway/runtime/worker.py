@@ -14,7 +14,7 @@ from headway.core.events import Answer, Pulse
 from headway.runtime.channel import Channel
 from headway.runtime.waiting import block, now
 
-PULSE_SECONDS = 0.2
+PULSE_SECONDS = 0.4
 _PARENT_SECONDS = 24 * 3600.0  # a last resort: the keeper deals with a silent controller long before
 
 

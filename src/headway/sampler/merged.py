@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from headway.core.progress import tick
+from headway.model import adapters
 from headway.model.network import Network
 
 
@@ -23,13 +24,15 @@ def merged_weights(network: Network, rows: int) -> Iterator[None]:
     try:
         for module in _linear_layers(network.model):
             if product := _product(module, network.dtype, rows):
+                changed.append((module, vars(module).get("forward")))
                 module.forward = product
-                changed.append(module)
                 tick()
         yield
     finally:
-        for module in changed:
+        for module, forward in changed:
             del module.forward
+            if forward:
+                module.forward = forward
 
 
 def _linear_layers(module: nn.Module) -> Iterator[nn.Module]:
@@ -43,12 +46,12 @@ def _linear_layers(module: nn.Module) -> Iterator[nn.Module]:
 def _product(module: Any, dtype: torch.dtype, rows: int) -> Callable[[Tensor], Tensor] | None:
     adapted = isinstance(module, lora.LoraLayer)
     base = module.get_base_layer() if adapted else module
-    if type(base) not in (nn.Linear, Conv1D) or "forward" in vars(module):
+    if type(base) not in (nn.Linear, Conv1D) or "forward" in vars(base):
         return None  # quantized, or with a forward of its own
     weight = base.weight.T if isinstance(base, Conv1D) else base.weight
     if adapted:
-        if module.lora_variant or "default" not in module.lora_B or module.lora_B["default"].bias is not None:
-            return None  # DoRA and its like are not a sum of two matrices
+        if not adapters.is_plain(module):
+            return None
         up, down = module.lora_B["default"].weight, module.lora_A["default"].weight
         weight = weight.to(torch.float32, copy=True).addmm_(up, down, alpha=module.scaling["default"])
     weight, bias = weight.to(dtype), None if base.bias is None else base.bias.to(dtype)

@@ -1,0 +1,53 @@
+import functools
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads, and tests run side by side
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+pytest.register_assert_rewrite("kit")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--drill-table", action="store_true", help="hold the drills to their times, and print them")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny("llama") is the folder of a tiny random model."""
+    from headway.model.loading import stay_quiet
+    from kit import models
+
+    stay_quiet()
+    return functools.cache(lambda kind="llama", **changes: models.write(tmp_path_factory.mktemp(kind), kind, **changes))
+
+
+@pytest.fixture
+def project(tmp_path, tiny):
+    from kit.runs import Project
+
+    made = Project(tmp_path, tiny())
+    yield made
+    made.clean_up()
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory, tiny):
+    """The default project, run with no fault. Copy it before changing it."""
+    from kit.runs import Project
+
+    made = Project(tmp_path_factory.mktemp("unbroken"), tiny())
+    made.run()
+    return made
+
+
+@pytest.fixture
+def gsm8k():
+    folder = Path(__file__).parents[2] / "shared" / "data" / "gsm8k"
+    if not folder.is_dir():
+        pytest.skip(f"GSM8K is not in {folder}")
+    return folder

@@ -1,0 +1,1 @@
+"""What the tests share: tiny models, a learner in this process, and real runs in their own."""

@@ -1,0 +1,65 @@
+"""Put a fault into a real process at an exact moment. FAULTS holds a JSON list of {at, call, do, times, after}.
+
+`at` is "module:function". Its `call`-th call in a process, and those after, run the statement `do`, up to `times`
+times in the whole run. Each firing leaves its time in FAULT_LOG.
+"""
+
+import functools
+import importlib.machinery
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+FAULTS = json.loads(os.environ.get("FAULTS", "[]"))
+
+
+def fire(number, fault, arguments):
+    log = Path(os.environ["FAULT_LOG"])
+    if (log.read_text() if log.exists() else "").count(f"#{number} ") < fault.get("times", 1):
+        with log.open("a") as file:
+            file.write(f"#{number} {time.time()}\n")
+        exec(fault["do"], {"os": os, "signal": signal, "sys": sys, "time": time, "args": arguments})
+
+
+def wrap(number, fault, function):
+    calls = 0
+
+    @functools.wraps(function)
+    def wrapper(*arguments, **keywords):
+        nonlocal calls
+        calls += 1
+        due = calls >= fault.get("call", 1)
+        if due and not fault.get("after"):
+            fire(number, fault, arguments)
+        result = function(*arguments, **keywords)
+        if due and fault.get("after"):
+            fire(number, fault, arguments)
+        return result
+
+    return wrapper
+
+
+class Finder:
+    @staticmethod
+    def find_spec(name, path, target=None):
+        faults = [(number, fault) for number, fault in enumerate(FAULTS) if fault["at"].startswith(f"{name}:")]
+        if not faults:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+
+        def execute_and_wrap(module):
+            execute(module)
+            for number, fault in faults:
+                *owners, function = fault["at"].partition(":")[2].split(".")
+                owner = functools.reduce(getattr, owners, module)
+                setattr(owner, function, wrap(number, fault, getattr(owner, function)))
+
+        spec.loader.exec_module = execute_and_wrap
+        return spec
+
+
+sys.meta_path.insert(0, Finder)

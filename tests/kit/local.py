@@ -1,0 +1,118 @@
+"""The real learner and the real teacher, in the test's own process."""
+
+import asyncio
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from headway.core import protocol, settings
+from headway.core.sources import Sources, locate
+from headway.core.types import Group, Plan, Position, Reply, Round, Score, Task
+from headway.learner.worker import Host
+from headway.loop.learning import State, Teacher
+
+
+class Local:
+    """Stands where the controller's link to its learner does."""
+
+    def __init__(self, model, **given):
+        defaults = {"model": model, "data": ["x"], "rewards": ["length"], "dtype": "float32", "device": "cpu"}
+        self.config = config = settings.load(None, defaults | given)
+        source = locate(model, "model")
+        critic = locate(config.critic.model, "critic") if config.critic and config.critic.model else None
+        sources = Sources(policy=source, tokenizer=source.with_tokenizer, critic=critic)
+        self.host, self.requests = Host(), []
+        self.loaded = self.answer(protocol.Load(config=config, sources=sources, prompt_tokens=16, search_path=[]))
+        self.limits, self.learner = self.loaded.limits, self.host._learner
+        self.state = State(kl_coef=config.kl.coef)
+
+    def answer(self, request):
+        self.requests.append(request)
+        answer = self.host.answer(request)
+        assert not isinstance(answer, protocol.Refusal), answer.stack
+        return answer
+
+    async def ask(self, build, what):
+        return self.answer(build())
+
+    def limit(self, **limits):
+        self.limits = replace(self.limits, **limits)
+        return self
+
+    @torch.no_grad()
+    def perturb(self, size=0.05):
+        """Move away from the start, where a LoRA is 0 and half of its gradient with it."""
+        generator = torch.Generator().manual_seed(1)
+        for parameter in self.learner.parameters.values():
+            parameter += size * torch.randn(parameter.shape, generator=generator).to(parameter.device)
+        return self
+
+    def sample(self, prompts, count=4, eos=(0,), greedy=False, **sampling):
+        queries = [
+            protocol.Query(prompt_ids=np.array(p, np.int32), seeds=[hash((*p, n)) % 2**63 for n in range(count)])
+            for p in prompts
+        ]
+        sampling = self.config.sampling.model_copy(update={"max_new_tokens": 12} | sampling)
+        return self.answer(
+            protocol.Sample(
+                queries=queries, sampling=sampling, eos_ids=frozenset(eos), limits=self.limits, greedy=greedy
+            )
+        )
+
+    def teach(self, groups, lr=0.0):
+        """Learn from one round. Return its metrics, and the gradient that the last update would apply."""
+        plan = Plan(step=self.state.step + 1, lr=lr, critic_lr=lr, max_new_tokens=12, position=Position(), metrics={})
+        optimizer, gradient = self.learner._optimizer, {}
+        step = optimizer.step
+
+        def spy(*rates):
+            parameters = self.learner.parameters.items()
+            gradient.update({n: p.grad / optimizer.loss_scale for n, p in parameters if p.grad is not None})
+            return step(*rates)
+
+        optimizer.step = spy
+        self.state, metrics = asyncio.run(Teacher(self.config, self, None).teach(Round(plan, groups), self.state))
+        del optimizer.step
+        return metrics, gradient
+
+    def weights(self):
+        return {name: parameter.detach().clone() for name, parameter in self.learner.parameters.items()}
+
+    @property
+    def items(self):
+        """What the last update was given."""
+        update = next(request for request in reversed(self.requests) if isinstance(request, protocol.Update))
+        return [item for batch in update.batches for item in batch]
+
+
+def reply(ids, sampled=None, finish="eos"):
+    sampled = np.ones(len(ids), np.bool_) if sampled is None else np.array(sampled, np.bool_)
+    logprobs = np.where(sampled, -6.0, 0.0).astype(np.float32)
+    return Reply(ids=np.array(ids, np.int32), sampled=sampled, logprobs=logprobs, finish=finish)
+
+
+def group(prompt, replies, rewards):
+    task = Task(row=0, prompt="x", prompt_ids=np.array(prompt, np.int32), columns={})
+    scores = [Score(total=reward, failure="failed" if reward is None else None) for reward in rewards]
+    return Group(task=task, replies=replies, texts=[""] * len(replies), scores=scores, version=0)
+
+
+def uneven_groups(seed=0):
+    """Prompts and replies of very different lengths, which expose a mean of means. One reply is empty."""
+    random = np.random.default_rng(seed)
+
+    def tokens(count):
+        return random.integers(3, 250, count)
+
+    return [
+        group(tokens(prompt), [reply(tokens(n)) for n in lengths], random.random(len(lengths)).tolist())
+        for prompt, lengths in ((17, (1, 12, 5, 7)), (2, (9, 0, 3, 2)), (9, (4, 4, 11, 1)))
+    ]
+
+
+def assert_same_gradient(a, b, tolerance=2e-4):
+    assert a.keys() == b.keys()
+    a, b = (torch.cat([gradient[name].flatten().cpu() for name in sorted(gradient)]) for gradient in (a, b))
+    assert b.norm() > 1e-4  # two zero gradients would prove nothing
+    assert (a - b).norm() / b.norm() < tolerance

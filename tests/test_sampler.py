@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from headway.sampler import drawing
+from kit import models
+from kit.local import Local, group
+
+PROMPTS = [list(range(5, 22)), [9], [70, 80, 90, 100], [4] * 40, [200, 3]]
+MANY_ENDS = range(0, 262, 7)
+
+
+def ids_of(groups):
+    return [[r.ids.tolist() for r in replies] for replies in groups]
+
+
+@pytest.fixture(scope="module")
+def local(tiny):
+    return Local(tiny()).perturb()
+
+
+@pytest.mark.parametrize("rows", [1, 3, 4, 9])
+def test_a_reply_does_not_depend_on_its_batch(tiny, local, rows):
+    together = ids_of(local.sample(PROMPTS, eos=MANY_ENDS))
+    assert len({len(ids) for replies in together for ids in replies}) > 4  # so rows do leave and join
+    assert (
+        ids_of(Local(tiny()).perturb().limit(sampling_rows=rows).sample(PROMPTS[::-1], eos=MANY_ENDS)) == together[::-1]
+    )
+
+
+def test_the_plain_sampler_draws_the_same_tokens(tiny, local):
+    plain = Local(tiny(), fast_path=False).perturb()
+    assert ids_of(plain.sample(PROMPTS, eos=MANY_ENDS)) == ids_of(local.sample(PROMPTS, eos=MANY_ENDS))
+
+
+def test_tokens_follow_their_distribution():
+    weights = torch.tensor([0.0, 0.5, 0.0, 0.25, 0.125, 0.0, 0.125])
+    randoms = torch.from_numpy(drawing.uniforms(list(range(200)) * 200, [n // 200 for n in range(40_000)]))
+    shares = drawing.draw(weights.expand(40_000, -1), randoms).bincount(minlength=7) / 40_000
+    torch.testing.assert_close(shares, weights, atol=0.01, rtol=0)
+    assert not shares[weights == 0].any()
+
+
+@pytest.mark.parametrize("options", [{"top_k": 5}, {"top_p": 0.3}, {"top_k": 20, "top_p": 0.5, "temperature": 0.7}])
+def test_truncation_keeps_the_tokens_that_transformers_keeps(tiny, options):
+    scores = transformers.AutoModelForCausalLM.from_pretrained(tiny())(torch.tensor([PROMPTS[0]])).logits[:, -1]
+    scores = scores / options.get("temperature", 1)
+    scores = transformers.TopKLogitsWarper(options.get("top_k", 999))(None, scores)
+    scores = transformers.TopPLogitsWarper(options.get("top_p", 1.0))(None, scores)
+    (replies,) = Local(tiny()).sample(PROMPTS[:1], count=500, max_new_tokens=1, **options)
+    assert {r.ids[0] for r in replies} == set(scores[0].isfinite().nonzero().flatten().tolist())
+
+
+@pytest.mark.parametrize("penalty", [1.0, 1.7])
+def test_greedy_replies_are_those_of_generate(tiny, penalty):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny())
+    expected = model.generate(torch.tensor([PROMPTS[3]]), max_new_tokens=40, repetition_penalty=penalty)[0, 40:]
+    options = {"max_new_tokens": 40, "repetition_penalty": penalty}
+    assert ids_of(Local(tiny()).sample(PROMPTS[3:4], 1, greedy=True, **options)) == [[expected.tolist()]]
+
+
+def test_a_stop_string_ends_a_reply_across_tokens(local):
+    decode = models.tokenizer().decode
+    for whole in ids_of(local.sample(PROMPTS[:1], count=30, eos=()))[0]:
+        if (stop := decode(whole[4:6])).isascii() and stop not in decode(whole[:5]):
+            break
+    stopped = [r for r in local.sample(PROMPTS[:1], count=30, eos=(), stop=[stop])[0] if r.finish == "stop"]
+    assert whole[:6] in [r.ids.tolist() for r in stopped]
+
+
+def test_trap_4_nothing_stale_outlives_an_update(tiny):
+    used, fresh = Local(tiny()), Local(tiny()).perturb()
+    used.sample(PROMPTS)
+    for mine, theirs in zip(used.perturb().sample(PROMPTS), fresh.sample(PROMPTS), strict=True):
+        assert [r.logprobs.tolist() for r in mine] == [r.logprobs.tolist() for r in theirs]
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_trap_12_temperature_is_shared_and_hidden_defaults_are_ignored(tmp_path, fast):
+    model = models.write(tmp_path)
+    transformers.GenerationConfig(do_sample=True, top_k=1, repetition_penalty=3.0).save_pretrained(model)
+    local = Local(model, fast_path=fast, sampling={"temperature": 0.7}).perturb()
+    (replies,) = local.sample(PROMPTS[:1], count=8)
+    assert len({r.ids[0] for r in replies}) > 1
+    assert local.teach([group(PROMPTS[0], replies, list(range(8)))])[0]["sampler_gap"] < 1e-4
+
+
+def test_trap_1_the_trained_ids_are_the_sampled_ones(local):
+    tokenizer = models.tokenizer()
+    (replies,) = local.sample(PROMPTS[:1], count=8)
+    assert any(tokenizer(tokenizer.decode(r.ids))["input_ids"] != r.ids.tolist() for r in replies)
+    local.teach([group(PROMPTS[0], replies, [0, 1] * 4)])
+    assert [item.ids.tolist() for item in local.items] == [r.ids.tolist() for r in replies]
+
+
+def test_logits_that_are_not_finite_are_refused(tiny):
+    broken = Local(tiny()).perturb(np.inf)
+    with pytest.raises(AssertionError, match="logits were not finite"):
+        broken.sample(PROMPTS)
