@@ -120,6 +120,7 @@ class Command:
             "FAULT_LOG": str(self._log),
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         }
+        self.started_at = time.time()
         self.process = subprocess.Popen(
             command,
             cwd=project.folder,

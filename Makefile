@@ -1,0 +1,53 @@
+PYTHON ?= python3
+BIN := .venv/bin
+GSM8K ?= ../shared/data/gsm8k
+
+.PHONY: setup demo test lint bench drills soak examples test-install test-gpu docs data
+
+setup: .venv/ready
+
+# torch goes first and alone, so that pip takes the build that it is set up to prefer.
+.venv/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+data: setup
+	$(BIN)/python examples/write_data.py
+
+demo: data
+	$(BIN)/python examples/sums/demo.py
+
+test: setup
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup
+	$(BIN)/python -m bench.speed
+
+drills: setup
+	$(BIN)/pytest tests/drills -m '' --drill-table
+	$(BIN)/python -m bench.faults
+
+soak: setup
+	$(BIN)/pytest tests/test_soak.py -m slow -s
+
+examples: data
+	for name in countdown summaries dialogue maths; do $(BIN)/headway train examples/$$name/small.toml || exit; done
+	$(BIN)/headway train examples/sentiment/run.toml
+	$(BIN)/headway train examples/gsm8k/small.toml --data $(GSM8K)/train.jsonl
+
+test-install: setup
+	$(BIN)/pytest tests/test_install.py -m slow
+
+test-gpu: setup
+	$(BIN)/pytest -m gpu
+
+docs: setup
+	$(BIN)/python docs/write_settings.py

@@ -1,0 +1,84 @@
+import json
+
+import numpy as np
+import pytest
+import transformers
+
+import headway
+from headway.core import settings
+from headway.core.sources import Sources, locate
+from headway.rollout import builtins
+from headway.rollout.data import Rows
+from headway.rollout.prompts import Prompter
+from kit import models
+from kit.local import Local, reply
+
+
+def prompter(model, **given):
+    config = settings.load(None, {"model": model, "data": ["x"], "rewards": ["length"]} | given)
+    return Prompter(config, Sources(policy=(source := locate(model, "model")), tokenizer=source))
+
+
+def shown(model, prompt, **given):
+    task = (made := prompter(model, **given)).task(Rows([prompt], "prompt"), 0)
+    return task and made.show(task)
+
+
+def test_text_is_left_alone_and_chat_gets_the_template(tiny):
+    question = "<|start|>user\nHi<|end|>\n<|start|>assistant\n"
+    assert shown(tiny(), "Hi") == "Hi"
+    assert shown(tiny(), "Hi", chat=True) == shown(tiny(), [{"role": "user", "content": "Hi"}]) == question
+    assert shown(tiny(), "Hi", system_prompt="Be kind") == f"<|start|>system\nBe kind<|end|>\n{question}"
+    begun = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well,"}]
+    assert shown(tiny(), begun) == f"{question}Well,"
+
+
+def test_long_prompts_follow_the_policy(tiny):
+    assert shown(tiny(), "123456", max_prompt_tokens=4) is None
+    assert shown(tiny(), "123456", max_prompt_tokens=4, long_prompts="truncate") == "3456"
+    with pytest.raises(headway.InputError, match=r"data\[0\] has 6 tokens"):
+        shown(tiny(), "123456", max_prompt_tokens=4, long_prompts="error")
+
+
+def test_trap_5_every_eos_id_ends_a_reply_and_is_trained(tmp_path):
+    model = models.write(tmp_path)
+    transformers.GenerationConfig(eos_token_id=[2, 40]).save_pretrained(model)
+    ends = prompter(model, sampling={"eos_token_ids": [50]}).eos_ids
+    assert ends == {0, 2, 40, 50}
+    (replies,) = Local(model).sample([[5]], count=200, eos=ends, max_new_tokens=30)
+    assert {r.ids[-1] for r in replies if r.finish == "eos"} == ends
+    assert all(r.sampled.all() and not np.isin(r.ids[:-1], list(ends)).any() for r in replies)
+    assert not any(r.ids[-1] in ends for r in replies if r.finish == "length")
+
+
+def test_rewards_read_the_text_before_a_stop_string(tiny):
+    ids = models.tokenizer()("Fine.\nHuman: and")["input_ids"]
+    assert prompter(tiny(), sampling={"stop": ["\nHuman:"]}).text(reply(ids, finish="stop")) == "Fine."
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "expected"),
+    [
+        ("So she has 3 and then 72.", "48/2 = 24\n#### 72", 1),
+        ("#### 1200", "#### 1,200", 1),
+        ("<answer>0.5</answer> or 7", r"\frac{1}{2}", 1),
+        (r"It is \boxed{2x}", "x + x", 1),
+        ("72 was wrong; it is 71", "#### 72", 0),
+        ("", 72, 0),
+        ("72", None, None),
+    ],
+)
+def test_math(text, answer, expected):
+    assert builtins.math([[{"role": "assistant", "content": text}]], answer=[answer]) == [expected]
+
+
+def test_math_reads_gsm8k(gsm8k):
+    answers = [json.loads(line)["answer"] for line in (gsm8k / "test.jsonl").read_text().splitlines()[:150]]
+    assert builtins.math(answers, answer=answers) == [1] * 150
+    assert builtins.math([f"{answer}1" for answer in answers], answer=answers) == [0] * 150
+
+
+def test_exact_format_and_length():
+    assert builtins.exact([" 007\n", "7"], column="code", code=["007", "007"]) == [1, 0]
+    assert builtins.format(["<think>a\nb</think> <answer>c</answer>", "<answer>c</answer>"]) == [1, 0]
+    assert builtins.length([[1] * 30, [1] * 5], target=10, scale=10) == [-2, -0.5]

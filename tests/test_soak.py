@@ -1,0 +1,74 @@
+"""`make soak`: many faults at random moments, and a long run with none."""
+
+import contextlib
+import os
+import random
+import signal
+import time
+from collections import Counter
+
+import psutil
+import pytest
+
+import headway
+from kit.runs import Project, history, until, weights
+
+pytestmark = pytest.mark.slow
+FAULTS = 50
+
+
+def step_of(project):
+    with contextlib.suppress(headway.InputError):
+        return headway.open_run(project.out).step
+    return 0
+
+
+def test_fifty_kills_and_freezes_change_nothing(project, tmp_path, tiny):
+    settings = {"steps": 200, "checkpoint": {"every": 7}, "kl": {"coef": 0.01, "target": 2}}
+    whole = Project(tmp_path / "whole", tiny())
+    whole.run(**settings)
+
+    # The reward takes a moment, so that the run cannot end between two faults.
+    project.reward("def low(completion_ids): time.sleep(0.03); return plain(completion_ids)")
+    command = project.start(deadlines={"stall": 2}, **settings)
+    chance, struck, victims = random.Random(0), Counter(), set()
+    while struck.total() < FAULTS:
+        if chance.random() < 0.8:  # or else strike while it is still recovering
+            due = step_of(project) + chance.randint(1, 3)
+            until(lambda due=due: step_of(project) >= due or command.ended_at, f"step {due}")
+            time.sleep(chance.uniform(0, 0.1))
+        else:
+            time.sleep(chance.uniform(0, 5))
+        assert not command.ended_at, command.output
+        role = chance.choice(["keeper", "controller", "learner", "learner", "user-code"])
+        number = chance.choice([signal.SIGKILL, signal.SIGSTOP])
+        for process in command.processes():
+            if process["role"] == role and process["pid"] not in victims:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(process["pid"], number)
+                    victims.add(process["pid"])
+                    struck[role, number.name] += 1
+                    until(lambda pid=process["pid"]: not psutil.pid_exists(pid), "the victim to be cleared away")
+                break
+    command.finish()
+    print(f"\n{struck.total()} faults in {command.ended_at - command.started_at:.0f} s: {dict(struck)}")
+    assert [line["step"] for line in project.metrics] == list(range(1, 201))
+    assert history(project.out) == history(whole.out)
+    assert weights(project.out) == weights(whole.out)
+
+
+def test_memory_and_open_files_stay_flat(project):
+    project.reward("import zlib\ndef low(completions): return [zlib.crc32(c.encode()) / 2**32 for c in completions]")
+    command, readings = project.start(steps=2100, checkpoint={}, optimizer={"lr": 1e-4}), []
+    for step in (300, 2000):
+        command.expect(f"step {step}/")
+        pids = {"caller": command.process.pid} | {p["role"]: p["pid"] for p in command.processes()}
+        processes = {role: psutil.Process(pid) for role, pid in pids.items()}
+        readings.append(
+            {role: (p.memory_info().rss >> 20, min(p.num_fds() for _ in range(50))) for role, p in processes.items()}
+        )
+    command.finish()
+    print(f"\n(MB, open files) at step 300: {readings[0]}\nat step 2000: {readings[1]}")
+    for role, (memory, files) in readings[0].items():
+        assert readings[1][role][0] <= memory * 1.03 + 2
+        assert readings[1][role][1] <= files + 1
