@@ -75,7 +75,8 @@ def test_math(text, answer, expected):
 def test_math_reads_gsm8k(gsm8k):
     answers = [json.loads(line)["answer"] for line in (gsm8k / "test.jsonl").read_text().splitlines()[:150]]
     assert builtins.math(answers, answer=answers) == [1] * 150
-    assert builtins.math([f"{answer}1" for answer in answers], answer=answers) == [0] * 150
+    wrong = [answer.replace("#### ", "#### 9").replace("9-", "") for answer in answers]
+    assert builtins.math(wrong, answer=answers) == [0] * 150
 
 
 def test_exact_format_and_length():

@@ -32,9 +32,9 @@ def finished(unbroken, tmp_path):
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_raises_the_reward(project, name):
     algorithm = {"name": name} | ({"overlong_filter": False} if name == "dapo" else {})  # this model seldom stops
-    project.run(algorithm=algorithm, steps=25, group_size=8, checkpoint={}, optimizer={"lr": 5e-3})
+    project.run(algorithm=algorithm, steps=25, group_size=8, checkpoint={}, lora={"rank": 0})
     rewards = [line["rewards/low"] for line in project.metrics]
-    assert fmean(rewards[-5:]) > fmean(rewards[:5]) + 0.1
+    assert fmean(rewards[-5:]) > fmean(rewards[:5]) + 0.2
 
 
 def test_the_run_folder_is_plain_files(unbroken):

@@ -32,7 +32,6 @@ from headway.store import files
 def main(connection: socket.socket) -> None:
     _keep_freed_memory()
     loading.stay_quiet()
-    gc.freeze()  # the imports' objects live for ever, and scanning them again and again costs whole steps
     worker.serve(connection, Host().answer)
 
 

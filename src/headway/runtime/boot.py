@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import resource
@@ -24,7 +25,11 @@ def main(module: str, descriptor: str) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))  # a dump takes minutes
     try:
-        importlib.import_module(module).main(socket.socket(fileno=int(descriptor)))
+        gc.disable()  # what imports make lives for ever, and scanning it again and again costs a second
+        entrance = importlib.import_module(module).main
+        gc.freeze()
+        gc.enable()
+        entrance(socket.socket(fileno=int(descriptor)))
     except BaseException:
         traceback.print_exc()
         os._exit(1)  # no thread that a library left behind may keep a failed process alive
