@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from headway.api import evaluate, export, train
+    from headway.core.agents import Episodes, Judge, Mcp, Tool
     from headway.core.algorithms import KL, Algorithm, Critic
     from headway.core.config import (
         Checkpoint,
@@ -36,11 +37,14 @@ __all__ = [
     "Critic",
     "Deadlines",
     "Episode",
+    "Episodes",
     "Eval",
     "GaveUpError",
     "HeadwayError",
     "InputError",
+    "Judge",
     "Lora",
+    "Mcp",
     "Memory",
     "Notify",
     "Optimizer",
@@ -49,6 +53,7 @@ __all__ = [
     "Run",
     "Sampling",
     "StoppedError",
+    "Tool",
     "UserCode",
     "evaluate",
     "export",

@@ -53,7 +53,7 @@ def reference() -> str:
 
     lines = ["settings, each also a key of the TOML file:"]
     for name, info in fields():
-        if info.description and not name.startswith("rewards."):
+        if info.description and not name.startswith(("rewards.", "tools.", "mcp.")):
             default = (
                 "" if info.is_required() or info.default in (None, [], {}) or name == "out" else f" [{info.default}]"
             )

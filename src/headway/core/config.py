@@ -9,11 +9,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, field_validator, model_validator
 
+from headway.core.agents import Episodes, Judge, Mcp, Tool
 from headway.core.algorithms import KL, Algorithm, Critic
 from headway.core.errors import did_you_mean
 from headway.core.events import Patience
 from headway.core.functions import Function
-from headway.core.schema import Code, Count, Device, NonNegative, Positive, Share, Table, Whole, listed
+from headway.core.schema import Code, Count, Device, NonNegative, Positive, Share, Table, Text, Texts, Whole, listed
 from headway.core.sealed import seal
 
 BUILTIN_REWARDS = ("math", "format", "exact", "length")
@@ -39,7 +40,6 @@ Data = Annotated[
     PlainValidator(_as_data),
     PlainSerializer(lambda data: data if isinstance(data, str) else f"<{len(data)} rows from Python>"),
 ]
-Text = Annotated[str, Field(min_length=1)]
 
 
 class Reward(Table):
@@ -117,7 +117,7 @@ class Sampling(Table):
     """Draw from this many likeliest tokens. 0 is all."""
     repetition_penalty: Positive = 1.0
     """Above 1, discourages tokens that are already in the prompt or the reply."""
-    stop: Annotated[list[Text], BeforeValidator(listed)] = []
+    stop: Texts = []
     """Strings that end a reply. Rewards see the text before the match; all sampled tokens are trained."""
     eos_token_ids: Annotated[list[Whole], BeforeValidator(listed)] = []
     """Ids that end a reply, beside those of the tokenizer and the model."""
@@ -130,7 +130,7 @@ class Lora(Table):
     """0 trains the model's own weights."""
     alpha: Positive | None = None
     """Default: twice the rank."""
-    targets: Annotated[list[Text], BeforeValidator(listed)] = []
+    targets: Texts = []
     """Names of the linear layers to adapt. Default: all but the output layer."""
 
 
@@ -184,6 +184,14 @@ class Deadlines(Table):
 
     reward: Positive = 60
     """For one call of a reward, not counting its import."""
+    tool: Positive = 60
+    """For one call of a tool, and for an MCP server to connect or to list its tools."""
+    judge: Positive = 120
+    """For the judge to score one group, retries included."""
+    episode: Positive = 600
+    """For all that an episode does outside the sampler."""
+    outage: Positive = 600
+    """For a judge or an MCP server that is down to come back."""
     stall: Annotated[float, Field(ge=1)] = 30
     """For one of headway's own processes to show any progress."""
     startup: Positive = 900
@@ -230,19 +238,29 @@ class Notify(Table):
 
     webhook: Annotated[str, Field(pattern=r"^https?://")] | None = None
     """A URL that gets a JSON object with `text`, `run` and `exit_code`."""
-    command: Annotated[list[Text], BeforeValidator(listed)] = []
+    command: Texts = []
     """A program and its arguments. It gets the same JSON on standard input."""
 
 
 class Config(Table):
-    """Only `model`, `data` and `rewards` are required."""
+    """Only `model`, `data` and a source of reward are required: `rewards`, a judge, an agent or an environment."""
 
     model: Text
     """A hub name or a folder: a causal language model, or a LoRA adapter to train on."""
     data: Data
     """A JSONL file; in Python also a list of rows or a `datasets.Dataset`."""
-    rewards: Annotated[list[Reward], BeforeValidator(listed), Field(min_length=1)]
+    rewards: Annotated[list[Reward], BeforeValidator(listed)] = []
     """Their weighted sum is an episode's reward."""
+    tools: Annotated[list[Tool], BeforeValidator(listed)] = []
+    """Python functions that the model may call."""
+    mcp: Annotated[list[Mcp], BeforeValidator(listed)] = []
+    """MCP servers whose tools the model may call."""
+    environment: Code | None = None
+    """Makes an object with `reset`, whose other public methods are tools, as TRL's `environment_factory` does."""
+    environments: dict[Text, Code] = {}
+    """Several such factories by name, of which a row's `environment` column picks one."""
+    agent: Code | None = None
+    """Your own function that plays an episode, through an OpenAI-compatible endpoint."""
     out: Path = Path("runs/run")
     """The run folder. Default: `runs/` and the name of the settings file or script."""
     steps: Count | None = None
@@ -290,6 +308,8 @@ class Config(Table):
     sampling: Sampling = Sampling.model_construct()
     lora: Lora = Lora.model_construct()
     optimizer: Optimizer = Optimizer.model_construct()
+    episodes: Episodes = Episodes.model_construct()
+    judge: Judge | None = None
     eval: Eval | None = None
     checkpoint: Checkpoint = Checkpoint.model_construct()
     deadlines: Deadlines = Deadlines.model_construct()
@@ -310,7 +330,18 @@ class Config(Table):
     @model_validator(mode="after")
     def _check(self) -> Self:
         algorithm, episodes = self.algorithm, self.prompts_per_step * self.group_size
+        with_tools, own = self.tools or self.mcp or self.factories, {"judge", "agent", "environment"}
         clashes = {
+            'There is no source of reward. Give rewards, such as ["rewards.py:my_reward"], or a judge': not (
+                self.rewards or self.judge or self.agent or self.factories
+            ),
+            "an agent runs its own tools. Remove agent, or else tools, mcp and environment": self.agent and with_tools,
+            "environment and environments both name the factory. Remove one": self.environment and self.environments,
+            "a judge compares the replies to a prompt, so group_size must be 2 or more": self.judge
+            and self.group_size == 1,
+            "the names judge, agent and environment are taken. Give that reward another name": (
+                (self.judge or self.multi_turn) and own & {reward.title for reward in self.rewards}
+            ),
             "steps and epochs both set the run's length. Remove one": self.steps and self.epochs,
             f"{algorithm.name} compares the replies to a prompt, so group_size must be 2 or more. "
             'For single replies use algorithm "ppo" or "reinforce++"': algorithm.grouped and self.group_size == 1,
@@ -355,6 +386,29 @@ class Config(Table):
         return Patience(stall=self.deadlines.stall, startup=self.deadlines.startup, restarts=self.recovery.restarts)
 
     @property
+    def factories(self) -> dict[str, Function]:
+        """The environments by name. A lone one has none."""
+        return {"": self.environment} if self.environment else self.environments
+
+    @property
+    def multi_turn(self) -> bool:
+        return bool(self.tools or self.mcp or self.factories or self.agent)
+
+    @property
+    def reply_tokens(self) -> int:
+        """About the most tokens that follow a prompt."""
+        bounds, new = self.episodes, self.sampling.max_new_tokens
+        most = bounds.max_turns * new + (bounds.max_turns - 1) * bounds.max_tool_chars // 4
+        return min(most, bounds.max_tokens or most) if self.multi_turn else new
+
+    @property
+    def secret_variables(self) -> list[str]:
+        names = [self.judge.key_env if self.judge else None]
+        names += [name for server in self.mcp for name in (server.key_env, *server.headers_env.values())]
+        return [name for name in names if name]
+
+    @property
     def functions(self) -> list[Function]:
         given = [*(reward.use for reward in self.rewards), self.algorithm.advantage, self.algorithm.loss]
+        given += [self.agent, *self.factories.values(), *(tool.use for tool in self.tools)]
         return [function for function in given if isinstance(function, Function)]

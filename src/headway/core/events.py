@@ -29,6 +29,7 @@ class Job:
     folder: Path | None  # where status, logs and incidents go, if anywhere
     patience: Patience
     memo: object = None  # the last Memo of the process being replaced
+    restarted: bool = False
 
 
 @dataclass(frozen=True, slots=True)

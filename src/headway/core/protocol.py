@@ -8,7 +8,7 @@ from typing import Generic, Literal, TypeVar
 
 from headway.core.config import Config, Sampling
 from headway.core.sources import Sources
-from headway.core.types import Flags, Floats, Ids, Reply
+from headway.core.types import Flags, Floats, Ids, Part, Reply
 
 R = TypeVar("R", covariant=True)
 
@@ -91,6 +91,32 @@ class Sample(Request[list[list[Reply]]]):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Turn:
+    """One reply wanted in the middle of an episode, to follow `prompt_ids` and `earlier`."""
+
+    episode: int
+    prompt_ids: Ids  # what other episodes may share
+    earlier: Ids
+    seed: int
+    max_new_tokens: int
+    stop: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Advance(Request[dict[int, Reply]]):
+    """Take in these turns and sample for a moment. The reply is whichever turns have finished, by their numbers."""
+
+    turns: dict[int, Turn]
+    ended: list[int]  # episodes that will have no more turns
+    anew: bool  # forget every turn and episode so far
+    longest: int  # tokens in the longest sequence under way
+    sampling: Sampling
+    eos_ids: frozenset[int]
+    limits: Limits
+    greedy: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Estimates:
     """What the models made of a reply before the step's first update: one value a trained token."""
 
@@ -108,6 +134,7 @@ class Item:
     ids: Ids
     trained: Flags
     sampler_logprobs: Floats
+    parts: tuple[Part, ...] = ()  # the controller cuts these apart, so a learner sees none
     estimates: Estimates = Estimates()
     advantages: Floats | None = None
     value_targets: Floats | None = None

@@ -41,6 +41,8 @@ Whole = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
 Positive = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0)]
 NonNegative = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0)]
 Share = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, le=1)]
+Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[list[Text], BeforeValidator(listed)]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
 Code = Annotated[Function, PlainValidator(as_function), PlainSerializer(lambda function: function.spec)]
 

@@ -19,10 +19,10 @@ from headway.core.text import shorten
 Settings = dict[str, Any]
 
 LARGEST_FILE = 2**20
-_PATHS = {"data", "out"}
+_PATHS = {"data", "out", "cwd"}
 _MODELS = {"model", "tokenizer"}
-_CODE = {"rewards", "use", "advantage", "loss"}
-_OPAQUE = {"data", "args", "chat_template_args"}  # the user's own structures, which hold no settings
+_CODE = {"rewards", "use", "advantage", "loss", "tools", "agent", "environment"}
+_OPAQUE = {"data", "args", "chat_template_args", "headers_env"}  # the user's own structures, which hold no settings
 _PEER_NAMES = {
     "learning_rate": "optimizer.lr",
     "num_generations": "group_size",
@@ -31,6 +31,8 @@ _PEER_NAMES = {
     "output_dir": "out",
     "reward_funcs": "rewards",
     "beta": "kl.coef",
+    "environment_factory": "environment",
+    "max_tool_calling_iterations": "episodes.max_turns",
 }
 
 
@@ -113,8 +115,9 @@ def _anchor(value: Any, base: Path, key: str = "") -> Any:
     if isinstance(value, os.PathLike):
         return os.path.abspath(base / Path(value).expanduser())
     if isinstance(value, Mapping) and key not in _OPAQUE:
-        return {name: _anchor(inner, base, name) for name, inner in value.items()}
-    if isinstance(value, list | tuple) and key == "rewards":
+        value = {"cwd": "."} | dict(value) if key == "mcp" and "command" in value else value
+        return {name: _anchor(x, base, "environment" if key == "environments" else name) for name, x in value.items()}
+    if isinstance(value, list | tuple) and key in ("rewards", "tools", "mcp", "command"):
         return [_anchor(inner, base, key) for inner in value]
     if not isinstance(value, str) or not value or value.startswith("<"):
         return value

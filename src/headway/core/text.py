@@ -18,6 +18,7 @@ _SECRET_ASSIGNMENT = re.compile(
     re.I,
 )
 _SHORTEST_SECRET = 8
+SECRET_VARIABLES = "HEADWAY_HIDE"  # names more variables whose values are to be hidden
 
 
 def printable(text: str) -> str:
@@ -27,8 +28,9 @@ def printable(text: str) -> str:
 
 def redact(text: str) -> str:
     """Hide the values of secret-looking environment variables, and anything shaped like a credential."""
+    named = os.environ.get(SECRET_VARIABLES, "").split()
     for name, value in os.environ.items():
-        if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name):
+        if len(value := value.strip()) >= _SHORTEST_SECRET and (name in named or _SECRET_NAME.search(name)):
             text = text.replace(value, "[redacted]")
     return _SECRET_ASSIGNMENT.sub(r"\1[redacted]", _SECRET_SHAPES.sub("[redacted]", text))
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +12,18 @@ from numpy.typing import NDArray
 Ids = NDArray[np.int32]
 Flags = NDArray[np.bool_]
 Floats = NDArray[np.floating[Any]]
-Prompt = str | list[dict[str, Any]]
+Message = dict[str, Any]
+Prompt = str | list[Message]
 Finish = Literal["eos", "stop", "length"]
+
+
+def as_messages(prompt: Prompt) -> list[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def common_length(a: Sequence[Any], b: Sequence[Any]) -> int:
+    """Return the length of the beginning that two sequences have in common."""
+    return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -26,6 +36,21 @@ class Task:
     columns: Mapping[str, Any]
 
 
+class Part(NamedTuple):
+    """A stretch of a reply that the model read as one sequence."""
+
+    length: int
+    after_prompt: bool  # or else it stands alone, with a prompt of its own at its start
+
+
+def stretches(parts: Sequence[Part], tokens: int) -> Iterator[tuple[slice, bool]]:
+    """Yield where each sequence lies in a reply of this many tokens, and whether it follows the prompt."""
+    start = 0
+    for length, after_prompt in parts or [Part(tokens, True)]:
+        yield slice(start, start + length), after_prompt
+        start += length
+
+
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Reply:
     """Everything after the prompt, as the sampler saw it. Index i is the same token in all three arrays."""
@@ -34,11 +59,19 @@ class Reply:
     sampled: Flags  # True where the policy chose the token
     logprobs: Floats  # over the whole vocabulary, at the sampling temperature; 0 where not sampled
     finish: Finish
+    parts: tuple[Part, ...] = ()  # given unless all of it is one sequence after the prompt
+    messages: list[Message] | None = None  # of an episode with turns
 
     def __post_init__(self) -> None:
         ids, flags, logprobs = len(self.ids), len(self.sampled), len(self.logprobs)
         if not ids == flags == logprobs:
             raise ValueError(f"Reply has {ids} tokens, {flags} flags and {logprobs} log-probs. Give one per token.")
+
+    @property
+    def turns(self) -> list[int]:
+        """The length of each run of sampled tokens."""
+        edges = np.flatnonzero(np.diff(self.sampled, prepend=False, append=False))
+        return list((edges[1::2] - edges[::2]).tolist())
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -50,6 +83,7 @@ class Score:
     per_token: Floats | None = None  # the share of the total that belongs to particular sampled tokens
     failure: str | None = None
     extras: Mapping[str, Any] = field(default_factory=dict)  # what the rewards gave to log_extra
+    remote: bool = False  # whether it failed through a server, and so through no fault of its prompt
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -93,16 +127,35 @@ class Episode:
         return self._reply.finish
 
     @property
+    def messages(self) -> list[Message]:
+        """What was said after the prompt, tool results included."""
+        return [{"role": "assistant", "content": self.text}] if self._reply.messages is None else self._reply.messages
+
+    @property
     def token_ids(self) -> list[int]:
-        return [*self._task.prompt_ids.tolist(), *self._reply.ids.tolist()]
+        return self._with_prompts(self._task.prompt_ids.tolist(), self._reply.ids)
 
     @property
     def trained(self) -> list[bool]:
-        return [False] * len(self._task.prompt_ids) + [*self._reply.sampled.tolist()]
+        return self._with_prompts([False] * len(self._task.prompt_ids), self._reply.sampled)
 
     @property
     def sampler_logprobs(self) -> list[float]:
-        return [0.0] * len(self._task.prompt_ids) + [*self._reply.logprobs.tolist()]
+        return self._with_prompts([0.0] * len(self._task.prompt_ids), self._reply.logprobs)
+
+    @property
+    def sequences(self) -> list[Episode]:
+        """This episode, cut where its history was forked or rewritten. Its own lists hold all these in a row."""
+        reply, episodes = self._reply, []
+        for at, after_prompt in stretches(reply.parts, len(reply.ids)):
+            parts = (Part(at.stop - at.start, after_prompt),)
+            own = replace(reply, ids=reply.ids[at], sampled=reply.sampled[at], logprobs=reply.logprobs[at], parts=parts)
+            episodes.append(replace(self, _reply=own))
+        return episodes
+
+    def _with_prompts(self, prompt: list[Any], values: NDArray[Any]) -> list[Any]:
+        found = stretches(self._reply.parts, len(values))
+        return [x for at, after_prompt in found for x in prompt * after_prompt + values[at].tolist()]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)

@@ -81,7 +81,7 @@ class Planner:
 
     def plan(self, prompt_tokens: int) -> MemoryPlan:
         config, given, policy = self._config, self._config.memory, self._policy
-        new_tokens, enough = config.sampling.max_new_tokens, _ENOUGH_TOKENS[self._kind]
+        new_tokens, enough = config.reply_tokens, _ENOUGH_TOKENS[self._kind]
         sequence, group = prompt_tokens + new_tokens, prompt_tokens + config.group_size * new_tokens
         checkpointing = given.activation_checkpointing
         if checkpointing is None:
@@ -93,6 +93,7 @@ class Planner:
         free = self._free(self._home) + policy.trained  # no gradients exist while sampling
         merge = given.merge if given.merge is not None else not config.quantize and policy.linear < free / 2
         row = policy.cache_per_token * (new_tokens + 2 * prompt_tokens // config.group_size) + 1
+        row *= 2 if config.multi_turn else 1  # episodes between turns are parked
         room = (free - merge * policy.linear - 2 * sequence * policy.layer_per_token) * 0.8
         rows = given.sampling_rows or max(1, min(_MOST_ROWS[self._kind], int(room // row)))
         limits = Limits(

@@ -2,9 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, replace
 
-from headway.core.protocol import Batch, Item
+import numpy as np
+
+from headway.core.protocol import Batch, Estimates, Item
+from headway.core.types import Floats, stretches
+
+
+def sequences(item: Item, spare_groups: Iterator[int]) -> list[Item]:
+    """Return an episode as the sequences that the model reads. One that stands alone gets a group of its own."""
+    pieces, done = [], 0
+    for at, after_prompt in stretches(item.parts, len(item.ids)):
+        places = np.flatnonzero(item.trained[at]) + at.start
+        if len(places):
+            start, tokens = at.start if after_prompt else places[0], slice(done, done := done + len(places))
+            estimates = {x.name: _cut(getattr(item.estimates, x.name), tokens) for x in fields(Estimates)}
+            piece = replace(
+                item,
+                parts=(),
+                ids=item.ids[start : places[-1] + 1],
+                trained=item.trained[start : places[-1] + 1],
+                sampler_logprobs=item.sampler_logprobs[tokens],
+                estimates=Estimates(**estimates),
+                advantages=_cut(item.advantages, tokens),
+                value_targets=_cut(item.value_targets, tokens),
+            )
+            if not after_prompt:
+                piece = replace(piece, group=next(spare_groups), prompt_ids=item.ids[at.start : start])
+            pieces.append(piece)
+    return pieces
+
+
+def joined(pieces: Sequence[Estimates]) -> Estimates:
+    """Return an episode's estimates, from those of its sequences."""
+    columns = {x.name: [getattr(piece, x.name) for piece in pieces] for x in fields(Estimates)}
+    return Estimates(**{name: np.concatenate(c) for name, c in columns.items() if c and c[0] is not None})
+
+
+def _cut(values: Floats | None, tokens: slice) -> Floats | None:
+    return None if values is None else values[tokens]
 
 
 def size(batch: Batch, *, shared: bool) -> int:

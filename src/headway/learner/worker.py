@@ -39,6 +39,7 @@ class Host:
     _policy: Network
     _tokenizer: Any
     _learner: Learner | None = None
+    _session: builtin.Session | None = None
 
     def answer(self, request: protocol.Request[Any]) -> object:
         try:
@@ -46,13 +47,21 @@ class Host:
         except Exception as error:
             if (refusal := _refusal(error)) is None:
                 raise
+        self._end_session()
         gc.collect()  # the traceback held the activations
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
         return refusal
 
     def _carry_out(self, request: protocol.Request[Any]) -> object:
+        if not isinstance(request, protocol.Advance) or request.anew:
+            self._end_session()
         match request:
+            case protocol.Advance():
+                with phase("sampling"):
+                    slots = request.limits.sampling_rows
+                    self._session = self._session or builtin.Session(self._policy, request, self._decode, slots)
+                    return self._session.advance(request)
             case protocol.Load():
                 return self._load(request)
             case protocol.PlanMemory():
@@ -121,6 +130,11 @@ class Host:
             limits=limits,
             longest_sequence=planner.tokens_that_fit(checkpointing=True),
         )
+
+    def _end_session(self) -> None:
+        if self._session:
+            self._session.close()
+        self._session = None
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))

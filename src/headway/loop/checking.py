@@ -38,6 +38,8 @@ async def check(crew: Crew) -> Outcome:
     say(f"length    {given.steps} steps")
     say(f"prompts   up to {given.prompt_tokens} tokens in a sample, limit {given.prompter.limit}")
     say(f"template  {shorten(given.prompter.show(task), 600)!r}")
+    if given.chat:
+        say(f"calls     in {'a prompted' if given.chat.prompted else 'the template’s own'} format")
     plan = await _plan_memory(crew, given.sources, given.prompt_tokens)
     say(await offload(lambda: _check_disk(config, plan), what="its free space", seconds=config.deadlines.stall))
 
@@ -50,10 +52,10 @@ async def check(crew: Crew) -> Outcome:
     (group,) = await crew.learner.persist(load, lambda: collector.groups([task], [[0, 1]], 0, Counter()))
     took = duration(time.monotonic() - began)
     say(f"sample    {shorten(group.texts[0], 300)!r} (loaded, sampled and scored in {took})")
-    for runner in crew.scorer.runners:
-        if failure := runner.last_incident:
-            raise InputError(f"{failure.summary} {failure.advice}")
-        say(f"reward    {runner.reward.title} = {group.scores[0].parts[runner.reward.title]}")
+    if failure := crew.reporter.last_loss:
+        raise InputError(f"{failure.summary} {failure.advice}")
+    for name, score in group.scores[0].parts.items():
+        say(f"reward    {name} = {score}")
     return Outcome(0, "Ready to train.")
 
 

@@ -8,13 +8,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from headway.algo.control import lr_factor
-from headway.core.events import Incident
+from headway.core.events import Incident, Metrics
 from headway.core.protocol import Query, Sample
 from headway.core.types import Group, Plan, Position, Round, Task
+from headway.loop import health
 from headway.loop.inputs import Inputs
 from headway.loop.link import LearnerLink
+from headway.loop.turns import Turns
 from headway.rollout import feed
 from headway.rollout.calls import TrainerState
+from headway.rollout.rewards import Attempt
 from headway.rollout.scoring import Scorer
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import offload
@@ -54,9 +57,12 @@ class Collector:
         )
         return Round(plan, groups)
 
-    async def held_out(self, step: int) -> list[Group]:
+    async def held_out(self, step: int, baseline: list[Group]) -> tuple[list[Group], Metrics]:
+        """Return the greedy replies and their measures. A judge compares them with those in `baseline`."""
         tasks = self._inputs.held_out
-        return await self.groups(tasks, [[0]] * len(tasks), step, Counter(), held_out=True)
+        groups = await self.groups(tasks, [[0]] * len(tasks), step, Counter(), baseline)
+        measured = health.summary(groups)
+        return groups, measured | ({"win_rate": measured.get("rewards/judge")} if self._config.judge else {})
 
     async def groups(
         self,
@@ -64,32 +70,45 @@ class Collector:
         seeds: list[list[int]],
         version: int,
         measured: Counter[str],
-        *,
-        held_out: bool = False,
+        baseline: list[Group] | None = None,
     ) -> list[Group]:
-        """Sample a reply for each seed and score it. `measured` gets the seconds taken and the rewards' own metrics."""
-        inputs, began = self._inputs, time.monotonic()
+        """Play and score an episode for each seed. `measured` gets the seconds taken and the rewards' own metrics."""
+        inputs, began, greedy = self._inputs, time.monotonic(), baseline is not None
+        what = "the held-out replies" if greedy else f"the replies of step {version + 1}"
+        if (stage := self._scorer.stage) and inputs.chat:
+            turns = Turns(self._learner, self._config, inputs.prompter.eos_ids, greedy=greedy)
+            episodes = stage.play(tasks, seeds, inputs.prompter, inputs.chat, turns.take, turns.end)
+            attempts = await turns.serve(episodes, what)
+        else:
+            attempts = await self._single_turns(tasks, seeds, what, greedy)
+        sampled_at = time.monotonic()
+        epoch = version * self._config.prompts_per_step / len(inputs.feed.rows)
+        state = TrainerState(global_step=version, max_steps=inputs.steps, epoch=epoch)
+        groups, logged = await self._scorer.score(attempts, state, baseline)
+        measured.update({"sample_seconds": sampled_at - began, "score_seconds": time.monotonic() - sampled_at})
+        for name, value in logged.items():  # a step of several rounds adds up counts, and keeps the last of the means
+            measured[name] = value + measured[name] * (not name.startswith("logged/"))  # type: ignore[assignment]
+        return groups
+
+    async def _single_turns(
+        self, tasks: Sequence[Task], seeds: list[list[int]], what: str, greedy: bool
+    ) -> list[list[Attempt]]:
+        prompter = self._inputs.prompter
         queries = [Query(prompt_ids=task.prompt_ids, seeds=own) for task, own in zip(tasks, seeds, strict=True)]
         replies = await self._learner.ask(
             lambda: Sample(
                 queries=queries,
                 sampling=self._config.sampling,
-                eos_ids=inputs.prompter.eos_ids,
+                eos_ids=prompter.eos_ids,
                 limits=self._learner.limits,
-                greedy=held_out,
+                greedy=greedy,
             ),
-            "the held-out replies" if held_out else f"the replies of step {version + 1}",
+            what,
         )
-        sampled_at = time.monotonic()
-        texts = [[inputs.prompter.text(reply) for reply in group] for group in replies]
-        epoch = version * self._config.prompts_per_step / len(inputs.feed.rows)
-        state = TrainerState(global_step=version, max_steps=inputs.steps, epoch=epoch)
-        groups, logged = await self._scorer.score(
-            list(zip(tasks, replies, texts, strict=True)), state, held_out=held_out
-        )
-        measured.update({"sample_seconds": sampled_at - began, "score_seconds": time.monotonic() - sampled_at})
-        dict.update(measured, logged)
-        return groups
+        return [
+            [Attempt(group=number, task=task, reply=reply, text=prompter.text(reply)) for reply in replies[number]]
+            for number, task in enumerate(tasks)
+        ]
 
     def _usable(self, group: Group) -> bool:
         if self._config.algorithm.resample:

@@ -11,7 +11,8 @@ from headway.core import protocol
 from headway.core.errors import InputError
 from headway.core.events import Metrics, Outcome
 from headway.core.orders import Order
-from headway.loop import health, inputs, resuming
+from headway.core.types import Group
+from headway.loop import inputs, resuming
 from headway.loop.collecting import Collector
 from headway.loop.controller import Controller
 from headway.loop.keeping import Books
@@ -20,6 +21,7 @@ from headway.rollout.scoring import Scorer
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import offload
 from headway.store import checkpoints, files
+from headway.store.journal import Journal
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,14 +73,21 @@ async def evaluate(crew: Crew) -> Outcome:
     order = crew.order
     given = await inputs.gather(order, crew.scorer, order.pinned)
     await _verify(order)
+    baseline: list[Group] = []
+    if order.config.judge:
+        if order.checkpoint:
+            read = Journal(order.checkpoint.parents[1]).first_evaluation
+            baseline = await offload(read, what="the first evaluation", seconds=order.config.deadlines.stall)
+        if not baseline:
+            raise InputError("A judge's scores are relative, so it can evaluate only a run that has held-out data.")
 
     async def work() -> Metrics:
         await _restore(crew)
-        groups = await Collector(given, crew.learner, crew.scorer, crew.reporter).held_out(0)
+        groups, measured = await Collector(given, crew.learner, crew.scorer, crew.reporter).held_out(0, baseline)
         if all(group.failed for group in groups):
             raise await crew.scorer.give_up("every episode failed")
         replies = [{"prompt": g.task.prompt, "reply": g.texts[0], "reward": g.scores[0].total} for g in groups]
-        return health.summary(groups) | {"replies": replies}
+        return measured | {"replies": replies}
 
     load = replace(given.load, purpose="eval-checkpoint" if order.checkpoint else "eval-model")
     return Outcome(0, result=await crew.learner.persist(load, work))

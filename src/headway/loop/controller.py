@@ -66,9 +66,10 @@ class Controller:
         """Evaluate if it is time to, then write the step's one line and show it."""
         step = line["step"]
         if self._eval and (step % self._eval.every == 0 or step == self._steps):
-            began, held_out = time.monotonic(), await self._collector.held_out(step)
+            began, baseline = time.monotonic(), await self._books.baseline(step)
+            held_out, measured = await self._collector.held_out(step, baseline)
             await self._books.journal_held_out(step, held_out)
-            measured = health.summary(held_out) | {"seconds": time.monotonic() - began}
+            measured |= {"seconds": time.monotonic() - began}
             line = line | {f"eval_{name}": value for name, value in measured.items()}
             groups = groups or held_out
         await self._books.record(line)

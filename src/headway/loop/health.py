@@ -47,6 +47,10 @@ def summary(groups: Sequence[Group]) -> Metrics:
     }
     if len(scores) > len(groups):
         metrics["tied"] = fmean(group.tied for group in groups)
+    if any(reply.messages is not None for reply in replies):
+        results = [str(m["content"]) for reply in replies for m in reply.messages or [] if m["role"] == "tool"]
+        metrics["turns_mean"] = fmean(len(reply.turns) for reply in replies)
+        metrics |= {"tool_calls": len(results), "tool_errors": sum(text.startswith('{"error"') for text in results)}
     for name in dict.fromkeys(name for score in scores for name in score.parts):
         parts = [part for score in scores if (part := score.parts.get(name)) is not None]
         metrics[f"rewards/{name}"] = fmean(parts) if parts else None

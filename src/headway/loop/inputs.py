@@ -12,6 +12,7 @@ from headway.core.config import Config
 from headway.core.orders import Order
 from headway.core.sources import Source, Sources, locate
 from headway.core.types import Position, Task
+from headway.rollout.agents.chat import Chat
 from headway.rollout.data import Rows
 from headway.rollout.feed import Feed
 from headway.rollout.prompts import Prompter
@@ -29,6 +30,7 @@ class Inputs:
     sources: Sources
     reward_models: Mapping[str, Source]
     prompter: Prompter
+    chat: Chat | None  # for episodes with turns
     feed: Feed
     held_out: list[Task]
     held_out_feed: Feed | None
@@ -77,6 +79,7 @@ async def gather(order: Order, scorer: Scorer, pinned: Mapping[str, str]) -> Inp
             sources=sources,
             reward_models=reward_models,
             prompter=prompter,
+            chat=Chat(prompter, config) if config.multi_turn else None,
             feed=feed,
             held_out=held_out_feed.first(config.eval.limit) if held_out_feed and config.eval else [],
             held_out_feed=held_out_feed or None,

@@ -96,6 +96,12 @@ class Books:
     async def journal_held_out(self, step: int, groups: list[Group]) -> None:
         await self._write(lambda: self._journal.write(step, groups), f"the write of {self._journal.path(step, True)}")
 
+    async def baseline(self, step: int) -> list[Group]:
+        """Return what a judge compares this step's held-out replies with."""
+        if not self._config.judge:
+            return []
+        return await self.on_disk(lambda: self._journal.first_evaluation(before=step), "the first evaluation")
+
     async def record(self, line: Metrics) -> None:
         await self._write(lambda: self.log.append(line), "the write of metrics.jsonl")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import time
 from collections import Counter
 from dataclasses import asdict, dataclass, field, replace
@@ -80,10 +81,15 @@ class Teacher:
             for reply, score in zip(group.replies, group.scores, strict=True):
                 if group.used and score.total is not None:
                     trained = reply.sampled & (reply.finish != "length" or not self._config.algorithm.overlong_filter)
-                    prompt, logprobs = group.task.prompt_ids, reply.logprobs[trained]
-                    items.append(
-                        Item(group=number, prompt_ids=prompt, ids=reply.ids, trained=trained, sampler_logprobs=logprobs)
+                    item = Item(
+                        group=number,
+                        prompt_ids=group.task.prompt_ids,
+                        ids=reply.ids,
+                        trained=trained,
+                        sampler_logprobs=reply.logprobs[trained],
+                        parts=reply.parts,
                     )
+                    items.append(item)
                     scores.append(score)
         return items, scores
 
@@ -98,12 +104,17 @@ class Teacher:
         )
         if not (live and (old or reference)):
             return items
+        pieces = _sequences(items)
+        flat = [piece for own in pieces for piece in own]
         found = await self._learner.ask(
-            lambda: Estimate(batches=self._pack(live), old=old, reference=reference, values=values),
+            lambda: Estimate(batches=self._pack(flat), old=old, reference=reference, values=values),
             f"the log-probs and values of step {step}",
         )
-        estimates = dict(zip(live, found, strict=True))
-        return [replace(item, estimates=estimates[item]) if item in estimates else item for item in items]
+        estimates = dict(zip((piece for batch in self._pack(flat) for piece in batch), found, strict=True))
+        return [
+            replace(item, estimates=packing.joined([estimates[piece] for piece in own]))
+            for item, own in zip(items, pieces, strict=True)
+        ]
 
     def _minibatches(self, items: list[Item], step: int) -> list[list[Item]]:
         """Shuffle whole groups, so that a minibatch still shares its prompts."""
@@ -130,7 +141,7 @@ class Teacher:
             return None
         return await self._learner.ask(
             lambda: Update(
-                batches=self._pack(needed),
+                batches=self._pack([piece for own in _sequences(needed) for piece in own]),
                 lr=plan.lr,
                 critic_lr=plan.critic_lr,
                 kl_coef=kl_coef,
@@ -143,6 +154,11 @@ class Teacher:
 
     def _pack(self, items: list[Item]) -> list[Batch]:
         return packing.pack(items, self._learner.limits.micro_batch_tokens, shared=self._learner.loaded.shared)
+
+
+def _sequences(items: list[Item]) -> list[list[Item]]:
+    spare_groups = itertools.count(-1, -1)
+    return [packing.sequences(item, spare_groups) for item in items]
 
 
 def _summary(updates: list[Updated]) -> Metrics:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from headway.core.protocol import Estimate, Limits, Sample, Update
+from headway.core.protocol import Advance, Estimate, Limits, Sample, Update
 from headway.learner import packing
 
-Divisible = Sample | Estimate | Update
+Divisible = Sample | Advance | Estimate | Update
 SMALLER = 'Use LoRA, quantize = "4bit", train_layers, a smaller model or a larger device; `headway check` gives a plan.'
 _FEW_ROWS = 8
 
@@ -15,8 +15,10 @@ _FEW_ROWS = 8
 def lower(limits: Limits, request: Divisible, *, shared: bool, boldly: bool) -> Limits | None:
     """Return limits under which the request needs less, or None at the bottom. Be bold if each try costs a restart."""
     divisor = 4 if boldly else 2
-    if isinstance(request, Sample):
-        rows = min(limits.sampling_rows, sum(len(query.seeds) for query in request.queries))
+    if isinstance(request, Sample | Advance):
+        rows = limits.sampling_rows
+        if isinstance(request, Sample):
+            rows = min(rows, sum(len(query.seeds) for query in request.queries))
         if limits.merge and (boldly or rows <= _FEW_ROWS):
             return replace(limits, merge=False, sampling_rows=max(1, rows // 2))
         return replace(limits, sampling_rows=max(1, rows // divisor)) if rows > 1 else None
@@ -40,6 +42,8 @@ def what_would_fit(request: Divisible, estimate: int) -> str:
 
 
 def _longest(request: Divisible) -> int:
+    if isinstance(request, Advance):
+        return request.longest
     if isinstance(request, Sample):
         return max(len(query.prompt_ids) for query in request.queries) + request.sampling.max_new_tokens
     return max(len(item.prompt_ids) + len(item.ids) for batch in request.batches for item in batch)

@@ -68,8 +68,7 @@ class LearnerLink:
     async def ask(self, build: Callable[[], Request[R]], what: str) -> R:
         """Return the answer. build() is called again after the limits are lowered. Raises LearnerLostError."""
         while True:
-            if self._replacing:
-                raise LearnerLostError
+            self.check()
             self._pending = request = build()
             try:
                 answer = await self._child.ask(request, what=what)
@@ -79,6 +78,10 @@ class LearnerLink:
             if not isinstance(answer, Refusal):
                 return answer  # type: ignore[no-any-return]
             await self._heed(answer, request, what)
+
+    def check(self) -> None:
+        if self._replacing:
+            raise LearnerLostError
 
     def progressed(self) -> None:
         self._restarts.progressed()

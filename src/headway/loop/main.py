@@ -9,10 +9,12 @@ import pickle
 import socket
 import sys
 import traceback
+from dataclasses import replace
 
 from headway.core.errors import HeadwayError, summarize
 from headway.core.events import Incident, Outcome
 from headway.core.orders import Order
+from headway.core.text import SECRET_VARIABLES, redact
 from headway.loop import checking, commands
 from headway.loop.link import LearnerLink
 from headway.rollout.scoring import Scorer
@@ -38,7 +40,8 @@ async def _serve(connection: socket.socket) -> None:
     reporter = Reporter(job.folder, uplink.send)
     learner = LearnerLink(job, reporter)
     order: Order = await offload(lambda: pickle.loads(job.order), what="the settings", seconds=job.patience.startup)
-    crew = commands.Crew(order, learner, Scorer(order.config, reporter), reporter)
+    os.environ[SECRET_VARIABLES] = " ".join(order.config.secret_variables)
+    crew = commands.Crew(order, learner, Scorer(order.config, reporter, restarted=job.restarted), reporter)
 
     this, serving = asyncio.current_task(), True
     uplink.stopped.add_done_callback(lambda _: this and serving and this.cancel())
@@ -50,7 +53,7 @@ async def _serve(connection: socket.socket) -> None:
         outcome = stopped_by(uplink.stopped.result())  # nothing needs saving: the journal has it all
     serving = False
     await together([learner.close(), crew.scorer.close()])
-    uplink.conclude(outcome)
+    uplink.conclude(replace(outcome, message=redact(outcome.message)))
 
 
 async def _carry_out(crew: commands.Crew) -> Outcome:

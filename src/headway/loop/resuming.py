@@ -20,8 +20,10 @@ FREE = (
     "sampling.max_new_tokens", "sampling.top_p", "sampling.top_k", "sampling.stop", "sampling.eos_token_ids",
     "sampling.repetition_penalty",
     "eval", "checkpoint", "deadlines", "recovery", "user_code", "memory", "notify",
+    "episodes", "mcp", "judge",
 )  # fmt: skip
-_BY_IDENTITY = ("model", "tokenizer", "critic.model", "data", "rewards", "algorithm.advantage", "algorithm.loss")
+_BY_NAME = ("rewards", "algorithm.advantage", "algorithm.loss", "tools", "agent", "environment", "environments")
+_BY_IDENTITY = ("model", "tokenizer", "critic.model", "data", *_BY_NAME)
 
 
 def settings_of(config: Config) -> dict[str, Any]:
@@ -44,6 +46,9 @@ def record_of(inputs: Inputs, code: str) -> dict[str, Any]:
             "data": inputs.feed.rows.digest,
             "eval.data": f"{held_out.rows.digest} up to row {config.eval.limit}" if held_out and config.eval else None,
             "rewards": [[reward.title, reward.weight] for reward in config.rewards],
+            "tools": [tool.use.name for tool in config.tools],
+            "agent": config.agent.name if config.agent else None,
+            "environments": {name: factory.name for name, factory in config.factories.items()},
             **{f"algorithm.{key}": part if isinstance(part, str) else part.name for key, part in parts.items()},
         },
     }
@@ -58,7 +63,7 @@ def changes(before: dict[str, Any], after: dict[str, Any]) -> tuple[list[str], l
     refused: list[str] = []
     for name in dict.fromkeys([*old, *new]):
         was, now = (storable(side.get(name, defaults.get(name))) for side in (old, new))
-        if was != now and name not in (*_BY_IDENTITY, "out", "eval.data"):
+        if was != now and name not in (*_BY_IDENTITY, "out", "eval.data") and not name.startswith("environments."):
             free = name in FREE or name.partition(".")[0] in FREE
             (allowed if free else refused).append(f"{name} was {_shown(was)} and is now {_shown(now)}")
     return allowed, refused
@@ -70,7 +75,7 @@ def clashes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     for name, now in after["identity"].items():
         was = before["identity"].get(name)
         if was != now and not (name == "eval.data" and None in (was, now)):
-            named = name.startswith(("rewards", "algorithm"))
+            named = name in _BY_NAME
             found.append(f"{name} was {_shown(was)} and is now {_shown(now)}" if named else f"{name} is not the same")
     return found
 

@@ -24,6 +24,10 @@ _QUERY_BLOCK = 512
 _SMALL = 1 << 19  # queries × keys up to which, in half precision on a CPU, two plain products beat the fused kernel
 
 
+# Given a layer, a family and its prompt's keys and values: cache them, and return them after any that came before.
+Keep = Callable[[int, int, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
 class UnsupportedError(Exception):
     """The model's attention does something that the shared-prompt layouts do not."""
 
@@ -52,8 +56,8 @@ class Packed:
     Each piece is its own attention call, so no square mask exists and no work is spent between replies.
     """
 
-    def __init__(self, families: list[list[int]], keep: Callable[[int, Tensor, Tensor], None] | None = None) -> None:
-        """families: the lengths of each prompt and its replies. keep(family, keys, values) is called for prompts."""
+    def __init__(self, families: list[list[int]], keep: Keep | None = None) -> None:
+        """families: the lengths of each prompt and its replies."""
         self._families, self._keep = families, keep
         self._sizes = [size for family in families for size in family]
         self._masks: dict[tuple[int, int, int | None], Tensor] = {}  # shared by all layers
@@ -66,7 +70,7 @@ class Packed:
         for number, family in enumerate(self._families):
             q, prompt_keys, prompt_values = next(pieces)
             if self._keep:
-                self._keep(number, prompt_keys, prompt_values)
+                prompt_keys, prompt_values = self._keep(len(self.rules) - 1, number, prompt_keys, prompt_values)
             outputs.append(self._causal(q, prompt_keys, prompt_values, rule))
             for q, k, v in (next(pieces) for _ in family[1:]):
                 if q.shape[2]:

@@ -13,7 +13,14 @@ from headway.report.outlet import Outlet
 
 _QUIET_SECONDS = 60.0  # after which plain output says what is being waited for
 _SPARKS = "▁▂▃▄▅▆▇█"
-_SHOWN = {"reward": ".3f", "eval_reward": ".3f", "loss": ".4f", "kl": ".4f", "length_mean": ".0f"}
+_SHOWN = {
+    "reward": ".3f",
+    "eval_reward": ".3f",
+    "eval_win_rate": ".2f",
+    "loss": ".4f",
+    "kl": ".4f",
+    "length_mean": ".0f",
+}
 
 
 class Display:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,12 +70,25 @@ class AdvantageCall:
     rewards: list[float]
 
 
+Functions = Mapping[str, Callable[..., Any]]
+
+
+class Errand(ABC):
+    """A request that carries itself out. If it raises, the answer is a Failure."""
+
+    name: str
+
+    @abstractmethod
+    def run(self, functions: Functions) -> object: ...
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Failure:
     kind: str  # raised, malformed or not-finite; or what happened to the process
     what: str  # completes "The reward ..."
     evidence: Mapping[str, str] = field(default_factory=dict)
     pid: int = 0
+    remote: bool = False  # whether a server is to blame
 
 
 Value = float | list[float] | Failure | None  # for one reply; a list has one number a token

@@ -64,7 +64,7 @@ def strike(position: Position, groups: Sequence[Group]) -> Position:
     strikes = dict(position.strikes)
     for group in groups:
         earlier = strikes.pop(str(group.task.row), 0)
-        if group.failed == len(group.scores):
+        if group.failed == len(group.scores) and not any(score.remote for score in group.scores):
             strikes[str(group.task.row)] = earlier + group.failed
     return replace(position, strikes=strikes)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Callable, Collection, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,8 +26,17 @@ class _Call:
     request: object
     what: str
     seconds: float | None
-    result: asyncio.Future[Result]
+    result: asyncio.Future[Any]  # for a request of None, the process itself
     queued_at: float = field(default_factory=now)
+
+
+async def ask(child: Child, request: object, *, what: str, seconds: float | None) -> Any:
+    """Return a worker's answer, or a Failure if the worker is lost."""
+    try:
+        return await child.ask(request, what=what, seconds=seconds)
+    except ChildLostError as lost:
+        fault = lost.fault
+        return Failure(kind=fault.kind, what=fault.happened, evidence=fault.evidence, pid=fault.pid)
 
 
 class Pool:
@@ -68,18 +77,23 @@ class Pool:
 
         for call in calls:
             call.result.add_done_callback(consider)
-        self._queue.extend(calls)
-        self._dispatch()
-        if calls:
-            await wait(
-                asyncio.wait([call.result for call in calls]),
-                what=what,
-                whom="the user-code pool",
-                seconds=self._launch.patience.startup
-                + self._launch.patience.stall,  # a backstop: each child is watched
-                moved=lambda: max((child.moved for child in self._children), default=0.0),
-            )
+        await self._settle(calls, what)
         return [None if call.result.cancelled() else call.result.result() for call in calls]
+
+    @contextlib.asynccontextmanager
+    async def lease(self, what: str) -> AsyncIterator[Child]:
+        """Hold one process for several calls, made with `ask`. One that is given back in mid-call is killed."""
+        claim = _Call(None, what, None, asyncio.get_running_loop().create_future())
+        try:
+            await self._settle([claim], f"a free process for {what}")
+            yield claim.result.result()
+        finally:
+            if not (claim.result.cancelled() or claim.result.exception()):
+                if (child := claim.result.result()).busy:
+                    self._spawn(child.close())
+                elif child in self._children and not child.ailing:
+                    self._idle.append(child)
+                self._dispatch()
 
     async def retire(self, pids: Collection[int]) -> None:
         """End these processes if they are idle, so that the next calls get fresh ones."""
@@ -91,9 +105,29 @@ class Pool:
         self._closed = True
         await together(child.close(grace=1.0 if child in self._idle else 0.0) for child in list(self._children))
 
+    async def _settle(self, calls: list[_Call], what: str) -> None:
+        def moved() -> float:
+            return max((child.moved for child in self._children), default=0.0)
+
+        self._queue.extend(calls)
+        self._dispatch()
+        limit = self._launch.patience.startup + self._launch.patience.stall  # a backstop: each child is watched
+        try:
+            if pending := [call.result for call in calls if not call.result.done()]:
+                await wait(
+                    asyncio.wait(pending), what=what, whom="the user-code pool", seconds=limit, moved=moved, idle=True
+                )
+        finally:
+            for call in calls:
+                call.result.cancel()
+
     def _dispatch(self) -> None:
         while self._queue and not self._closed and (self._queue[0].result.done() or self._idle):
-            if not (call := self._queue.popleft()).result.done():
+            if (call := self._queue.popleft()).result.done():
+                continue
+            if call.request is None:
+                call.result.set_result(self._idle.pop())
+            else:
                 self._spawn(self._run(self._idle.pop(), call))
         if self._timer:
             self._timer.cancel()
@@ -110,12 +144,9 @@ class Pool:
         task.add_done_callback(self._tasks.discard)
 
     async def _run(self, child: Child, call: _Call) -> None:
-        try:
-            result = await child.ask(call.request, what=call.what, seconds=call.seconds)
+        result = await ask(child, call.request, what=call.what, seconds=call.seconds)
+        if not child.busy:
             self._idle.append(child)
-        except ChildLostError as lost:
-            fault = lost.fault
-            result = Failure(kind=fault.kind, what=fault.happened, evidence=fault.evidence, pid=fault.pid)
         if not call.result.done():
             call.result.set_result(result)
         self._dispatch()
@@ -139,7 +170,7 @@ class Pool:
             self._children.add(child := Child(self._launch))
             child.ended.add_done_callback(lambda _, child=child: self._dismiss(child))  # type: ignore[misc]
             try:
-                answer = await child.ask(self._setup, what="the import of the rewards")
+                answer = await child.ask(self._setup, what="the import of your code")
             except ChildLostError as lost:
                 await self._import_failed(lost.fault)
                 continue

@@ -11,7 +11,7 @@ from headway.core.config import Config
 from headway.core.errors import InputError, summarize
 from headway.core.progress import tick
 from headway.core.sources import Source, Sources
-from headway.core.types import Prompt, Reply, Task
+from headway.core.types import Message, Prompt, Reply, Task, as_messages
 from headway.rollout.data import Rows
 
 
@@ -22,16 +22,16 @@ class Prompter:
 
         self._config, policy = config, sources.policy.root
         shape = _load("AutoConfig", policy, config).get_text_config()
-        self._tokenizer = _load("AutoTokenizer", sources.tokenizer, config)
-        self._vocabulary = getattr(shape, "vocab_size", None) or len(self._tokenizer)
-        if len(self._tokenizer) <= len(self._tokenizer.all_special_ids):
+        self.tokenizer = _load("AutoTokenizer", sources.tokenizer, config)
+        self._vocabulary = getattr(shape, "vocab_size", None) or len(self.tokenizer)
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise InputError(f"{sources.tokenizer.name} has no tokenizer files. Name one with `tokenizer`.")
         if sources.critic and (other := _load("AutoTokenizer", sources.critic.root, config)):
-            own, theirs = self._tokenizer.get_vocab(), other.get_vocab()
+            own, theirs = self.tokenizer.get_vocab(), other.get_vocab()
             if len(other) > len(other.all_special_ids) and any(theirs.get(t, n) != n for t, n in own.items()):
                 raise InputError("critic.model has another vocabulary than the policy, whose tokens it must read.")
 
-        ends = [self._tokenizer.eos_token_id, getattr(shape, "eos_token_id", None), config.sampling.eos_token_ids]
+        ends = [self.tokenizer.eos_token_id, getattr(shape, "eos_token_id", None), config.sampling.eos_token_ids]
         with contextlib.suppress(OSError, ValueError):
             ends.append(policy.load(GenerationConfig).eos_token_id)
         self.eos_ids = frozenset(
@@ -41,13 +41,14 @@ class Prompter:
             raise InputError(f"sampling.eos_token_ids: the model has only ids below {self._vocabulary}.")
 
         context, new = getattr(shape, "max_position_embeddings", None) or 1 << 30, config.sampling.max_new_tokens
+        self.context: int = context
         self.limit = config.max_prompt_tokens or context - new
         if self.limit < 1 or self.limit + new > context:
             raise InputError(
                 f"The model reads at most {context} tokens, which leaves too few for a prompt beside "
                 f"sampling.max_new_tokens = {new}. Lower that, or max_prompt_tokens if it is set."
             )
-        has_template = bool(self._tokenizer.chat_template)
+        has_template = bool(self.tokenizer.chat_template)
         self._chat = bool(config.system_prompt) and has_template if config.chat is None else config.chat
 
     def task(self, rows: Rows, index: int) -> Task | None:
@@ -63,7 +64,7 @@ class Prompter:
                     f"{rows.where(index)} has {len(ids)} tokens, over the limit of {self.limit}. "
                     'Raise max_prompt_tokens, or set long_prompts to "skip" or "truncate".'
                 )
-            begins = int(ids[0] == self._tokenizer.bos_token_id and self.limit > 1)
+            begins = int(ids[0] == self.tokenizer.bos_token_id and self.limit > 1)
             ids = ids[:begins] + ids[begins - self.limit :]
         columns.pop("prompt", None)
         tick()
@@ -72,12 +73,15 @@ class Prompter:
     def text(self, reply: Reply) -> str:
         """Return a reply without its end token or special tokens, cut before any stop string."""
         ids = reply.ids[: -1 if reply.finish == "eos" else None].tolist()
-        text: str = self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        text: str = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return text[: min((at for stop in self._config.sampling.stop if (at := text.find(stop)) >= 0), default=None)]
 
     def show(self, task: Task) -> str:
         """Return a prompt as the model reads it."""
-        return str(self._tokenizer.decode(task.prompt_ids.tolist()))
+        return str(self.tokenizer.decode(task.prompt_ids.tolist()))
+
+    def messages(self, prompt: Prompt) -> list[Message]:
+        return as_messages(self._with_system(as_messages(prompt)))
 
     def _with_system(self, prompt: Prompt) -> Prompt:
         system = self._config.system_prompt
@@ -88,10 +92,10 @@ class Prompter:
     def _encode(self, prompt: Prompt, where: str) -> list[int]:
         system = self._config.system_prompt
         if isinstance(prompt, str) and not self._chat:
-            ids: list[int] = self._tokenizer(f"{system}\n\n{prompt}" if system else prompt, verbose=False)["input_ids"]
+            ids: list[int] = self.tokenizer(f"{system}\n\n{prompt}" if system else prompt, verbose=False)["input_ids"]
         else:
-            messages = self._with_system([{"role": "user", "content": prompt}]) if isinstance(prompt, str) else prompt
-            ids = self._tokenizer(self._render(messages, where), add_special_tokens=False, verbose=False)["input_ids"]
+            messages = self.messages(prompt)
+            ids = self.tokenizer(self._render(messages, where), add_special_tokens=False, verbose=False)["input_ids"]
         if not ids:
             raise InputError(f"{where}: the prompt has no tokens.")
         if max(ids) >= self._vocabulary:
@@ -99,7 +103,7 @@ class Prompter:
         return ids
 
     def _render(self, messages: Any, where: str) -> str:
-        if not self._tokenizer.chat_template:
+        if not self.tokenizer.chat_template:
             raise InputError(
                 f"{where} is a chat prompt, but the tokenizer has no chat template. "
                 "Use text prompts, an instruction-tuned model, or a `tokenizer` that has one."
@@ -110,7 +114,7 @@ class Prompter:
             "continue_final_message": begun,
         } | self._config.chat_template_args
         try:
-            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except Exception as error:
             raise InputError(f"{where}: the chat template refused this prompt. {summarize(error)}") from None
 

@@ -9,6 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from headway.core.errors import InputError, summarize
 from headway.core.progress import tick
+from headway.core.types import as_messages
 from headway.model import devices
 from headway.model.network import blocks_of
 from headway.rollout.calls import RewardModelSpec
@@ -58,6 +59,7 @@ class RewardModel:
 
     def _encode(self, prompt: Any, completion: Any) -> list[int]:
         """A text past the model's limit loses its beginning, so that the reply is still what is judged."""
+        prompt = prompt if isinstance(completion, str) else as_messages(prompt)
         templated = isinstance(prompt, list) and bool(self._tokenizer.chat_template)
         if templated:
             text = self._tokenizer.apply_chat_template(prompt + completion, tokenize=False)

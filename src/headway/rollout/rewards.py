@@ -11,8 +11,9 @@ from typing import Any
 from headway.core.config import Config, Reward
 from headway.core.errors import InputError, did_you_mean
 from headway.core.events import Incident
+from headway.core.sealed import Sealed
 from headway.core.text import shorten
-from headway.core.types import Reply, Task
+from headway.core.types import Message, Reply, Task, as_messages
 from headway.rollout import builtins
 from headway.rollout.calls import STANDARD_ARGUMENTS, Failure, RewardCall, Scores, Signature, TrainerState, Value
 from headway.rollout.pool import Pool, Result
@@ -37,6 +38,18 @@ class Attempt:
     task: Task
     reply: Reply
     text: str
+    history: list[Message] | None = None  # these four are for an episode with turns
+    own_reward: float | None = None
+    environment: Sealed | None = None
+    lost: Failure | None = None
+
+    @property
+    def messages(self) -> list[Message]:
+        return [{"role": "assistant", "content": self.text}] if self.reply.messages is None else self.reply.messages
+
+    @property
+    def conversation(self) -> list[Message]:
+        return self.history or as_messages(self.task.prompt) + self.messages
 
 
 @dataclass(slots=True)
@@ -46,6 +59,7 @@ class Verdicts:
     values: dict[int, Value] = field(default_factory=dict)
     extras: defaultdict[int, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
     metrics: list[tuple[str, float]] = field(default_factory=list)
+    counts: dict[str, int] = field(default_factory=dict)
 
     def take(self, members: list[int], scores: Scores) -> None:
         self.values |= zip(members, scores.values, strict=True)
@@ -62,7 +76,11 @@ class RewardRunner:
         score = config.recovery.failed_score
         self._consequence = "was left out" if score is None else f"was given recovery.failed_score ({score})"
         self.proven = False  # whether this code has ever given a result of the right shape
-        self.last_incident: Incident | None = None
+        self._environments = bool(config.factories)
+
+    @property
+    def wants_environments(self) -> bool:
+        return self._environments and "environments" in (self._signature.accepted or ["environments"])
 
     def check(self, columns: Collection[str], data: str) -> None:
         """Refuse a function that the data cannot satisfy."""
@@ -70,6 +88,7 @@ class RewardRunner:
         if reward.use and reward.use.spec.isidentifier():
             builtins.check(reward.use.spec, reward.args, columns, data)
         offered = [*STANDARD_ARGUMENTS, *(column for column in columns if column != "prompt"), *reward.args]
+        offered += ["environments"] * self._environments
         for name in signature.required:
             if name not in offered:
                 raise InputError(
@@ -139,32 +158,35 @@ class RewardRunner:
     def _request(self, attempts: list[Attempt], state: TrainerState) -> RewardCall:
         accepted = self._signature.accepted
         names = [name for name in attempts[0].task.columns if accepted is None or name in accepted]
+        columns = {name: [attempt.task.columns[name] for attempt in attempts] for name in names}
+        if self.wants_environments:
+            columns["environments"] = [attempt.environment for attempt in attempts]
         return RewardCall(
             name=self.reward.title,
             prompts=[attempt.task.prompt for attempt in attempts],
-            completions=[
-                a.text if isinstance(a.task.prompt, str) else [{"role": "assistant", "content": a.text}]
-                for a in attempts
-            ],
+            completions=[a.text if isinstance(a.task.prompt, str) and not a.history else a.messages for a in attempts],
             completion_ids=[attempt.reply.ids.tolist() for attempt in attempts],
-            columns={name: [attempt.task.columns[name] for attempt in attempts] for name in names},
+            columns=columns,
             args=self.reward.args,
             state=state,
         )
 
     def _check_shape(self, results: list[Value]) -> None:
         malformed = [result for result in results if isinstance(result, Failure) and result.kind == "malformed"]
-        if not self.proven and len(malformed) == len(results):
+        if malformed and not self.proven and len(malformed) == len(results):
             raise InputError(f"The reward {self.reward.title} {malformed[0].what}. {_ADVICE['malformed']}")
         self.proven |= not all(isinstance(result, Failure) for result in results)
 
     async def _report(self, failure: Failure, attempts: list[Attempt], when: str, *, final: bool) -> None:
         incident = self._incident(failure, attempts, when)
+        every_time = failure.kind == "frozen" or "SIGKILL" in failure.what
         if final:
-            self.last_incident = incident = replace(incident, action=f"That episode {self._consequence}.")
+            await self._reporter.loss(
+                replace(incident, action=f"That episode {self._consequence}."), every_time=every_time
+            )
         else:
             incident = replace(incident, kind=f"{incident.kind}-retried", action="Trying again in a fresh process.")
-        await self._reporter.incident(incident, every_time=failure.kind == "frozen" or "SIGKILL" in failure.what)
+            await self._reporter.incident(incident, every_time=every_time)
 
     async def _give_up(self, failure: Failure, attempts: list[Attempt], when: str) -> Exception:
         action = f"Gave up, because no call of it succeeded and {_HOPELESS} single samples timed out."

@@ -1,4 +1,4 @@
-"""All of a run's user code: its pools, and the sum of its rewards."""
+"""All of a run's user code and remotes, and the sum of its rewards."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,7 +20,9 @@ from headway.core.errors import GaveUpError, InputError
 from headway.core.events import Incident
 from headway.core.functions import Function
 from headway.core.sources import Source
-from headway.core.types import Floats, Group, Reply, Score, Task
+from headway.core.types import Floats, Group, Score
+from headway.rollout.agents import errands
+from headway.rollout.agents.stage import Stage
 from headway.rollout.calls import LARGEST_REWARD, AdvantageCall, Failure, RewardModelSpec, Scores, Setup, TrainerState
 from headway.rollout.data import Rows
 from headway.rollout.pool import Pool
@@ -29,18 +31,26 @@ from headway.runtime.child import Launch
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import together
 
+if TYPE_CHECKING:
+    from headway.rollout.judge.runner import JudgeRunner
+
+_OVERFLOW = Incident(
+    kind="", summary="The weighted sum of the rewards is not finite.", action="", advice="Lower their weights."
+)
 _ADVANTAGE, _LOSS = "algorithm.advantage", "algorithm.loss"
 
 
 class Scorer:
-    def __init__(self, config: Config, reporter: Reporter) -> None:
-        self._config, self._reporter = config, reporter
+    def __init__(self, config: Config, reporter: Reporter, *, restarted: bool = False) -> None:
+        self._config, self._reporter, self._restarted = config, reporter, restarted
+        self._judge: JudgeRunner | None = None
+        self.stage: Stage | None = None
         self._pools: dict[str, Pool] = {}  # by function name; several may share one
         self.runners: list[RewardRunner] = []
         self.code = ""  # a hash of all the code
 
     async def start(self, search_path: list[str], models: Mapping[str, Source]) -> None:
-        """Import every function, and load every reward model from its source. Raises InputError."""
+        """Import every function, load every reward model and try every remote. Raises InputError."""
         config = self._config
         limit = config.user_code.memory_gb * 2**30 if config.user_code.memory_gb else machine.memory_bytes() / 4
         launch = Launch(
@@ -52,6 +62,7 @@ class Scorer:
         )
         parts = {_ADVANTAGE: config.algorithm.advantage, _LOSS: config.algorithm.loss}  # the loss is only tried here
         shared = {name: part for name, part in parts.items() if isinstance(part, Function)}
+        classes = {errands.environment_key(name): factory for name, factory in config.factories.items()}
         for reward in config.rewards:
             if reward.use and not (reward.workers or reward.device):
                 shared[reward.title] = reward.use
@@ -61,18 +72,29 @@ class Scorer:
                 if reward.use
                 else replace(launch, memory_limit=None)
             )
-            setup = Setup({reward.title: reward.use or self._model_spec(reward, models)}, search_path)
+            setup = Setup({reward.title: reward.use or self._model_spec(reward, models)} | classes, search_path)
             self._pools[reward.title] = Pool(own, setup, reward.workers or 1, self._reporter)
         if shared:
             size = config.user_code.workers or max(4, min(16, machine.cores()))
-            self._pools |= dict.fromkeys(shared, Pool(launch, Setup(shared, search_path), size, self._reporter))
+            self._pools |= dict.fromkeys(
+                shared, Pool(launch, Setup(shared | classes, search_path), size, self._reporter)
+            )
         answers = await together(pool.start() for pool in set(self._pools.values()))
         signatures = {name: signature for answer in answers for name, signature in answer.items()}
         self.runners = [
             RewardRunner(reward, self._pools[reward.title], signatures[reward.title], config, self._reporter)
             for reward in config.rewards
         ]
-        code = [signatures[name].fingerprint for name in sorted(signatures)], [repr(r.args) for r in config.rewards]
+        code = [signatures[name].fingerprint for name in sorted(signatures)] + [repr(r.args) for r in config.rewards]
+        if config.judge:
+            from headway.rollout.judge.runner import JudgeRunner
+
+            self._judge = JudgeRunner(config.judge, config.deadlines, self._reporter)
+            await self._judge.client.remote.try_first(patiently=self._restarted)
+        if config.multi_turn:
+            self.stage = Stage(config, launch, search_path, self._reporter)
+            snapshots = any(runner.wants_environments for runner in self.runners)
+            code += await self.stage.start(patiently=self._restarted, snapshots=snapshots)
         self.code = hashlib.sha256(repr(code).encode()).hexdigest()[:16]
 
     def check(self, rows: Rows) -> None:
@@ -80,31 +102,43 @@ class Scorer:
             runner.check(rows.columns, rows.name)
 
     async def score(
-        self, sampled: Sequence[tuple[Task, list[Reply], list[str]]], state: TrainerState, *, held_out: bool
+        self, sampled: list[list[Attempt]], state: TrainerState, baseline: list[Group] | None
     ) -> tuple[list[Group], dict[str, float]]:
-        """Return the scored groups, and the means of what the rewards gave to log_metric."""
-        attempts = [
-            Attempt(group=number, task=task, reply=reply, text=text)
-            for number, (task, replies, texts) in enumerate(sampled)
-            for reply, text in zip(replies, texts, strict=True)
-        ]
+        """Return the scored groups, and what the rewards measured. An evaluation has a baseline, for the judge."""
+        held_out, attempts = (
+            baseline is not None,
+            [attempt for group in sampled for attempt in group if not attempt.lost],
+        )
         when = "of the held-out data" if held_out else f"at step {state.global_step + 1}"
-        verdicts = await together(runner.score(attempts, state, when) for runner in self.runners)
-        scores = (self._combine(verdicts, index, attempt.reply, held_out) for index, attempt in enumerate(attempts))
+        sources = [(runner.reward.title, runner.reward.weight) for runner in self.runners]
+        work = [runner.score(attempts, state, when) for runner in self.runners]
+        if self._judge and self._config.judge:
+            sources.append(("judge", self._config.judge.weight))
+            work.append(self._judge.score(attempts, when, baseline))
+        verdicts = await together(work)
+        if any(attempt.own_reward is not None for attempt in attempts):
+            sources.append(("agent" if self._config.agent else "environment", 1.0))
+            verdicts.append(Verdicts(values={n: attempt.own_reward for n, attempt in enumerate(attempts)}))
+        scores = {a: self._combine(sources, verdicts, index, a, held_out) for index, a in enumerate(attempts)}
+        nothing = self._config.recovery.failed_score
         groups = [
             Group(
-                task=task,
-                replies=replies,
-                texts=texts,
-                scores=[next(scores) for _ in replies],
+                task=group[0].task,
+                replies=[attempt.reply for attempt in group],
+                texts=[attempt.text for attempt in group],
+                scores=[
+                    Score(total=nothing, failure=a.lost.what, remote=a.lost.remote) if a.lost else scores[a]
+                    for a in group
+                ],
                 version=state.global_step,
             )
-            for task, replies, texts in sampled
+            for group in sampled
         ]
         logged = defaultdict[str, list[float]](list)
         for name, value in (entry for verdict in verdicts for entry in verdict.metrics):
             logged[f"logged/{name}"] += [value] if math.isfinite(value) else []
-        return groups, {name: fmean(values) for name, values in logged.items() if values}
+        counts = {name: count for verdict in verdicts for name, count in verdict.counts.items()}
+        return groups, {name: fmean(values) for name, values in logged.items() if values} | counts
 
     async def advantages(self, groups: Sequence[Floats]) -> list[Floats]:
         """Call the user's advantage function on each group's rewards."""
@@ -127,37 +161,44 @@ class Scorer:
 
     async def give_up(self, why: str) -> GaveUpError:
         """Return the error that ends a run whose rewards keep failing, with the latest failure as its example."""
-        example = next(runner.last_incident for runner in self.runners if runner.last_incident)
+        example = self._reporter.last_loss or _OVERFLOW
         incident = replace(example, kind="gave-up-rewards", action=f"Gave up, because {why}.")
         return await self._reporter.giving_up(incident)
 
     async def close(self) -> None:
-        await together(pool.close() for pool in set(self._pools.values()))
+        parts = [*set(self._pools.values()), self.stage, self._judge and self._judge.client]
+        await together(part.close() for part in parts if part)
 
-    def _combine(self, verdicts: list[Verdicts], index: int, reply: Reply, held_out: bool) -> Score:
+    def _combine(
+        self, sources: list[tuple[str, float]], verdicts: list[Verdicts], index: int, attempt: Attempt, held_out: bool
+    ) -> Score:
         parts: dict[str, float | None] = {}
         extras: dict[str, Any] = {}
-        total, per_token, failure = 0.0, None, None
-        for reward, verdict in zip(self._config.rewards, verdicts, strict=True):
+        total, per_token, failure, remote, reply = 0.0, None, None, False, attempt.reply
+        for (name, weight), verdict in zip(sources, verdicts, strict=True):
             value = verdict.values[index]
             extras |= verdict.extras.get(index, {})
             if isinstance(value, Failure):
-                failure, value = failure or f"{reward.title}: {value.kind}", None
+                failure, remote, value = failure or f"{name}: {value.kind}", remote or value.remote, None
             elif isinstance(value, list):
                 tokens = np.array(value)[reply.sampled]
-                per_token = reward.weight * tokens + (0.0 if per_token is None else per_token)
+                per_token = weight * tokens + (0.0 if per_token is None else per_token)
                 value = float(tokens.sum())
-            parts[reward.title] = value
-            total += reward.weight * (value or 0.0)
+            parts[name] = value
+            total += weight * (value or 0.0)
         if failure or not abs(total) < LARGEST_REWARD:
             failure = failure or "the weighted sum overflowed"
-            return Score(total=self._config.recovery.failed_score, parts=parts, failure=failure, extras=extras)
+            return Score(
+                total=self._config.recovery.failed_score, parts=parts, failure=failure, extras=extras, remote=remote
+            )
         if all(part is None for part in parts.values()):
             return Score(total=None, parts=parts, extras=extras)
         algorithm, limit = self._config.algorithm, self._config.sampling.max_new_tokens
         if algorithm.overlong_penalty and not held_out:
             buffer = algorithm.overlong_buffer or max(1, limit // 5)
-            parts["overlong"] = penalty = overlong_penalty(len(reply.ids), limit, buffer, algorithm.overlong_penalty)
+            parts["overlong"] = penalty = overlong_penalty(
+                max(reply.turns, default=0), limit, buffer, algorithm.overlong_penalty
+            )
             total += penalty
         return Score(total=total, parts=parts, per_token=per_token, extras=extras)
 

@@ -7,11 +7,10 @@ import copy
 import inspect
 import json
 import os
-import reprlib
 import socket
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,8 @@ from headway.core.errors import InputError, summarize
 from headway.core.functions import Function
 from headway.core.progress import Pace, phase
 from headway.core.sealed import unseal
-from headway.rollout.calls import LARGEST_REWARD, AdvantageCall, Failure, RewardCall, Scores, Setup, Signature, Value
+from headway.rollout.calls import AdvantageCall, Errand, Failure, RewardCall, Scores, Setup, Signature
+from headway.rollout.values import values_of
 from headway.runtime import waiting, worker
 
 _LONGEST_EXTRA = 10_000
@@ -36,14 +36,16 @@ class Host:
         self._functions: dict[str, Callable[..., Any]] = {}
         self._signatures: dict[str, Signature] = {}
 
-    def answer(self, request: Setup | RewardCall | AdvantageCall) -> object:
+    def answer(self, request: Setup | RewardCall | AdvantageCall | Errand) -> object:
         try:
             if isinstance(request, Setup):
                 return self._set_up(request)
             with phase(f"running {request.name}"):
+                if isinstance(request, Errand):
+                    return request.run(self._functions)
                 return self._reward(request) if isinstance(request, RewardCall) else self._advantage(request)
         except BaseException as error:  # SystemExit and KeyboardInterrupt are the user's code failing too
-            refused = isinstance(error, InputError) and isinstance(request, Setup)
+            refused = isinstance(error, InputError)
             frames = traceback.TracebackException.from_exception(error)
             frames.stack[:] = [frame for frame in frames.stack if frame.filename != __file__]
             what = str(error) if refused else f"raised {summarize(error)}"
@@ -78,19 +80,19 @@ class Host:
         }
         lengths, accepted = [len(ids) for ids in call.completion_ids], self._signatures[call.name].accepted
         result = self._functions[call.name](**{k: v for k, v in offered.items() if accepted is None or k in accepted})
-        if isinstance(values := _values(waiting.settle(result), lengths), Failure):
+        if isinstance(values := values_of(waiting.settle(result), lengths), Failure):
             return values
         return Scores(values=values, metrics=metrics, extras={k: v for k, v in extras.items() if len(v) == len(values)})
 
     def _advantage(self, call: AdvantageCall) -> Scores | Failure:
         import numpy as np
 
-        values = _values(self._functions[call.name](np.array(call.rewards)), [-1] * len(call.rewards))
+        values = values_of(self._functions[call.name](np.array(call.rewards)), [None] * len(call.rewards))
         return values if isinstance(values, Failure) else Scores(values=values)
 
 
 def _signature(name: str, function: Callable[..., Any], fingerprint: str) -> Signature:
-    if inspect.isclass(function):
+    if inspect.isclass(function) and not name.startswith("environment"):
         raise InputError(f"{name} is a class. Give a function, or an instance that can be called.")
     try:
         parameters = list(inspect.signature(function).parameters.values())
@@ -102,40 +104,6 @@ def _signature(name: str, function: Callable[..., Any], fingerprint: str) -> Sig
         accepted=None if any(p.kind is p.VAR_KEYWORD for p in parameters) else [p.name for p in named],
         fingerprint=fingerprint,
     )
-
-
-def _values(result: Any, lengths: list[int]) -> list[Value] | Failure:
-    items = _listed(result)
-    if not isinstance(items, list) or len(items) != len(lengths):
-        got = f"{len(items)} values" if isinstance(items, list) else reprlib.repr(result)
-        return Failure(kind="malformed", what=f"returned {got} for {len(lengths)} completions", pid=os.getpid())
-    return [_value(_listed(item), length) for item, length in zip(items, lengths, strict=True)]
-
-
-def _value(item: Any, length: int) -> Value:
-    if item is None:
-        return None
-    per_token = isinstance(item, list) and len(item) == length
-    try:
-        numbers = [_number(number) for number in (item if per_token else [item])]
-    except (TypeError, ValueError, OverflowError):
-        return Failure(kind="malformed", what=f"returned {reprlib.repr(item)} for a completion of {length} tokens")
-    if not sum(map(abs, numbers)) < LARGEST_REWARD:
-        return Failure(kind="not-finite", what=f"returned {reprlib.repr(item)}")
-    return numbers if per_token else numbers[0]
-
-
-def _number(value: Any) -> float:
-    if isinstance(value, str | bytes):
-        raise TypeError
-    return float(value)
-
-
-def _listed(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    is_sequence = hasattr(value, "__iter__") and not isinstance(value, str | bytes | Mapping | set)
-    return list(value) if is_sequence else value
 
 
 def _plain(value: Any) -> Any:

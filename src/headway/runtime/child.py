@@ -99,8 +99,21 @@ class Child:
     def moved(self) -> float:
         return self._vitals.moved
 
+    @property
+    def busy(self) -> bool:
+        """Whether the last request is unanswered."""
+        return self._answer is not None and not self._answer.done()
+
+    @property
+    def output(self) -> str:
+        return self._output.tail()
+
     def send(self, message: object) -> None:
         self._channel.send(message)
+
+    def allow(self, seconds: float | None) -> None:
+        """Change how long the present call may still take."""
+        self._vitals.allow(seconds)
 
     async def ask(self, request: object, *, what: str, seconds: float | None = None) -> Any:
         """Return a worker's answer, or raise ChildLostError.
@@ -109,7 +122,7 @@ class Child:
         """
         self._answer = asyncio.get_running_loop().create_future()
         self._asked_at = self._output.total
-        self._vitals.allow(seconds)
+        self.allow(seconds)
         self.send(request)
         either = asyncio.wait([self._answer, self.ended], return_when=asyncio.FIRST_COMPLETED)
         limit = self.launch.patience.stall + _AUTOPSY_SECONDS  # a backstop: the watch acts first

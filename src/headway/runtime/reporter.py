@@ -8,7 +8,7 @@ from pathlib import Path
 
 from headway.core.errors import GaveUpError
 from headway.core.events import Incident, Notice
-from headway.core.text import shorten
+from headway.core.text import redact, shorten
 from headway.runtime.waiting import OverdueError, offload
 from headway.store import incidents
 
@@ -19,14 +19,15 @@ class Reporter:
     def __init__(self, folder: Path | None, send: Callable[[object], None]) -> None:
         self.folder, self.send = folder, send
         self._told: set[str] = set()
+        self.last_loss: Incident | None = None  # the latest fault that cost an episode
 
     def notice(self, text: str) -> None:
-        self.send(Notice(text))
+        self.send(Notice(redact(text)))
 
     def warn_once(self, topic: str, text: str) -> None:
         if topic not in self._told:
             self._told.add(topic)
-            self.send(Notice(text, warning=True))
+            self.send(Notice(redact(text), warning=True))
 
     async def incident(self, incident: Incident, *, every_time: bool = False, advise: bool = False) -> None:
         if every_time:
@@ -36,6 +37,10 @@ class Reporter:
             f"{incident.summary} {incident.advice if advise else incident.action}{self.pointer(incident)}",
         )
         await self._write(incident)
+
+    async def loss(self, incident: Incident, *, every_time: bool = False) -> None:
+        self.last_loss = incident
+        await self.incident(incident, every_time=every_time)
 
     async def giving_up(self, incident: Incident) -> GaveUpError:
         """Record the incident, and return the error that ends the run with it."""

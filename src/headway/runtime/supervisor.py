@@ -58,7 +58,7 @@ class Supervisor:
             if self._outcome:
                 return self._outcome
             if (fault := child.ended.result()) and not stopped.done():
-                self.state = "recovering"
+                self.state, self._job = "recovering", replace(self._job, restarted=True)
                 await self._restarts.allow(fault)
         return stopped_by(stopped.result())
 

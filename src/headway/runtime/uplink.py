@@ -1,4 +1,4 @@
-"""The keeper's or the controller's line to the process above it."""
+"""The line to the process above, for a process that runs an event loop."""
 
 from __future__ import annotations
 
@@ -22,14 +22,16 @@ _BACKLOG = 1 << 16
 class Uplink:
     """Pulses come from the event loop, which does all of this process's work, so they stop if it is stuck."""
 
-    def __init__(self, connection: socket.socket, otherwise_doing: str) -> None:
+    def __init__(
+        self, connection: socket.socket, otherwise_doing: str, on_message: Callable[[object], None] | None = None
+    ) -> None:
         loop = asyncio.get_running_loop()
         self._job: asyncio.Future[Job] = loop.create_future()
         self.stopped: asyncio.Future[int] = loop.create_future()  # the signal that asks us to stop
         self._channel = LiveChannel(connection, self._hear)
         self.send: Callable[[object], None] = self._channel.send
         self.hung_up = self._channel.hung_up
-        self._otherwise_doing = otherwise_doing
+        self._otherwise_doing, self._on_message = otherwise_doing, on_message
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             loop.add_signal_handler(number, self._hear, Stop(int(number)))
         self.hung_up.add_done_callback(lambda _: self._hang_up())
@@ -57,6 +59,8 @@ class Uplink:
             self._job.set_result(message)
         elif isinstance(message, Stop) and not self.stopped.done():
             self.stopped.set_result(message.signal)
+        elif self._on_message:
+            self._on_message(message)
 
     def _hang_up(self) -> None:
         self._job.cancel()

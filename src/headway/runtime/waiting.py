@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 from headway.core.errors import HeadwayError
 from headway.stacks import take
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 TICK = 0.25  # how often a wait looks at the clock; on few cores, every look stalls the learner's threads
@@ -52,6 +53,7 @@ class Wait:
     what: str
     whom: str
     since: float  # wall-clock time
+    idle: bool
 
 
 _waits: list[Wait] = []
@@ -59,8 +61,8 @@ _last_tick = 0.0
 
 
 def current() -> list[Wait]:
-    """Return what this process is waiting for, oldest first."""
-    return list(_waits)
+    """Return what this process is waiting for, the most telling first."""
+    return sorted(_waits, key=lambda entry: entry.idle)
 
 
 def note_progress() -> None:
@@ -70,13 +72,20 @@ def note_progress() -> None:
 
 
 async def wait(
-    awaitable: Awaitable[T], *, what: str, whom: str, seconds: float, moved: Callable[[], float] | None = None
+    awaitable: Awaitable[T],
+    *,
+    what: str,
+    whom: str,
+    seconds: float,
+    moved: Callable[[], float] | None = None,
+    idle: bool = False,
 ) -> T:
     """Return the awaitable's result, or cancel it and raise OverdueError.
 
-    moved() gives the `now()` of the other side's last progress; the deadline counts from there.
+    moved() gives the `now()` of the other side's last progress; the deadline counts from there. An `idle` wait only
+    queues behind others, which say more about what holds things up.
     """
-    future, began, entry = asyncio.ensure_future(awaitable), now(), Wait(what, whom, time.time())
+    future, began, entry = asyncio.ensure_future(awaitable), now(), Wait(what, whom, time.time(), idle)
     _waits.append(entry)
     try:
         silence = 0.0
@@ -108,6 +117,18 @@ async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     finally:
         for task in tasks:
             task.cancel()
+
+
+async def each(items: Sequence[S], work: Callable[[S], Awaitable[T]], *, at_once: int) -> list[T]:
+    """Return work(item) for every item, in order, with only so many under way. The first error cancels the rest."""
+    pending, results = iter(enumerate(items)), dict[int, T]()
+
+    async def lane() -> None:
+        for number, item in pending:
+            results[number] = await work(item)
+
+    await together(lane() for _ in range(min(at_once, len(items))))
+    return [results[number] for number in range(len(items))]
 
 
 async def offload(function: Callable[[], T], *, what: str, whom: str = "the disk", seconds: float) -> T:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from headway.core.config import Sampling
 from headway.core.progress import tick
-from headway.core.protocol import Sample
+from headway.core.protocol import Advance, Sample
 from headway.core.types import Finish, Ids, Reply
 
 Decode = Callable[[list[int]], str]
@@ -29,9 +29,22 @@ class Draft:
 
     prompt_ids: Ids
     seed: int
+    max_new_tokens: int
+    stop: Sequence[str] = ()
+    episode: int | None = None  # if another turn may follow this one
+    earlier: list[int] = field(default_factory=list)  # the tokens between the prompt and this turn
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     finish: Finish | None = None
+
+    @property
+    def context(self) -> list[int]:
+        return [*self.prompt_ids.tolist(), *self.earlier]
+
+    @property
+    def cached(self) -> int:
+        """How many tokens after the prompt have been run: all but the newest."""
+        return len(self.earlier) + len(self.ids) - 1
 
     def reply(self) -> Reply:
         assert self.finish is not None
@@ -40,9 +53,8 @@ class Draft:
 
 
 class Drawer:
-    def __init__(self, request: Sample, decode: Decode) -> None:
+    def __init__(self, request: Sample | Advance, decode: Decode) -> None:
         self._request, self._sampling, self._decode = request, request.sampling, decode
-        self._stop_reach = max((len(stop.encode()) for stop in self._sampling.stop), default=0) + 4  # in tokens
 
     def extend(self, drafts: list[Draft], logits: Tensor) -> None:
         """Add a token to each draft, and finish those that end with it. logits: float32 [drafts, vocabulary]."""
@@ -62,17 +74,18 @@ class Drawer:
                 raise NotFiniteError(f"The model's logits were not finite at token {len(draft.ids) + 1} of a reply.")
             draft.ids.append(token)
             draft.logprobs.append(logprob)
-            draft.finish = self._finish(draft.ids)
+            draft.finish = self._finish(draft)
         tick()
 
-    def _finish(self, ids: list[int]) -> Finish | None:
-        if ids[-1] in self._request.eos_ids:
+    def _finish(self, draft: Draft) -> Finish | None:
+        if draft.ids[-1] in self._request.eos_ids:
             return "eos"
-        if self._sampling.stop:
-            tail = self._decode(ids[-self._stop_reach :])
-            if any(stop in tail for stop in self._sampling.stop):
+        if draft.stop:
+            reach = max(len(stop.encode()) for stop in draft.stop) + 4  # in tokens
+            tail = self._decode(draft.ids[-reach:])
+            if any(stop in tail for stop in draft.stop):
                 return "stop"
-        return "length" if len(ids) >= self._sampling.max_new_tokens else None
+        return "length" if len(draft.ids) >= draft.max_new_tokens else None
 
 
 def uniforms(seeds: list[int], positions: list[int]) -> np.ndarray:
@@ -107,7 +120,7 @@ def _penalise(logits: Tensor, drafts: list[Draft], penalty: float) -> Tensor:
         return logits
     seen = np.zeros(logits.shape, np.bool_)
     for row, draft in zip(seen, drafts, strict=True):
-        row[draft.prompt_ids] = row[draft.ids] = True
+        row[draft.prompt_ids] = row[draft.earlier + draft.ids] = True
     penalised = torch.where(logits < 0, logits * penalty, logits / penalty)
     return torch.where(torch.from_numpy(seen).to(logits.device), penalised, logits)
 

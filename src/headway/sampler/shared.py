@@ -2,90 +2,178 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from headway.core.protocol import Sample
-from headway.model.attention import Packed
+from headway.core.protocol import Limits
+from headway.core.types import common_length
+from headway.model.attention import Keep, Packed
 from headway.model.network import Network
-from headway.sampler.cache import Cache, Seat, Step
+from headway.sampler.cache import Pair, Shelf, Step
 from headway.sampler.drawing import Draft, Drawer
 
 
+@dataclass(slots=True)
+class _Slot:
+    prompt: bytes
+    logits: Tensor | None = None  # for a reply's first token; None until the prompt is prefilled
+
+
+@dataclass(frozen=True, slots=True)
+class _Parked:
+    """What an episode had cached after its prompt when its turn ended."""
+
+    prompt: bytes
+    ids: list[int]
+    layers: list[Pair]
+
+
 class SharedSampler:
-    def __init__(self, network: Network, request: Sample, drawer: Drawer, families: list[list[Draft]]) -> None:
-        """families: drafts that have the same prompt, each no larger than the limit on rows."""
-        self._network, self._drawer, self._waiting = network, drawer, deque(families)
-        self._prefill_tokens = request.limits.micro_batch_tokens
-        self._rows = min(request.limits.sampling_rows, sum(map(len, families)))
-        members = max(map(len, families))
-        self._slots = min(len(families), self._rows, 2 * -(-self._rows // members))  # a straggler keeps its slot
-        self._cache = Cache(
-            slots=self._slots,
-            members=members,
-            rows=self._rows,
-            prompt_length=max(len(family[0].prompt_ids) for family in families),
-            reply_length=request.sampling.max_new_tokens,
-        )
-        self._live: list[tuple[Draft, Seat]] = []  # by row of the cache
+    """Live drafts fill rows 0 to n − 1 of the replies' shelf."""
 
-    def run(self) -> None:
-        while self._waiting or self._live:
-            if joining := self._admit():
-                self._prefill(joining)
-            else:
-                self._decode()
-                self._retire()
+    def __init__(self, network: Network, drawer: Drawer, limits: Limits, most_slots: int) -> None:
+        self._network, self._drawer, self._limits, self._most_slots = network, drawer, limits, most_slots
+        self._prompts, self._replies = Shelf(), Shelf()
+        self._slots: list[_Slot] = []
+        self._waiting: deque[Draft] = deque()
+        self._live: list[tuple[Draft, int]] = []  # each with its prompt's slot
+        self._parked: dict[int, _Parked] = {}  # by episode, oldest first
 
-    def _admit(self) -> list[tuple[int, list[Draft]]]:
-        """Return as many waiting families as there are rows and slots for, each with its slot."""
-        joining: list[tuple[int, list[Draft]]] = []
-        rows, tokens = len(self._live), 0
-        for slot in sorted(set(range(self._slots)) - {seat.slot for _, seat in self._live}):
-            if not self._waiting:
-                break
-            rows, tokens = rows + len(self._waiting[0]), tokens + len(self._waiting[0][0].prompt_ids)
-            if rows > self._rows or (joining and tokens > self._prefill_tokens):
-                break
-            joining.append((slot, self._waiting.popleft()))
-        return joining
+    def add(self, drafts: Sequence[Draft]) -> None:
+        """A later turn goes first, so that episodes end and their parked keys are freed."""
+        self._waiting.extendleft(draft for draft in reversed(drafts) if draft.earlier)
+        self._waiting.extend(draft for draft in drafts if not draft.earlier)
+        if everyone := [*self._waiting, *(draft for draft, _ in self._live)]:
+            slots = min(self._most_slots, len({draft.prompt_ids.tobytes() for draft in everyone}))
+            self._prompts.reserve(slots, max(len(draft.prompt_ids) for draft in everyone))
+            longest = max(len(draft.earlier) + draft.max_new_tokens for draft in everyone)
+            self._replies.reserve(min(self._limits.sampling_rows, len(everyone)), longest)
 
-    def _prefill(self, joining: list[tuple[int, list[Draft]]]) -> None:
-        network, calls = self._network, itertools.count()
-        prompts = [family[0].prompt_ids for _, family in joining]
-        lengths = [len(prompt) for prompt in prompts]
+    def forget(self, episode: int) -> None:
+        self._parked.pop(episode, None)
 
-        def keep(family: int, keys: Tensor, values: Tensor) -> None:
-            self._cache.keep_prompt(next(calls) // len(joining), joining[family][0], keys, values)
+    def step(self) -> None:
+        """Give a token to each of the drafts that can join, or else to each live one."""
+        first = len(self._live)
+        self._admit()
+        if first < len(self._live):
+            self._prefill()
+            self._begin([row for row in range(first, len(self._live)) if not self._live[row][0].earlier])
+            self._resume([row for row in range(first, len(self._live)) if self._live[row][0].earlier])
+        else:
+            self._decode()
+        self._retire()
 
-        ids, positions = np.concatenate(prompts), np.concatenate([np.arange(length) for length in lengths])
+    def _admit(self) -> None:
+        tokens = 0
+        while self._waiting and len(self._live) < self._limits.sampling_rows:
+            draft = self._waiting[0]
+            prompt = draft.prompt_ids.tobytes()
+            slot = next((number for number, held in enumerate(self._slots) if held.prompt == prompt), None)
+            cost = len(draft.prompt_ids) * (slot is None) + len(draft.earlier) - self._reusable(draft)
+            if cost and tokens and tokens + cost > self._limits.micro_batch_tokens:
+                return
+            if slot is None and (slot := self._claim_slot(prompt)) is None:
+                return
+            tokens += cost
+            self._live.append((self._waiting.popleft(), slot))
+
+    def _claim_slot(self, prompt: bytes) -> int | None:
+        """Prefer a slot that nobody needs, then a new one, then one whose episodes are between turns."""
+        unused = sorted(set(range(len(self._slots))) - {slot for _, slot in self._live})
+        awaited = {parked.prompt for parked in self._parked.values()}
+        new = [len(self._slots)] if len(self._slots) < self._most_slots else []
+        for slot in [*(n for n in unused if self._slots[n].prompt not in awaited), *new, *unused]:
+            self._slots[slot : slot + 1] = [_Slot(prompt)]
+            self._prompts.reserve(len(self._slots), 0)
+            return slot
+        return None
+
+    def _reusable(self, draft: Draft) -> int:
+        """Return how many of the draft's earlier tokens are parked. The last is always run, for its logits."""
+        parked = None if draft.episode is None else self._parked.get(draft.episode)
+        if parked is None or parked.prompt != draft.prompt_ids.tobytes():
+            return 0
+        return common_length(parked.ids, draft.earlier[:-1])
+
+    def _prefill(self) -> None:
+        new = {slot: draft.prompt_ids.tolist() for draft, slot in self._live if self._slots[slot].logits is None}
+        slots = list(new)
+
+        def keep(layer: int, piece: int, keys: Tensor, values: Tensor) -> Pair:
+            self._prompts.write(layer, slots[piece], 0, keys, values)
+            if layer == len(self._replies.layers):
+                self._replies.allocate(keys, values)
+            return keys, values
+
+        if new:
+            for slot, logits in zip(slots, self._run([(0, ids) for ids in new.values()], keep), strict=True):
+                self._slots[slot].logits = logits
+
+    def _begin(self, rows: list[int]) -> None:
+        logits = [logits for row in rows if (logits := self._slots[self._live[row][1]].logits) is not None]
+        if rows:
+            self._drawer.extend([self._live[row][0] for row in rows], torch.stack(logits))
+
+    def _resume(self, rows: list[int]) -> None:
+        """Run only what has been added to each episode since its last turn."""
+        drafts = [self._live[row][0] for row in rows]
+        known = [self._reusable(draft) for draft in drafts]
+
+        def keep(layer: int, piece: int, keys: Tensor, values: Tensor) -> Pair:
+            row, draft, start = rows[piece], drafts[piece], known[piece]
+            if start and draft.episode is not None:
+                old_keys, old_values = self._parked[draft.episode].layers[layer]
+                self._replies.write(layer, row, 0, old_keys[:, :, :start], old_values[:, :, :start])
+            self._replies.write(layer, row, start, keys, values)
+            prompt = self._prompts.read(layer, self._live[row][1], len(draft.prompt_ids))
+            rest = self._replies.read(layer, row, len(draft.earlier))
+            return torch.cat([prompt[0], rest[0]], dim=2), torch.cat([prompt[1], rest[1]], dim=2)
+
+        if rows:
+            pieces = [(len(d.prompt_ids) + start, d.earlier[start:]) for d, start in zip(drafts, known, strict=True)]
+            self._drawer.extend(drafts, self._run(pieces, keep))
+
+    def _run(self, pieces: list[tuple[int, list[int]]], keep: Keep) -> Tensor:
+        """Return the logits after each piece, which is a first position and tokens."""
+        network, lengths = self._network, [len(ids) for _, ids in pieces]
+        ids = network.tensor(np.concatenate([ids for _, ids in pieces]))
+        positions = network.tensor(np.concatenate([start + np.arange(len(ids)) for start, ids in pieces]))
         layout, ends = Packed([[length] for length in lengths], keep), network.tensor(np.cumsum(lengths) - 1)
-        logits = network.logits(network.run(network.tensor(ids)[None], network.tensor(positions)[None], layout, ends))
-        rows = network.tensor([number for number, (_, family) in enumerate(joining) for _ in family])
-        self._drawer.extend([draft for _, family in joining for draft in family], logits[rows])
-        for slot, family in joining:
-            self._live += [
-                (d, Seat(slot, member, len(d.prompt_ids))) for member, d in enumerate(family) if not d.finish
-            ]
+        return network.logits(network.run(ids[None], positions[None], layout, ends))
 
     def _decode(self) -> None:
         network, drafts = self._network, [draft for draft, _ in self._live]
-        cached = [len(draft.ids) - 1 for draft in drafts]
-        step = Step(self._cache, [seat for _, seat in self._live], cached, network.device)
+        seats = [(slot, len(draft.prompt_ids), draft.cached) for draft, slot in self._live]
+        step = Step(self._prompts, self._replies, seats, network.device)
         ids = network.tensor([draft.ids[-1:] for draft in drafts])
         self._drawer.extend(drafts, network.logits(network.run(ids, step.positions[:, None], step, slice(None))))
 
     def _retire(self) -> None:
-        """Drop finished replies, and fill the gaps that they leave with the last rows."""
+        """Drop finished drafts, and fill the gaps that they leave with the last rows."""
+        for row, (draft, _) in enumerate(self._live):
+            if draft.finish and draft.episode is not None:
+                self._park(row, draft, draft.episode)
         alive = [row for row, (draft, _) in enumerate(self._live) if not draft.finish]
         sources = [row for row in alive if row >= len(alive)]
         if sources:
             gaps = [row for row in range(len(alive)) if self._live[row][0].finish]
-            length = max(len(self._live[row][0].ids) for row in sources)
-            self._cache.move_rows(self._network.tensor(sources), self._network.tensor(gaps), length)
+            length = max(self._live[row][0].cached for row in sources)
+            self._replies.move(self._network.tensor(sources), self._network.tensor(gaps), length)
             for gap, source in zip(gaps, sources, strict=True):
                 self._live[gap] = self._live[source]
         del self._live[len(alive) :]
+
+    def _park(self, row: int, draft: Draft, episode: int) -> None:
+        """At most as many are parked as there are rows. One that is dropped is only computed again."""
+        pairs = (self._replies.read(layer, row, draft.cached) for layer in range(len(self._replies.layers)))
+        layers = [(keys.clone(), values.clone()) for keys, values in pairs]
+        self.forget(episode)
+        self._parked[episode] = _Parked(draft.prompt_ids.tobytes(), draft.earlier + draft.ids[:-1], layers)
+        if len(self._parked) > self._limits.sampling_rows:
+            self.forget(next(iter(self._parked)))

@@ -54,7 +54,7 @@ class Checkpoints:
             raise InputError(f"{self._run} has no checkpoint yet.")
         if which == "best":
             lines = [line for line in metrics.read(self._run) if line["step"] in steps]
-            scored = [(line["eval_reward"], line["step"]) for line in lines if line.get("eval_reward") is not None]
+            scored = [(merit, line["step"]) for line in lines if (merit := metrics.merit(line)) is not None]
             if not scored:
                 raise InputError(f'No checkpoint of {self._run} was evaluated, so none is the best. Use "last".')
             return self.path(max(scored)[1])

@@ -87,7 +87,8 @@ class RunFolder:
 def storable(value: Any, key: str = "") -> Any:
     """Return settings as TOML can hold them, without secrets."""
     if isinstance(value, Mapping):
-        return {str(name): storable(inner, str(name)) for name, inner in value.items() if inner is not None}
+        key = key if key.endswith("_env") else ""  # such a table holds the names of variables, not their values
+        return {str(name): storable(inner, key or str(name)) for name, inner in value.items() if inner is not None}
     if isinstance(value, list | tuple):
         return [storable(inner, key) for inner in value]
     if isinstance(value, bool | int | float | None):

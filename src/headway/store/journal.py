@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import math
 import re
 import zlib
 from collections import deque
@@ -15,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from headway.core.progress import tick
-from headway.core.types import Group, Plan, Position, Reply, Round, Score, Task
+from headway.core.types import Group, Part, Plan, Position, Reply, Round, Score, Task
 from headway.store import files
 
 _EPISODE = pa.struct(
@@ -30,6 +32,8 @@ _EPISODE = pa.struct(
         ("token_rewards", pa.list_(pa.float64())),
         ("failure", pa.string()),
         ("extras", pa.string()),  # JSON
+        ("messages", pa.string()),  # JSON, for an episode with turns
+        ("sequences", pa.list_(pa.struct([("length", pa.int32()), ("after_prompt", pa.bool_())]))),
     ]
 )
 _SCHEMA = pa.schema(
@@ -74,6 +78,13 @@ class Journal:
 
     def groups(self, step: int, held_out: bool = False) -> list[Group]:
         return [_group(row) for row in _load(self.path(step, held_out)).to_pylist()]
+
+    def first_evaluation(self, before: float = math.inf) -> list[Group]:
+        """Return the groups of the earliest evaluation that can be read, which is that of step 0 unless it is lost."""
+        for step in self.steps(held_out=True):
+            with contextlib.suppress(*_DAMAGE):
+                return self.groups(step, held_out=True) if step < before else []
+        return []
 
     def replay(self, step: int) -> Round | None:
         """Return a step as it was written, or None if it is missing, thinned or damaged."""
@@ -149,6 +160,8 @@ def _row(step: int, number: int, group: Group) -> dict[str, Any]:
             "token_rewards": score.per_token,
             "failure": score.failure,
             "extras": json.dumps(score.extras),
+            "messages": None if reply.messages is None else json.dumps(reply.messages),
+            "sequences": [part._asdict() for part in reply.parts],
         }
         for reply, text, score in zip(group.replies, group.texts, group.scores, strict=True)
     ]
@@ -177,6 +190,8 @@ def _group(row: dict[str, Any]) -> Group:
                 sampled=np.array(episode["trained"], np.bool_),
                 logprobs=np.array(episode["sampler_logprobs"], np.float32),
                 finish=episode["finish"],
+                parts=tuple(Part(**part) for part in episode["sequences"]),
+                messages=json.loads(episode["messages"] or "null"),
             )
             for episode in episodes
         ],

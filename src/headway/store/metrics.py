@@ -23,6 +23,11 @@ def last_step(folder: Path) -> int:
     return max((line["step"] for line in read(folder)), default=0)
 
 
+def merit(line: Metrics) -> float | None:
+    """Return what "best" goes by. A judge's scores are relative, so with one it is the win rate."""
+    return line.get("eval_win_rate", line.get("eval_reward"))
+
+
 class MetricsLog:
     """The writer's view. Opening it cuts off a torn last line, which the replay of its step writes again."""
 
@@ -56,7 +61,7 @@ class MetricsLog:
         self._note(finite)
 
     def _note(self, line: Metrics) -> None:
-        self.last, reward = line["step"], line.get("eval_reward")
+        self.last, reward = line["step"], merit(line)
         if self.last > 0 and reward is not None and reward >= self._best_reward:
             self.best, self._best_reward = self.last, reward
 

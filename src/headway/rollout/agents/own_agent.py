@@ -1,0 +1,64 @@
+"""The user's own agent, run in a process of its own for each episode under way."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from headway.core.config import Config
+from headway.core.errors import InputError
+from headway.core.types import Message, Task
+from headway.rollout import pool
+from headway.rollout.agents import errands
+from headway.rollout.agents.endpoint import Endpoint
+from headway.rollout.agents.outcome import Ending, LostError, own_reward
+from headway.rollout.agents.transcript import Said, Transcript
+from headway.rollout.calls import Failure, Signature
+from headway.rollout.pool import Pool
+from headway.runtime.waiting import now
+
+_ARGUMENTS = ("task", "base_url", "api_key", "model")
+_ADVICE = "The stack shows where it stood. Handle what the model may say; if it is only slow, raise deadlines.episode."
+
+
+class OwnAgent:
+    def __init__(self, config: Config, workers: Pool, endpoint: Endpoint, signature: Signature) -> None:
+        self._seconds, self._workers, self._endpoint = config.deadlines.episode, workers, endpoint
+        if set(signature.required) - set(_ARGUMENTS) or not {"base_url", "api_key"} <= set(
+            signature.accepted or _ARGUMENTS
+        ):
+            raise InputError("An agent is called by keyword. Write it as `def run(task, base_url, api_key)`.")
+
+    async def play(self, task: Task, messages: list[Message], transcript: Transcript) -> Ending:
+        async with self._workers.lease("the agent") as child:
+            left, since, speaking = self._seconds, now(), 0
+
+            async def speak(*arguments: Any, **options: Any) -> Said:
+                """The episode's clock stands still while the sampler has any of its requests."""
+                nonlocal left, since, speaking
+                left -= (now() - since) * (not speaking)
+                speaking += 1
+                child.allow(math.inf)
+                try:
+                    return await transcript.speak(*arguments, **options)
+                finally:
+                    since, speaking = now(), speaking - 1
+                    if not (speaking or ended):
+                        child.allow(max(left, 0.01))
+
+            with self._endpoint.admitting(speak) as endpoint:
+                ended, errand = False, errands.Play({**task.columns, "prompt": task.prompt}, endpoint)
+                try:
+                    answer = await pool.ask(child, errand, what=f"the agent on row {task.row}", seconds=left)
+                finally:
+                    ended = True
+        if isinstance(answer, Failure) and answer.kind == "raised" and transcript.cut_off:
+            return Ending()  # it only passed on our refusal of another turn
+        if isinstance(answer, Failure) and answer.kind not in ("malformed", "not-finite"):
+            overdue = f"did not finish in {self._seconds:.1f} s outside the sampler"
+            raise LostError("agent", replace(answer, what=overdue) if answer.kind == "overdue" else answer, _ADVICE)
+        if not transcript.turns:
+            failure = Failure(kind="silent", what="made no request to the model")
+            raise LostError("agent", failure, "Make its client with the base_url and api_key that it is given.")
+        return Ending(own_reward("agent", answer))

@@ -1,0 +1,168 @@
+"""headway's own agent: let the model speak, run the tools that it calls, show it the results, and go round again."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from headway.core.config import Config
+from headway.core.errors import InputError, did_you_mean
+from headway.core.text import redact, shorten
+from headway.core.types import Message, Task
+from headway.rollout import pool
+from headway.rollout.agents import errands
+from headway.rollout.agents.chat import calls_of
+from headway.rollout.agents.mcp_link import McpLink
+from headway.rollout.agents.outcome import Ending, LostError, own_reward
+from headway.rollout.agents.parsing import Schema
+from headway.rollout.agents.transcript import LimitError, Transcript
+from headway.rollout.calls import Errand, Failure
+from headway.rollout.pool import Pool
+from headway.runtime.child import Child
+from headway.runtime.reporter import Reporter
+from headway.runtime.waiting import now
+
+_ADVICE = (
+    "If it is only slow, raise deadlines.tool (deadlines.episode bounds all of an episode's calls together). "
+    "If calling it twice is harmless, set its retry = true."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """A tool, and where it runs: on an MCP server, in the episode's environment, or else in the pool."""
+
+    schema: Schema
+    retry: bool = False
+    server: McpLink | None = None
+    environment: str | None = None
+
+
+class ToolLoop:
+    def __init__(self, config: Config, workers: Pool, reporter: Reporter) -> None:
+        self.config, self.workers, self.reporter = config, workers, reporter
+        self._offers: dict[str | None, dict[str, Offer]] = {}  # by environment, then by name
+        self.snapshots = False  # whether a reward wants to see the environments
+
+    async def gather_tools(self, servers: list[McpLink]) -> None:
+        """Raises InputError."""
+        common = [Offer(s, link.may_retry(s["function"]["name"]), link) for link in servers for s in link.tools()]
+        for tool in self.config.tools:
+            common += [Offer(schema, tool.retry) for schema in await self._describe(errands.tool_key(tool.use.name))]
+        keys: list[str | None] = [errands.environment_key(name) for name in self.config.factories]
+        for key in keys or [None]:
+            offers = common + [Offer(schema, environment=key) for schema in (await self._describe(key) if key else [])]
+            names = [offer.schema["function"]["name"] for offer in offers]
+            if twice := next((name for name in names if names.count(name) > 1), None):
+                raise InputError(f'Two tools are called "{twice}". Rename one, or leave one out with mcp.only.')
+            self._offers[key] = dict(zip(names, offers, strict=True))
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name for offers in self._offers.values() for name in offers))
+
+    async def play(self, task: Task, messages: list[Message], transcript: Transcript) -> Ending:
+        key = self._environment_of(task)
+        async with self.workers.lease(f"the {key}") if key else contextlib.nullcontext() as home:
+            episode = _Episode(self, self._offers[key], home)
+            if key:
+                added = await episode.at_home(errands.Reset(key, {**task.columns, "prompt": task.prompt}))
+                messages = [*messages[:-1], messages[-1] | {"content": f"{messages[-1]['content']}{added}"}]
+            await episode.converse(list(messages), transcript)
+            if not key:
+                return Ending()
+            reward, snapshot = await episode.at_home(errands.Conclude(key, self.snapshots))
+            return Ending(own_reward(key, reward), snapshot)
+
+    def _environment_of(self, task: Task) -> str | None:
+        if not self.config.environments:
+            return next(iter(self._offers))
+        if (name := str(task.columns.get("environment"))) not in (known := self.config.environments):
+            raise InputError(f'Row {task.row} names the environment "{name}". Give one of: {", ".join(known)}.')
+        return errands.environment_key(name)
+
+    async def _describe(self, key: str) -> list[Schema]:
+        async with self.workers.lease(f"the {key}") as child:
+            answer = await pool.ask(
+                child, errands.Describe(key), what=f"the {key}", seconds=self.config.deadlines.startup
+            )
+        if isinstance(answer, Failure):
+            raise InputError(answer.what if answer.what.startswith("The ") else f"The {key} {answer.what}.")
+        return list(answer)
+
+
+class _Episode:
+    def __init__(self, loop: ToolLoop, offers: Mapping[str, Offer], home: Child | None) -> None:
+        self._loop, self._offers, self._home, self._config = loop, offers, home, loop.config
+        self._left = loop.config.deadlines.episode  # time spent queueing or in an outage is not the episode's
+
+    async def converse(self, messages: list[Message], transcript: Transcript) -> None:
+        tools, bounds = [offer.schema for offer in self._offers.values()], self._config.episodes
+        while True:
+            try:
+                said = await transcript.speak(messages, tools)
+            except LimitError as error:
+                if transcript.turns:
+                    return
+                failure = Failure(kind="too-long", what=f"is too long with its tools. {error}")
+                raise LostError("prompt", failure, "Raise that limit, or lower max_prompt_tokens.") from None
+            calls = calls_of(said.message)
+            if not (calls or (said.error and said.reply.finish != "length")):
+                return
+            if len(transcript.turns) == bounds.max_turns:  # the model would never see the results
+                transcript.cut_off = True
+                return
+            messages.append(said.message)
+            if said.error:
+                messages.append({"role": "tool", "name": "error", "content": errands.observed_error(said.error)})
+            for call, (name, arguments) in zip(said.message.get("tool_calls", []), calls, strict=True):
+                result = shorten(redact(await self._use(name, arguments)), bounds.max_tool_chars)
+                messages.append({"role": "tool", "name": name, "tool_call_id": call["id"], "content": result})
+
+    async def at_home(self, errand: Errand) -> Any:
+        assert self._home
+        if isinstance(answer := await self._ask(self._home, errand), Failure):
+            raise LostError(errand.name, answer, "The stack shows where reset or get_reward stood.", vars(errand))
+        return answer
+
+    async def _use(self, name: str, arguments: dict[str, Any]) -> str:
+        if (offer := self._offers.get(name)) is None:
+            return errands.observed_error(
+                f"There is no tool {shorten(name, 60)}.{did_you_mean(name[:60], self._offers)}"
+            )
+        who = f"tool {name}" + (f" of the {offer.server.remote.name}" if offer.server else "")
+        for tries_left in reversed(range(1 + offer.retry)):
+            if isinstance(result := await self._call(offer, name, arguments), str):
+                return result
+            again = "Calling it once more." if tries_left else "Its episode will be left out."
+            self._loop.reporter.warn_once(who, f"The {who} {result.what}. {again}")
+            if offer.server:
+                await offer.server.remote.recover()
+        assert isinstance(result, Failure)
+        raise LostError(who, result, _ADVICE, arguments)
+
+    async def _call(self, offer: Offer, name: str, arguments: dict[str, Any]) -> str | Failure:
+        if offer.server:
+            await offer.server.remote.ready()
+            began = now()
+            result = await offer.server.call(name, arguments, self._seconds)
+            self._left -= now() - began
+            return result
+        errand = errands.Use(name, arguments, offer.environment)
+        if offer.environment or (self._home and not offer.retry):
+            assert self._home
+            return await self._ask(self._home, errand)  # type: ignore[no-any-return]
+        async with self._loop.workers.lease(f"the tool {name}") as child:
+            return await self._ask(child, errand)  # type: ignore[no-any-return]
+
+    async def _ask(self, child: Child, errand: Errand) -> Any:
+        began = now()
+        answer = await pool.ask(child, errand, what=f"the tool {errand.name}", seconds=self._seconds)
+        self._left -= now() - began
+        return answer
+
+    @property
+    def _seconds(self) -> float:
+        return max(0.01, min(self._config.deadlines.tool, self._left))

@@ -1,0 +1,1 @@
+"""A model on another server as a source of reward."""
