@@ -51,3 +51,27 @@ def gsm8k():
     if not folder.is_dir():
         pytest.skip(f"GSM8K is not in {folder}")
     return folder
+
+
+@pytest.fixture
+def judge(monkeypatch):
+    from kit.judge_server import Judge
+
+    monkeypatch.setenv("PASS_PHRASE", "open-sesame")
+    made = Judge()
+    yield made
+    made.stop()
+
+
+@pytest.fixture
+def calling(project):
+    """calling(call, ...) gives the project a model that makes those calls, and room for three turns."""
+    from kit import models
+
+    def set_up(*calls):
+        project.settings["model"] = models.write_caller(project.folder / "caller", *calls)
+        project.settings |= {"sampling": {"max_new_tokens": 3}, "episodes": {"max_turns": 3}, "steps": 3}
+        project.reward("def low(completions): return [str(messages).count('x') / 10 for messages in completions]")
+        return project
+
+    return set_up

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from headway.model import head
+from kit import models
 from kit.local import Local, assert_same_gradient, group, reply, uneven_groups
 from kit.models import VOCABULARY
 
@@ -76,6 +78,16 @@ def test_half_precision_keeps_float32_weights_and_nearly_the_gradient(tiny, dtyp
     assert half.loaded.shared
     assert {parameter.dtype for parameter in half.learner.parameters.values()} == {torch.float32}
     assert_same_gradient(half.teach(uneven_groups())[1], full.teach(uneven_groups())[1], tolerance=0.15)
+
+
+def test_logits_far_from_zero_are_not_rounded_coarsely(tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(models.write_caller(tmp_path))
+    model.lm_head.weight.data[:, 0] = -20  # every logit is now near −100, as GPT-2's are
+    model.save_pretrained(tmp_path)
+    half, full = Local(str(tmp_path), dtype="bfloat16"), Local(str(tmp_path), fast_path=False)
+    (replies,) = half.sample(PROMPTS[:1], count=16)
+    gaps = [(own_logprobs(full, PROMPTS[0], r.ids) - torch.from_numpy(r.logprobs)).abs().mean().item() for r in replies]
+    assert np.mean(gaps) < 0.02
 
 
 def test_a_prompt_is_computed_once_for_its_group(tiny):

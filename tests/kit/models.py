@@ -1,5 +1,7 @@
 """Tiny random models with a byte-level tokenizer, so that no test needs the network."""
 
+import json
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -51,4 +53,22 @@ def write(folder, kind="llama", *, head=transformers.AutoModelForCausalLM, templ
     torch.manual_seed(seed)
     head.from_config(config).save_pretrained(folder)
     tokenizer(template).save_pretrained(folder)
+    return str(folder)
+
+
+def call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def write_caller(folder, *calls):
+    """A random model that often calls tools: each whole call is one token, and likely, as are EOS and two letters."""
+    words = tokenizer()
+    words.add_tokens(list(calls))
+    model = transformers.AutoModelForCausalLM.from_pretrained(write(folder, vocab_size=len(words)))
+    with torch.no_grad():  # the first feature is made constant, so that its weights act as biases
+        model.model.embed_tokens.weight[:, 0], model.lm_head.weight[:, 0] = 20, 0
+        model.lm_head.weight[words.convert_tokens_to_ids([*calls, "x", "y"]), 0] = 1.8
+        model.lm_head.weight[0, 0] = 1.9
+    model.save_pretrained(folder)
+    words.save_pretrained(folder)
     return str(folder)

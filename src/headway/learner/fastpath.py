@@ -21,6 +21,7 @@ from headway.model.network import Network, blocks_of
 from headway.sampler import builtin
 
 _SHAPES = ((7, (4, 2)), (3, (1, 5)))  # prompt length, reply lengths
+_FAR_FROM_ZERO = 24  # GPT-2's logits lie around −100, where bfloat16 moves in steps of 0.5
 
 
 @torch.no_grad()
@@ -40,6 +41,8 @@ def enable(network: Network, *, wanted: bool, merge: bool) -> list[str]:
         if reason := _objection(lambda: _try_sharing(network, batch, truth, merge)):
             network.shared, network.model.config._attn_implementation = False, plain
             notices.append(f"Using the plain path, which is slower, because {reason}.")
+    if network.head and network.dtype != torch.float32 and truth.mean(-1).abs().mean() > _FAR_FROM_ZERO:
+        network.head = network.head.centred()
     return notices
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,6 +27,17 @@ class Head:
     def of(cls, layer: nn.Module, config: Any) -> Head:
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         return cls(layer, config.vocab_size, scale, getattr(config, "final_logit_softcapping", None))
+
+    @torch.no_grad()
+    def centred(self) -> Head:
+        """Return a head with the same softmax and logits near 0, where half precision is fine enough for them."""
+        layer = self.layer
+        if self.softcap or type(layer) is not nn.Linear or layer.weight.requires_grad:
+            return self
+        twin = nn.Linear(layer.in_features, layer.out_features, device="meta")
+        weight = layer.weight.float() - layer.weight.float().mean(0)
+        twin.weight, twin.bias = nn.Parameter(weight.to(layer.weight.dtype), requires_grad=False), layer.bias
+        return replace(self, layer=twin)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.layer(hidden).float()

@@ -22,7 +22,11 @@ def merged_weights(network: Network, rows: int) -> Iterator[None]:
     """Run the linear layers from the copy. It is made anew each time, so it is never stale and no error builds up."""
     changed = []
     try:
-        for module in _linear_layers(network.model):
+        own = network.model.get_output_embeddings()
+        layers = [
+            network.head.layer if network.head and layer is own else layer for layer in _linear_layers(network.model)
+        ]
+        for module in layers:
             if product := _product(module, network.dtype, rows):
                 changed.append((module, vars(module).get("forward")))
                 module.forward = product
