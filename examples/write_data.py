@@ -16,6 +16,11 @@ OPENINGS = [
     *("I did not like the {} at first,", "The {} started badly,", "I expected a terrible {},", "The {} was slow"),
     *("The {} was not", "I was worried about the {}", "The problem with this {}", "Critics hated the {},"),
 ]
+SURNAMES = "Park Silva Khan Novak Okafor Berg Rossi Tanaka Moreau Walsh Diaz Singh".split()
+REQUESTS = [
+    *("What is the locker code of {}?", "{} is locked out of the locker. Can you help?"),
+    *("I need to open the locker that belongs to {}.", "Please find the code for {}."),
+]
 TROUBLES = ["lost my keys", "missed my train", "burnt the dinner", "failed a test", "slept badly", "broke my phone"]
 
 
@@ -63,7 +68,27 @@ def sentiment(chance):
     return {"prompt": chance.choice(OPENINGS).format(chance.choice(THINGS))}
 
 
-SIZES = {sums: (300, 100), countdown: (20_000, 256), summaries: (2000, 64), dialogue: (800, 64), sentiment: (208, 64)}
+def lockers(chance):
+    """One worked example comes first, without which a model this small never finds the tool."""
+    call = {"id": "c00000000", "type": "function", "function": {"name": "locker", "arguments": '{"name": "Sam Reed"}'}}
+    example = [
+        *chat("What is the locker code of Sam Reed?"),
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "name": "locker", "tool_call_id": call["id"], "content": "4821"},
+        {"role": "assistant", "content": "The code is 4821."},
+    ]
+    person = f"{chance.choice(NAMES)} {chance.choice(SURNAMES)}"
+    return {"prompt": example + chat(chance.choice(REQUESTS).format(person)), "person": person}
+
+
+SIZES = {
+    lockers: (400, 48),
+    sums: (300, 100),
+    countdown: (20_000, 256),
+    summaries: (2000, 64),
+    dialogue: (800, 64),
+    sentiment: (208, 64),
+}
 
 
 def write(folder):

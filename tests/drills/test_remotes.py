@@ -140,7 +140,8 @@ def test_an_agent_is_timed_only_outside_the_sampler(project, drill):
         f"{ONCE}import httpx\n"
         "def run(task, base_url, api_key):\n"
         "    once(lambda: time.sleep(999))\n"
-        "    body, headers = {'messages': [{'role': 'user', 'content': 'Hi'}]}, {'Authorization': f'Bearer {api_key}'}\n"
+        "    body = {'messages': [{'role': 'user', 'content': 'Hi'}]}\n"
+        "    headers = {'Authorization': f'Bearer {api_key}'}\n"
         "    return len(httpx.post(f'{base_url}/chat/completions', json=body, headers=headers, timeout=99).text)"
     )
     slow = {"at": "headway.sampler.builtin:Session.advance", "do": "time.sleep(5)"}

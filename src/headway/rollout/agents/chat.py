@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import itertools
 import json
 import re
@@ -43,6 +45,15 @@ def calls_of(message: Message) -> list[Call]:
     return [(function["name"], function["arguments"]) for function in functions]
 
 
+def with_objects(message: Message) -> Message:
+    """The OpenAI API gives a call's arguments as JSON text, and chat templates want an object."""
+    message = copy.deepcopy(message)
+    for call in message.get("tool_calls") or []:
+        with contextlib.suppress(LookupError, TypeError, ValueError, RecursionError):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return message
+
+
 class Chat:
     def __init__(self, prompter: Prompter, config: Config) -> None:
         self._tokenizer, self._arguments = prompter.tokenizer, config.chat_template_args
@@ -71,7 +82,10 @@ class Chat:
         messages = [self._defused(message) if message["role"] == "tool" else message for message in messages]
         if not self.prompted:
             return self._apply(messages, tools, to_reply)
-        messages = _as_text(messages, tools)
+        try:
+            messages = _as_text(messages, tools)
+        except (LookupError, TypeError, AttributeError) as error:
+            raise TemplateError(f"A message is not text, or its tool call is malformed. {summarize(error)}") from None
         try:
             return self._apply(messages, [], to_reply)
         except TemplateError:  # it may know no system role

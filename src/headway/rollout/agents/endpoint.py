@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from headway.core.errors import InputError
 from headway.core.types import Message
-from headway.rollout.agents.chat import TemplateError
+from headway.rollout.agents.chat import TemplateError, with_objects
 from headway.rollout.agents.transcript import LimitError, Said
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import together, wait
@@ -148,14 +148,11 @@ def _messages(given: list[_Message]) -> list[Message]:
     for one in given:
         content = "".join(part.text for part in one.content) if isinstance(one.content, list) else one.content
         message: Message = {"role": "system" if one.role == "developer" else one.role, "content": content or ""}
-        for call in one.tool_calls or []:
-            function = call.function.model_dump()
-            with contextlib.suppress(ValueError, RecursionError):
-                function["arguments"] = json.loads(call.function.arguments)
-            message.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
+        if one.tool_calls:
+            message["tool_calls"] = [{"type": "function"} | call.model_dump() for call in one.tool_calls]
         if one.role == "tool":
             message |= {"name": names.get(one.tool_call_id or "", ""), "tool_call_id": one.tool_call_id}
-        messages.append(message)
+        messages.append(with_objects(message))
     return messages
 
 

@@ -13,7 +13,7 @@ from headway.core.text import redact, shorten
 from headway.core.types import Message, Task
 from headway.rollout import pool
 from headway.rollout.agents import errands
-from headway.rollout.agents.chat import calls_of
+from headway.rollout.agents.chat import calls_of, with_objects
 from headway.rollout.agents.mcp_link import McpLink
 from headway.rollout.agents.outcome import Ending, LostError, own_reward
 from headway.rollout.agents.parsing import Schema
@@ -70,7 +70,7 @@ class ToolLoop:
             if key:
                 added = await episode.at_home(errands.Reset(key, {**task.columns, "prompt": task.prompt}))
                 messages = [*messages[:-1], messages[-1] | {"content": f"{messages[-1]['content']}{added}"}]
-            await episode.converse(list(messages), transcript)
+            await episode.converse(list(map(with_objects, messages)), transcript)
             if not key:
                 return Ending()
             reward, snapshot = await episode.at_home(errands.Conclude(key, self.snapshots))
