@@ -30,6 +30,7 @@ lint: setup
 
 bench: setup
 	$(BIN)/python -m bench.speed
+	$(BIN)/python -m bench.turns
 
 drills: setup
 	$(BIN)/pytest tests/drills -m '' --drill-table
@@ -40,7 +41,7 @@ soak: setup
 
 examples: data
 	for name in countdown summaries dialogue maths; do $(BIN)/headway train examples/$$name/small.toml || exit; done
-	$(BIN)/headway train examples/sentiment/run.toml
+	for name in sentiment/run lockers/run lockers/agent; do $(BIN)/headway train examples/$$name.toml || exit; done
 	$(BIN)/headway train examples/gsm8k/small.toml --data $(GSM8K)/train.jsonl
 
 test-install: setup

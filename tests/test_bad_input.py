@@ -134,7 +134,7 @@ NEVER_LOAD = [{"at": "headway.learner.worker:Host._load", "do": "os._exit(9)", "
 )
 def test_the_command_exits_2_before_the_model_loads(project, source, changes, message):
     project.reward(source)
-    output = project.run(code=2, faults=NEVER_LOAD, environment={"HF_HUB_OFFLINE": "1"}, **changes).output
+    output = project.run(code=2, faults=NEVER_LOAD, env={"HF_HUB_OFFLINE": "1"}, **changes).output
     assert message in output
     assert len(output.splitlines()) == 1
     assert not project.out.exists()
@@ -147,4 +147,4 @@ def test_a_reward_of_the_wrong_shape_exits_2_at_its_first_call(project):
 
 
 def test_under_torchrun_it_says_that_it_needs_no_launcher(project):
-    assert "neither torchrun" in project.run(code=2, environment={"TORCHELASTIC_RUN_ID": "none"}).output
+    assert "neither torchrun" in project.run(code=2, env={"TORCHELASTIC_RUN_ID": "none"}).output

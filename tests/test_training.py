@@ -234,7 +234,7 @@ def test_a_terminal_gets_a_live_panel_in_which_text_stays_text(project):
     project.write_rows("data.jsonl", [{"prompt": "\x1b]0;owned\x07 [bold]x"}])
     project.reward("def low(completion_ids): time.sleep(0.4); return plain(completion_ids)")
     ours, theirs = pty.openpty()
-    command, screen = project.start(stdout=theirs, environment={"TERM": "xterm", "COLUMNS": "120"}), bytearray()
+    command, screen = project.start(stdout=theirs, env={"TERM": "xterm", "COLUMNS": "120"}), bytearray()
     os.close(theirs)
 
     def watch():

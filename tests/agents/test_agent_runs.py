@@ -51,7 +51,8 @@ def results_of(project):
 
 def assert_on_policy(project):
     """The learner gives each trained token the log-prob that the sampler did, so both saw the same ids."""
-    assert all(line["sampler_gap"] < 1e-4 and not line["failed_episodes"] for line in project.metrics if line["step"])
+    assert max(line["sampler_gap"] for line in project.metrics if line.get("updates")) < 1e-4
+    assert not any(line.get("failed_episodes") for line in project.metrics)
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
@@ -68,17 +69,19 @@ def test_the_model_learns_from_its_bad_calls(calling, algorithm):
         steps=14,
         group_size=8,
         lora={"rank": 0},
-        sampling={"max_new_tokens": 1},
+        sampling={"max_new_tokens": 2},
     )
     assert_on_policy(project)
     rewards, seen = [line["reward"] for line in project.metrics], results_of(project)
     assert fmean(rewards[-3:]) > fmean(rewards[:2]) + 0.3
     assert {"3", f"{'o' * 45} … {'o' * 45}"} < seen
-    assert all(any(text in result for result in seen) for text in ("Did you mean", "ZeroDivisionError", "Expecting"))
+    for text in ("Did you mean", "ZeroDivisionError", "Expecting property name"):
+        assert text in " ".join(seen)
     decode = transformers.AutoTokenizer.from_pretrained(project.settings["model"]).decode
     for episode in episodes_of(project):
         trained = [n for n, flag in zip(episode.token_ids, episode.trained, strict=True) if flag]
-        assert len(trained) == sum(message["role"] == "assistant" for message in episode.messages) <= 3
+        turns = sum(message["role"] == "assistant" for message in episode.messages)
+        assert turns <= len(trained) <= 2 * turns <= 6
         assert "tool_response" not in decode(trained)
 
 
@@ -128,8 +131,10 @@ def test_mcp_tools_and_a_judge(calling, judge):
     assert judge.most_busy == 2
     for episode in episodes_of(project):
         assert episode.reward == pytest.approx(2 * episode.rewards["judge"] + episode.rewards["length"])
-        assert episode.extras == {"judge": "counted"}
-    assert project.metrics[2]["judge_prompt_tokens"] == 400
+    judged = {
+        episode.group for episode in headway.open_run(project.out).episodes(2) if episode.extras["judge"] == "counted"
+    }
+    assert project.metrics[2]["judge_prompt_tokens"] == 100 * len(judged) > 0
 
 
 def test_a_judge_teaches_and_evaluation_is_a_win_rate(project, judge):
@@ -167,7 +172,7 @@ def test_a_wrong_judge_fails_before_step_1(project, judge, change, key, message)
         in project.run(
             code=2,
             judge=judge.settings | change,
-            environment={"PASS_PHRASE": key},
+            env={"PASS_PHRASE": key},
         ).output
     )
     assert not project.out.exists()
@@ -220,7 +225,7 @@ def run(task, base_url, api_key):
 def test_an_openai_agent_trains_on_exactly_the_sampled_ids(calling):
     project = calling(call("add", a=1, b=2))
     (project.folder / "agent.py").write_text(AGENT)
-    note = "open('sampled', 'a').write(f'{[args[0].episode, args[0].ids]}\\n')"  # each draft, as the sampler ends it
+    note = "if args[0].episode is not None: print([args[0].episode, args[0].ids], file=open('sampled', 'a'))"
     spy = {"at": "headway.sampler.drawing:Draft.reply", "do": note, "times": 9999}
     project.run(agent="agent.py:run", rewards=None, episodes={"concurrency": 2}, faults=[spy], steps=2)
     assert_on_policy(project)

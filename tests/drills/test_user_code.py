@@ -109,7 +109,7 @@ def test_when_most_calls_fail_it_gives_up_tells_someone_and_resumes_once_fixed(p
         threading.Thread(target=server.handle_request, daemon=True).start()
         copy = [sys.executable, "-c", "import sys; open('told', 'w').write(sys.stdin.read())"]
         notify = {"webhook": f"http://127.0.0.1:{server.server_port}/private-path", "command": copy}
-        command = project.run(code=3, notify=notify, environment={"MY_API_KEY": "private-value"})
+        command = project.run(code=3, notify=notify, env={"MY_API_KEY": "private-value"})
     assert heard == [json.loads((project.folder / "told").read_text())]
     assert "KeyError" in heard[0]["text"]
     stored = b"".join(path.read_bytes() for path in project.out.rglob("*") if path.is_file())

@@ -79,13 +79,13 @@ class Project:
         struck = "def struck():\n    open(os.environ['FAULT_LOG'], 'a').write(f'#reward {time.time()}\\n')\n"
         (self.folder / "rewards.py").write_text(f"{prelude}\n{struck}\n{source}")
 
-    def start(self, *words, faults=(), prefix=(), environment=None, stdout=subprocess.PIPE, **settings):
+    def start(self, *words, faults=(), prefix=(), env=None, stdout=subprocess.PIPE, **settings):
         """Start `headway train` with these changes to the settings, or the command in `words`."""
         self.settings |= settings
         given = {name: value for name, value in self.settings.items() if value is not None}
         (self.folder / "run.toml").write_text(tomli_w.dumps(given))
         command = [*prefix, sys.executable, "-m", "headway", *map(str, words or ("train", "run.toml"))]
-        self.commands.append(Command(command, self, faults, environment or {}, stdout))
+        self.commands.append(Command(command, self, faults, env or {}, stdout))
         return self.commands[-1]
 
     def run(self, *words, code=0, **options):

@@ -109,7 +109,7 @@ class _Episode:
                 failure = Failure(kind="too-long", what=f"is too long with its tools. {error}")
                 raise LostError("prompt", failure, "Raise that limit, or lower max_prompt_tokens.") from None
             calls = calls_of(said.message)
-            if not (calls or (said.error and said.reply.finish != "length")):
+            if not (calls or said.error):
                 return
             if len(transcript.turns) == bounds.max_turns:  # the model would never see the results
                 transcript.cut_off = True
