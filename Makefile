@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 GSM8K ?= ../shared/data/gsm8k
 
-.PHONY: setup demo test lint bench drills soak examples test-install test-gpu docs data
+.PHONY: setup demo test lint bench bench-scale drills soak examples test-install test-scale test-ray test-vllm test-gpu docs data
 
 setup: .venv/ready
 
@@ -46,6 +46,19 @@ examples: data
 
 test-install: setup
 	$(BIN)/pytest tests/test_install.py -m slow
+
+test-scale: setup
+	$(BIN)/pytest tests/scale/test_learners.py tests/scale/test_vllm_sampler.py -m '' --numprocesses 2
+
+test-ray: setup
+	$(BIN)/pytest tests/scale/test_ray.py -m slow -s
+
+test-vllm: setup
+	$(BIN)/pytest tests/scale/test_real_vllm.py -m slow -s
+
+bench-scale: setup
+	$(BIN)/python -m bench.long
+	$(BIN)/python -m bench.controller
 
 test-gpu: setup
 	$(BIN)/pytest -m gpu

@@ -24,7 +24,7 @@ LONGEST_RUN = 3600
 ENVIRONMENT = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
-def measure(command: list[str]) -> tuple[str, float]:
+def measure(command: list[str], interval: float = 2) -> tuple[str, float]:
     """Run a trainer, and return its output and the peak of its processes' summed PSS in GB."""
     with tempfile.TemporaryFile("w+") as output:
         trainer = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=os.environ | ENVIRONMENT)
@@ -32,7 +32,7 @@ def measure(command: list[str]) -> tuple[str, float]:
         while trainer.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(psutil.Error):
                 peak = max(peak, sum(p.memory_full_info().pss for p in [trainer, *trainer.children(recursive=True)]))
-            time.sleep(2)  # a reading stalls the trainer, and neither gives freed memory back
+            time.sleep(interval)  # a reading stalls the trainer, and neither gives freed memory back
         if trainer.poll() is None:
             trainer.kill()
         output.seek(0)

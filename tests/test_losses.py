@@ -13,8 +13,8 @@ from trl.rewards import get_soft_overlong_punishment
 
 from headway.algo import advantages, control, losses
 from headway.core.algorithms import Algorithm
-from headway.core.config import Optimizer
 from headway.core.protocol import Estimates, Item
+from headway.core.tables import Optimizer
 from headway.learner.objective import Objective
 
 LENGTHS, LONGEST = [1, 6, 0, 3, 6, 2], 6

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from headway.api import evaluate, export, train
     from headway.core.agents import Episodes, Judge, Mcp, Tool
     from headway.core.algorithms import KL, Algorithm, Critic
-    from headway.core.config import (
+    from headway.core.scale import Cluster, Sampler
+    from headway.core.tables import (
         Checkpoint,
         Deadlines,
         Eval,
@@ -34,6 +35,7 @@ __all__ = [
     "KL",
     "Algorithm",
     "Checkpoint",
+    "Cluster",
     "Critic",
     "Deadlines",
     "Episode",
@@ -51,6 +53,7 @@ __all__ = [
     "Recovery",
     "Reward",
     "Run",
+    "Sampler",
     "Sampling",
     "StoppedError",
     "Tool",

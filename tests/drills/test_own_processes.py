@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import headway
-from kit.runs import KILL, STOP, history, until, weights
+from kit.runs import KILL, STOP, history, sample_of, until, weights
 
 STALL = 4
 MOMENTS = {  # role, function, which call
@@ -37,8 +37,11 @@ def held(project, **options):
     return command
 
 
-@pytest.mark.parametrize("how", ["killed", "frozen"])
-@pytest.mark.parametrize("moment", MOMENTS)
+LOSSES = [(moment, how) for moment in MOMENTS for how in ("killed", "frozen")]
+QUICK = [("sampling", "frozen"), ("saving", "killed"), ("journalling", "frozen"), ("importing", "killed")]
+
+
+@pytest.mark.parametrize(("moment", "how"), sample_of(LOSSES, *QUICK))
 def test_a_lost_process_loses_nothing(project, unbroken, drill, moment, how):
     role, function, call = MOMENTS[moment]
     command = project.run(faults=[{"at": function, "call": call, "do": KILL if how == "killed" else STOP}])
@@ -49,7 +52,9 @@ def test_a_lost_process_loses_nothing(project, unbroken, drill, moment, how):
     drill(f"The {role} is {how} while {moment}", command, noticed_by, within=within)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize(
+    "number", sample_of([signal.SIGKILL, signal.SIGSTOP], signal.SIGKILL), ids=["killed", "frozen"]
+)
 def test_a_lost_keeper_loses_nothing(project, unbroken, drill, number):
     command, killed = held(project), number == signal.SIGKILL
     pid, struck_at = command.pid("keeper"), time.time()
@@ -60,6 +65,7 @@ def test_a_lost_keeper_loses_nothing(project, unbroken, drill, number):
     drill(fault, command, f"The keeper .pid {pid}", within=1 if killed else STALL + 2, struck_at=struck_at)
 
 
+@pytest.mark.slow
 def test_a_learner_that_spins_is_caught_with_its_stack(project, unbroken, drill):
     command = project.run(faults=[HOLD | {"do": "def stuck():\n    while True: pass\nstuck()"}])
     assert_nothing_lost(project, unbroken)
@@ -87,7 +93,7 @@ def test_slow_work_that_moves_is_never_killed(project, request):
     assert project.incidents == []
 
 
-@pytest.mark.parametrize("by", ["Ctrl-Z", "a scheduler"])
+@pytest.mark.parametrize("by", sample_of(["Ctrl-Z", "a scheduler"], "Ctrl-Z"))
 def test_a_job_suspended_as_a_whole_is_no_alarm(project, unbroken, by):
     command = held(project)
     processes = command.left()
@@ -120,7 +126,9 @@ def test_status_says_who_waits_for_whom_and_a_second_run_is_refused(project):
     command.finish()
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "number", sample_of([signal.SIGTERM, signal.SIGINT], signal.SIGTERM), ids=lambda number: number.name
+)
 def test_a_signal_stops_the_run_and_it_resumes(project, unbroken, drill, number):
     command, struck_at = held(project), time.time()
     command.process.send_signal(number)

@@ -10,13 +10,14 @@ import pytest
 
 import headway
 from kit import models
-from kit.runs import KILL, until
+from kit.runs import KILL, sample_of, until
 
 SERVER = [sys.executable, str(Path(models.__file__).with_name("mcp_server.py"))]
 ADD = models.call("add", a=1, b=2)
 # The run stays before step 2 until the file `go` exists, so that the fault can be put in place.
 GATE = {"at": "headway.store.metrics:MetricsLog.append", "after": True}
 GATE["do"] = "from headway.core.progress import tick\nwhile not os.path.exists('go'): time.sleep(0.05); tick()"
+FAULTS = ["silent", "trickling", "rubbish", "dead"]
 DEADLINES = {"tool": 4, "judge": 2, "episode": 60}
 
 
@@ -33,7 +34,7 @@ def lost(project):
     return [line["failed_episodes"] for line in project.metrics]
 
 
-@pytest.mark.parametrize("fault", ["silent", "trickling", "rubbish", "dead"])
+@pytest.mark.parametrize("fault", sample_of(FAULTS, "trickling", "rubbish"))
 def test_a_judges_outage_is_waited_out(project, judge, drill, fault):
     strike = judge.stop if fault == "dead" else lambda: setattr(judge, "mode", fault)
     command, struck_at = break_after_step_1(project, strike, judge=judge.settings, steps=3)
@@ -85,8 +86,10 @@ def http_server(project, monkeypatch):
         process.wait(10)
 
 
-@pytest.mark.parametrize("fault", ["silent", "trickling", "rubbish", "dead"])
-@pytest.mark.parametrize("transport", ["stdio", "HTTP"])
+BREAKDOWNS = [(transport, fault) for transport in ("stdio", "HTTP") for fault in FAULTS]
+
+
+@pytest.mark.parametrize(("transport", "fault"), sample_of(BREAKDOWNS, ("stdio", "silent"), ("HTTP", "dead")))
 def test_an_mcp_server_that_fails_is_named_and_reconnected(calling, http_server, drill, transport, fault):
     project = calling(ADD)
     process, server = http_server() if transport == "HTTP" else (None, {"command": SERVER})

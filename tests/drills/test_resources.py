@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from headway.model.devices import describe_holders
-from kit.runs import KILL, Project, history, weights
+from kit.runs import KILL, Project, history, sample_of, weights
 
 # The allocator really fails: no machine has this much.
 TOO_MUCH = "import torch\nif {}: torch.empty(2**60, dtype=torch.uint8)"
@@ -102,7 +102,7 @@ def test_a_full_disk_ends_the_run_and_loses_no_checkpoint(project, unbroken, dri
     assert weights(project.out) == weights(unbroken.out)
 
 
-@pytest.mark.parametrize("role", ["learner", "controller"])
+@pytest.mark.parametrize("role", sample_of(["learner", "controller"], "controller"))
 def test_a_write_that_blocks(project, unbroken, drill, role):
     block = "os.mkfifo(args[0])"  # opening it waits for a reader that never comes
     at = "headway.learner.tensors:write_durably" if role == "learner" else "headway.store.files:write_durably"

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 import headway
-from kit.runs import history, weights
+from kit.runs import history, sample_of, weights
 
 # The first reply that is seen at step 2 is the guilty one, whichever batch it comes in.
 ONE_BAD_SAMPLE = """
@@ -40,7 +40,16 @@ MISBEHAVIOUR = {  # what it does, the incident's kind, and what the incident mus
 }
 
 
-@pytest.mark.parametrize("fault", MISBEHAVIOUR)
+QUICK = [
+    "spins in a regex, holding the GIL",
+    "forks, leaves a daemon and sleeps",
+    "segfaults",
+    "eats memory",
+    "returns NaN",
+]
+
+
+@pytest.mark.parametrize("fault", sample_of(MISBEHAVIOUR, *QUICK))
 def test_only_the_guilty_sample_is_lost(project, drill, fault):
     statement, kind, shown = MISBEHAVIOUR[fault]
     project.reward(ONE_BAD_SAMPLE.format(statement))
@@ -65,6 +74,7 @@ def test_a_fault_that_passes_loses_nothing(project, unbroken, drill):
     assert weights(project.out) == weights(unbroken.out)
 
 
+@pytest.mark.slow
 def test_an_async_reward_on_a_silent_socket_shows_where_it_waits(project, drill):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         project.reward(
@@ -138,6 +148,7 @@ def test_a_sampler_that_drifts_from_the_learner_is_warned_about_once(project):
     assert project.run(faults=[drift]).output.count("log-probs have differed") == 1
 
 
+@pytest.mark.slow
 def test_an_import_that_never_ends(project, drill):
     project.reward("struck(); time.sleep(999)")
     command = project.run(code=3, deadlines={"startup": 15})

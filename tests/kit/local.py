@@ -16,6 +16,8 @@ from headway.loop.learning import State, Teacher
 class Local:
     """Stands where the controller's link to its learner does."""
 
+    count, sharded = 1, False
+
     def __init__(self, model, **given):
         defaults = {"model": model, "data": ["x"], "rewards": ["length"], "dtype": "float32", "device": "cpu"}
         self.config = config = settings.load(None, defaults | given)
@@ -33,8 +35,8 @@ class Local:
         assert not isinstance(answer, protocol.Refusal), answer.stack
         return answer
 
-    async def ask(self, build, what):
-        return self.answer(build())
+    async def ask_each(self, build, what):
+        return {0: self.answer(build()[0])}
 
     def limit(self, **limits):
         self.limits = replace(self.limits, **limits)

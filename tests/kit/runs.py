@@ -12,6 +12,7 @@ import uuid
 from pathlib import Path
 
 import psutil
+import pytest
 import safetensors.numpy
 import tomli_w
 
@@ -24,6 +25,15 @@ def low(completion_ids, **_):
     """The share of a reply's tokens that lie in the first quarter of the vocabulary."""
     return [sum(3 <= n < 68 for n in ids) / len(ids) for ids in completion_ids]
 '''
+
+
+def sample_of(cases, *quick):
+    """Parameters of which `make test` runs only the quick ones, and the longer targets all."""
+    assert set(quick) <= set(cases)
+    return [
+        pytest.param(*case if isinstance(case, tuple) else [case], marks=() if case in quick else pytest.mark.slow)
+        for case in cases
+    ]
 
 
 def until(ready, what, seconds=PATIENCE):

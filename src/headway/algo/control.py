@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from headway.core.config import Optimizer
+from headway.core.tables import Optimizer
 from headway.core.types import Floats
 
 T = TypeVar("T")

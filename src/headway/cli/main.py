@@ -146,8 +146,8 @@ def _status(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
         return
     lines = [f"{status['state']} at step {status['step']}" + (f" of {status['steps']}" if status["steps"] else "")]
     lines += [status["message"]] if status["message"] else []
-    lines += [
-        f"  {p['role']:11} pid {p['pid']:<8} {duration(p['seconds']):>8}  {p['doing']}" for p in status["processes"]
-    ]
+    for p in status["processes"]:
+        doing = ": ".join(filter(None, [p.get("label"), p["doing"]]))
+        lines.append(f"  {p['role']:11} pid {p['pid']:<8} {duration(p['seconds']):>8}  {doing}")
     lines += [f"incident, {incident['count']}×: {incident['file']}" for incident in status["incidents"]]
     print(safe("\n".join(lines)))

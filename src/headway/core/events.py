@@ -38,6 +38,7 @@ class ProcessState:
     pid: int
     doing: str
     since: float  # wall-clock time
+    label: str = ""  # its rank or machine
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +49,13 @@ class Pulse:
     pace: Pace = Pace.STEADY
     since: float | None = None
     below: tuple[ProcessState, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Heartbeat:
+    """Sent by a rank's side thread, so it proves no progress. It tells who waits for whom, and who is silent."""
+
+    collectives: int  # entered so far
 
 
 @dataclass(frozen=True, slots=True)

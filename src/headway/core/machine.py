@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.metadata
 import os
 import re
 from pathlib import Path
@@ -27,6 +28,20 @@ def memory_bytes() -> int:
                 text = _read(folder / ("memory.limit_in_bytes" if controller else "memory.max")).strip()
                 limits += [int(text)] if text.isdigit() else []
     return min(limits)
+
+
+def gpus() -> list[str]:
+    """Return the GPUs that torch would see, as CUDA_VISIBLE_DEVICES names them, without importing it."""
+    if importlib.metadata.version("torch").endswith("+cpu"):
+        return []
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name for name in visible.split(",") if name and name != "-1"]
+    with contextlib.suppress(Exception):  # no driver
+        import pynvml
+
+        pynvml.nvmlInit()
+        return [str(number) for number in range(pynvml.nvmlDeviceGetCount())]
+    return []
 
 
 def oom_kills() -> int:

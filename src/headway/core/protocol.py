@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, Literal, TypeVar
 
-from headway.core.config import Config, Sampling
+from headway.core.config import Config
 from headway.core.sources import Sources
+from headway.core.tables import Sampling
 from headway.core.types import Flags, Floats, Ids, Part, Reply
 
 R = TypeVar("R", covariant=True)
@@ -25,6 +26,31 @@ class Limits:
     sampling_rows: int
     activation_checkpointing: bool
     merge: bool  # whether the sampler may hold a second copy of the weights
+    sequence_parallel: bool = False  # whether all learners share each micro-batch
+
+
+@dataclass(frozen=True)
+class Listen(Request[int]):
+    """Open the store at which the learners will meet, on this address. The reply is its port."""
+
+    host: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Join(Request[None]):
+    """Meet the other learners, and try a collective."""
+
+    rank: int
+    size: int
+    host: str
+    port: int
+    device: str
+    neighbours: int  # learners on this machine, itself included
+
+
+@dataclass(frozen=True)
+class Gather(Request[None]):
+    """Hold whole weights until asked for something other than samples, so that decoding enters no collective."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -43,6 +69,7 @@ class Load(Request[Loaded]):
     prompt_tokens: int  # of a long prompt, for planning memory
     search_path: list[str]
     purpose: Literal["train", "eval-checkpoint", "eval-model", "export"] = "train"
+    shard: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -71,6 +98,7 @@ class PlanMemory(Request[MemoryPlan]):
     sources: Sources
     prompt_tokens: int
     card_bytes: int | None  # plan for GPUs of this size instead of for this machine
+    shards: int = 1
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -141,7 +169,7 @@ class Item:
     weight: float = 0.0  # of each token's policy loss, with the whole update's denominator already in it
 
 
-Batch = list[Item]  # one forward pass; items of a group are adjacent
+Batch = list[Item]  # one forward pass; items of a group are adjacent. An empty one only keeps step with others
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,11 +178,13 @@ class Estimate(Request[list[Estimates]]):
     old: bool
     reference: bool
     values: bool
+    limits: Limits
+    temperature: float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Updated:
-    loss: float
+    loss: float  # of the whole update, whereas `tokens` and `sums` are this learner's
     grad_norm: float  # before clipping
     applied: bool  # False if the loss or a gradient was not finite
     tokens: int
@@ -183,6 +213,13 @@ class Save(Request[dict[str, int]]):
 
 @dataclass(frozen=True)
 class Restore(Request[None]):
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Publish(Request[None]):
+    """Write the policy's adapter, or else its weights in the compute precision, for another sampler to load."""
+
     folder: Path
 
 

@@ -12,8 +12,9 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from headway.core.config import BUILTIN_REWARDS, Config
+from headway.core.config import Config
 from headway.core.errors import InputError, did_you_mean
+from headway.core.tables import BUILTIN_REWARDS
 from headway.core.text import shorten
 
 Settings = dict[str, Any]

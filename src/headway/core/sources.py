@@ -23,6 +23,7 @@ class Source:
     revision: str | None  # the commit, for a hub name
     identity: str  # the same for the same model, wherever its folder is moved
     base: Source | None = None  # what it adapts, if it is a LoRA adapter
+    rank: int = 0  # and its rank
 
     @property
     def root(self) -> Source:
@@ -62,11 +63,12 @@ def locate(name: str, setting: str, pinned: Mapping[str, str] | None = None) -> 
     if marker.name != "adapter_config.json":
         return Source(name=name, revision=revision, identity=identity)
     try:
-        base_name = str(json.loads(marker.read_bytes())["base_model_name_or_path"])
+        adapter = json.loads(marker.read_bytes())
+        base_name, rank = str(adapter["base_model_name_or_path"]), int(adapter.get("r", 0))
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{setting}: {marker} does not name a base model in base_model_name_or_path.") from None
     base = locate(base_name, f"the base model of the adapter {name}", pinned)
-    return Source(name=name, revision=revision, identity=f"{identity} on {base.identity}", base=base)
+    return Source(name=name, revision=revision, identity=f"{identity} on {base.identity}", base=base, rank=rank)
 
 
 def _in_folder(folder: Path, setting: str) -> Path:

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headway.core.config import Sampling
 from headway.core.errors import summarize
 from headway.core.protocol import Batch, Item, Limits, Query, Sample
+from headway.core.tables import Sampling
 from headway.core.types import Ids
 from headway.model import attention
 from headway.model.attention import Packed, UnsupportedError
@@ -25,7 +25,7 @@ _FAR_FROM_ZERO = 24  # GPT-2's logits lie around −100, where bfloat16 moves in
 
 
 @torch.no_grad()
-def enable(network: Network, *, wanted: bool, merge: bool) -> list[str]:
+def enable(network: Network, *, wanted: bool, merge: bool, centre: bool) -> list[str]:
     """Turn on as much of the fast path as this model allows, and return a notice for each part left off."""
     notices, batch = [], _tiny_batch(network.config.vocab_size)
     truth = _own_logits(network, batch)
@@ -41,7 +41,7 @@ def enable(network: Network, *, wanted: bool, merge: bool) -> list[str]:
         if reason := _objection(lambda: _try_sharing(network, batch, truth, merge)):
             network.shared, network.model.config._attn_implementation = False, plain
             notices.append(f"Using the plain path, which is slower, because {reason}.")
-    if network.head and network.dtype != torch.float32 and truth.mean(-1).abs().mean() > _FAR_FROM_ZERO:
+    if centre and network.head and network.dtype != torch.float32 and truth.mean(-1).abs().mean() > _FAR_FROM_ZERO:
         network.head = network.head.centred()
     return notices
 

@@ -11,35 +11,59 @@ import torch
 from torch import Tensor, nn
 
 from headway.core.config import Config
-from headway.core.protocol import Batch, Estimate, Estimates, Update, Updated
+from headway.core.errors import InputError
+from headway.core.protocol import Batch, Estimate, Estimates, Item, Limits, Update, Updated
 from headway.learner import tensors
 from headway.learner.objective import Objective
 from headway.learner.optimizer import Optimizer
+from headway.learner.tensors import Held
 from headway.model.head import ValueHead
 from headway.model.network import Network
+from headway.model.sharding import local
+from headway.model.team import Team
+
+_FILLER = Item(
+    group=0,
+    prompt_ids=np.zeros(1, np.int32),
+    ids=np.zeros(1, np.int32),
+    trained=np.ones(1, np.bool_),
+    sampler_logprobs=np.zeros(1),
+)
 
 
 class Learner:
-    def __init__(self, config: Config, policy: Network, critic: Network | None = None) -> None:
-        self._config, self.policy, self._critic = config, policy, critic
+    def __init__(self, config: Config, team: Team, policy: Network, critic: Network | None = None) -> None:
+        self._config, self._team, self.policy, self._critic = config, team, policy, critic
         self._objective = Objective(config.algorithm, config.kl.estimator)
-        self.parameters: dict[str, nn.Parameter] = {f"policy.{name}": p for name, p in policy.trained.items()}
+        named: dict[str, nn.Parameter] = {f"policy.{name}": p for name, p in policy.trained.items()}
         self._value_head: ValueHead | None = None
         if config.critic:
             trunk = critic or policy
             self._value_head = ValueHead(trunk.width).to(trunk.device)
-            self.parameters |= dict(self._value_head.named_parameters("value_head"))
-            self.parameters |= {f"critic.{name}": p for name, p in critic.trained.items()} if critic else {}
-        self._optimizer = Optimizer(self.parameters, config.optimizer, scaled=policy.dtype == torch.float16)
+            named |= dict(self._value_head.named_parameters("value_head"))
+            named |= {f"critic.{name}": p for name, p in critic.trained.items()} if critic else {}
+        # The optimizer sees only plain tensors: of a sharded parameter, this learner's rows.
+        self._sharded = {name: p for name, p in named.items() if hasattr(p, "to_local")}
+        self._rows = {name: len(p) for name, p in self._sharded.items()}
+        self.parameters = named | {name: nn.Parameter(local(p)) for name, p in self._sharded.items()}
+        self._optimizer = Optimizer(
+            self.parameters, self._rows, config.optimizer, team, scaled=policy.dtype == torch.float16
+        )
+
+    def release(self) -> None:
+        for network in filter(None, (self.policy, self._critic)):
+            network.release()
 
     @torch.no_grad()
     def estimate(self, request: Estimate) -> list[Estimates]:
-        return [estimates for batch in request.batches for estimates in self._estimate(batch, request)]
+        self._heed(request.limits)
+        return [
+            found for batch in request.batches for found in self._estimate(batch or [_FILLER], request)[: len(batch)]
+        ]
 
     def update(self, request: Update) -> Updated:
         """Take one optimizer step, unless its loss or a gradient is not finite."""
-        for network in filter(None, (self.policy, self._critic)):
-            network.activation_checkpointing = request.limits.activation_checkpointing
+        self._heed(request.limits)
         try:
             while True:
                 loss = self.gradient(request)
@@ -62,26 +86,48 @@ class Learner:
             shares.append(self._policy_share)
         if self._critic:
             shares.append(self._critic_share)
-        total = 0.0
+        total, part = 0.0, 1 / self._team.size if request.limits.sequence_parallel else 1  # then all have the same loss
         for batch in request.batches:
             for share in shares:
-                loss = share(batch, request)
-                (loss * self._optimizer.loss_scale).backward()
+                loss = part * share(batch, request)
+                if loss.requires_grad:
+                    (loss * self._optimizer.loss_scale).backward()
                 total += float(loss.detach())
-        return total
+        self.release()
+        for name, parameter in self._sharded.items():
+            if parameter.grad is not None:  # FSDP has averaged it, and our shares add up
+                self.parameters[name].grad, parameter.grad = local(parameter.grad).mul_(self._team.size), None
+        self._team.sum_gradients([p for name, p in self.parameters.items() if name not in self._sharded])
+        return float(self._team.sum(torch.tensor([total], dtype=torch.float64)))
 
     def save(self, folder: Path) -> dict[str, int]:
-        return tensors.save(self.parameters, folder, "weights") | tensors.save(
-            self._optimizer.state(), folder, "optimizer"
-        )
+        checksums: dict[str, int] = {}
+        for stem, held in self._state().items():
+            checksums |= tensors.save(held, folder, tensors.layout(held, stem), self._team)
+        return checksums
 
     def restore(self, folder: Path) -> None:
-        tensors.load_into(self.parameters, folder, "weights")
-        tensors.load_into(self._optimizer.state(), folder, "optimizer")
+        for stem, held in self._state().items():
+            tensors.load_into(held, folder, stem, self._team)
+
+    def _state(self) -> dict[str, dict[str, Held]]:
+        weights = {name: Held(parameter, self._rows.get(name)) for name, parameter in self.parameters.items()}
+        return {"weights": weights, "optimizer": self._optimizer.state()}
+
+    def _heed(self, limits: Limits) -> None:
+        for network in filter(None, (self.policy, self._critic)):
+            network.activation_checkpointing = limits.activation_checkpointing
+            network.split_between = self._team if limits.sequence_parallel else None
+            if limits.sequence_parallel and not (network.shared and network.head):
+                raise InputError(
+                    "Sequence parallelism needs the fast path, which this model cannot use. Use shorter sequences."
+                )
 
     def _policy_share(self, batch: Batch, request: Update) -> Tensor:
         with torch.set_grad_enabled(request.policy):
-            features = self.policy.features(batch)
+            features = self.policy.features(batch or [_FILLER])
+        if not batch:
+            return features.hidden.sum() * 0
         loss = torch.zeros((), device=self.policy.device)
         if request.policy:
             temperature, bonus = self._config.sampling.temperature, bool(self._config.algorithm.entropy_bonus)
@@ -93,7 +139,8 @@ class Learner:
 
     def _critic_share(self, batch: Batch, request: Update) -> Tensor:
         assert self._critic
-        return self._value_loss(batch, self._critic.features(batch).hidden, request)
+        hidden = self._critic.features(batch or [_FILLER]).hidden
+        return self._value_loss(batch, hidden, request) if batch else hidden.sum() * 0
 
     def _value_loss(self, batch: Batch, hidden: Tensor, request: Update) -> Tensor:
         settings = self._config.critic
@@ -105,7 +152,7 @@ class Learner:
         )
 
     def _estimate(self, batch: Batch, request: Estimate) -> list[Estimates]:
-        policy, temperature = self.policy, self._config.sampling.temperature
+        policy, temperature = self.policy, request.temperature
         found: dict[str, Tensor] = {}
         if request.old or request.values:
             features = policy.features(batch)

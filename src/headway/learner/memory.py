@@ -64,7 +64,12 @@ class Shape:
 
 class Planner:
     def __init__(
-        self, config: Config, models: dict[str, tuple[Shape, str]], capacity: dict[str, int], itemsize: int
+        self,
+        config: Config,
+        models: dict[str, tuple[Shape, str]],
+        capacity: dict[str, int],
+        itemsize: int,
+        shards: int = 1,
     ) -> None:
         """models: the shape and device of the `policy`, and of any separate `critic`. capacity: bytes by device."""
         self._config, self._models, self._capacity = config, models, capacity
@@ -73,10 +78,13 @@ class Planner:
         self._held: dict[str, Counter[str]] = {device: Counter() for _, device in models.values()}
         for name, (shape, device) in models.items():
             held = self._held[device]
-            held[f"{name} weights"] = shape.frozen + shape.trained
-            held[f"{name} gradients and AdamW"] = 3 * shape.trained
+            on_device = 0 if shards > 1 and config.cluster.offload else 1 / shards
+            held[f"{name} weights"] = int((shape.frozen + shape.trained) * on_device)
+            held[f"{name} gradients and AdamW"] = int(3 * shape.trained * on_device)
+        if shards > 1 and config.sampler.name == "builtin":
+            self._held[self._home]["whole weights for sampling"] = self._policy.frozen + self._policy.trained
         if config.kl.coef and not config.lora.rank:
-            self._held[self._home]["reference"] = self._policy.trained * itemsize // 4
+            self._held[self._home]["reference"] = self._policy.trained * itemsize // 4 // shards
         self._logits = 4 * 4 * CHUNK_LOGITS[self._kind]
 
     def plan(self, prompt_tokens: int) -> MemoryPlan:
@@ -97,13 +105,17 @@ class Planner:
         room = (free - merge * policy.linear - 2 * sequence * policy.layer_per_token) * 0.8
         rows = given.sampling_rows or max(1, min(_MOST_ROWS[self._kind], int(room // row)))
         limits = Limits(
-            micro_batch_tokens=tokens, sampling_rows=rows, activation_checkpointing=checkpointing, merge=merge
+            micro_batch_tokens=tokens,
+            sampling_rows=rows,
+            activation_checkpointing=checkpointing,
+            merge=merge,
+            sequence_parallel=given.sequence_parallel,
         )
 
         devices, batch = [], max(sequence, min(tokens, config.prompts_per_step * group))
         for device, held in self._held.items():
             phases = [{"activations": batch * self._activations(device, checkpointing), "logits": self._logits}]
-            if device == self._home:
+            if device == self._home and config.sampler.name == "builtin":
                 cache = row * min(rows, config.prompts_per_step * config.group_size)
                 phases.append({"sampler's cache and copy": max(0, cache + merge * policy.linear - policy.trained)})
             parts = dict(held) | max(phases, key=lambda phase: sum(phase.values()))

@@ -8,14 +8,28 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from headway.core import config
+from headway.core import tables
+from headway.learner.tensors import Held
+from headway.model.team import Team
 
 _FIRST_SCALE, _GROWTH_INTERVAL = 2.0**14, 200
 
 
 class Optimizer:
-    def __init__(self, parameters: Mapping[str, nn.Parameter], settings: config.Optimizer, *, scaled: bool) -> None:
-        """Names start with `policy.`, `critic.` or `value_head.`. `scaled` turns on float16's loss scaling."""
+    def __init__(
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        sharded: Mapping[str, int],
+        settings: tables.Optimizer,
+        team: Team,
+        *,
+        scaled: bool,
+    ) -> None:
+        """Names start with `policy.`, `critic.` or `value_head.`. `scaled` turns on float16's loss scaling.
+
+        sharded: for each parameter that is only this learner's rows, how many rows there are in all.
+        """
+        self._sharded, self._team = sharded, team
         self._parameters, self._max_norm, self._scaled = parameters, settings.max_grad_norm, scaled
         groups = [
             {"params": members, "policy": policy, "weight_decay": settings.weight_decay * matrix}
@@ -36,10 +50,14 @@ class Optimizer:
             }
         self._scaling = torch.tensor([_FIRST_SCALE, 0.0])  # the scale, and updates since it last changed
 
-    def state(self) -> dict[str, Tensor]:
+    def state(self) -> dict[str, Held]:
         """Return the live tensors, by parameter name."""
-        moments = {f"{name}.{key}": x for name, p in self._parameters.items() for key, x in self._adam.state[p].items()}
-        return moments | {"loss_scaling": self._scaling}
+        moments = {
+            f"{name}.{key}": Held(x, self._sharded.get(name) if x.ndim else None)
+            for name, p in self._parameters.items()
+            for key, x in self._adam.state[p].items()
+        }
+        return moments | {"loss_scaling": Held(self._scaling)}
 
     @property
     def loss_scale(self) -> float:
@@ -60,13 +78,16 @@ class Optimizer:
         graded = {name: p for name, p in self._parameters.items() if p.grad is not None}
         apart = ("critic.", "value_head.") if any(name.startswith("critic.") for name in self._parameters) else ()
         parts = [[p for name, p in graded.items() if name.startswith(apart) == critic] for critic in (False, True)]
-        norms = []
-        for part in parts:  # a separate critic is clipped by itself
-            gradients = [p.grad for p in part if p.grad is not None]
-            norms.append(float(nn.utils.get_total_norm(gradients)) / self.loss_scale)
-            factor = min(1.0, self._max_norm / (norms[-1] + 1e-6)) if self._max_norm else 1.0
-            if gradients and factor / self.loss_scale != 1:
-                torch._foreach_mul_(gradients, factor / self.loss_scale)
+        gradients = [[p.grad for p in part if p.grad is not None] for part in parts]
+        # Every learner has all of a replicated gradient, so only the first counts it.
+        counted = {id(p) for name, p in graded.items() if name in self._sharded or not self._team.rank}
+        own = [[p.grad for p in part if id(p) in counted and p.grad is not None] for part in parts]
+        squares = torch.tensor([_square_norm(part) for part in own], dtype=torch.float64)
+        norms = (self._team.sum(squares).sqrt() / self.loss_scale).tolist()
+        for part, norm in zip(gradients, norms, strict=True):  # a separate critic is clipped by itself
+            factor = min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
+            if part and factor / self.loss_scale != 1:
+                torch._foreach_mul_(part, factor / self.loss_scale)
         if not all(map(math.isfinite, norms)):
             return math.nan, False
         for group in self._adam.param_groups:
@@ -76,3 +97,7 @@ class Optimizer:
         if self._scaling[1] >= _GROWTH_INTERVAL:
             self._scaling.copy_(torch.tensor([self.loss_scale * 2, 0.0]))
         return norms[0], True
+
+
+def _square_norm(gradients: list[Tensor]) -> float:
+    return float(nn.utils.get_total_norm([gradient for gradient in gradients if gradient.numel()])) ** 2

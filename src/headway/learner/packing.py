@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 
@@ -51,6 +52,28 @@ def size(batch: Batch, *, shared: bool) -> int:
         return len(batch) * max(len(item.prompt_ids) + len(item.ids) for item in batch)
     prompts = {item.group: len(item.prompt_ids) for item in batch}
     return sum(prompts.values()) + sum(len(item.ids) for item in batch)
+
+
+def deal(items: Sequence[Item], limit: int, hands: int, *, shared: bool, level: bool) -> list[list[Batch]]:
+    """Return each learner's batches, balanced by tokens. With `level`, empty ones make them all equally many."""
+    if hands == 1:
+        return [pack(items, limit, shared=shared)]
+    share = -(-sum(size(batch, shared=shared) for batch in pack(items, limit, shared=shared)) // hands)
+    groups: dict[int, Batch] = {}
+    for item in items:
+        groups.setdefault(item.group, []).append(item)
+    # A group stays together unless it is more than a learner's share, and most of that is not its prompt.
+    lots = [
+        lot for group in groups.values() for lot in pack(group, max(share, 2 * len(group[0].prompt_ids)), shared=shared)
+    ]
+    loads, dealt = [(0, hand) for hand in range(hands)], [list[Item]() for _ in range(hands)]
+    for tokens, lot in sorted(((size(lot, shared=shared), lot) for lot in lots), key=lambda entry: -entry[0]):
+        load, hand = loads[0]
+        heapq.heapreplace(loads, (load + tokens, hand))
+        dealt[hand] += lot
+    batches = [pack(own, limit, shared=shared) for own in dealt]
+    most = max(map(len, batches)) * level
+    return [own + [[] for _ in range(most - len(own))] for own in batches]
 
 
 def pack(items: Sequence[Item], limit: int, *, shared: bool) -> list[Batch]:

@@ -1,9 +1,13 @@
-"""Named tensors to and from safetensors files, a piece at a time so that memory stays low and progress shows."""
+"""Named tensors to and from safetensors files, a piece at a time so that memory stays low and progress shows.
+
+Files always hold whole tensors, so any number of learners reads what any other number wrote.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
@@ -11,39 +15,67 @@ from torch import Tensor
 
 from headway.core.errors import InputError
 from headway.core.progress import tick
+from headway.model.team import Team
 from headway.store.files import write_durably
 
-_SHARD_BYTES = 256 << 20
+_FILE_BYTES = 256 << 20
 
 
-def save(tensors: Mapping[str, Tensor], folder: Path, stem: str) -> dict[str, int]:
-    """Write the tensors, and return each file's CRC-32."""
-    shards: list[list[str]] = []
+class Held(NamedTuple):
+    """A tensor, or this learner's rows of one that has `rows` in all."""
+
+    tensor: Tensor
+    rows: int | None = None
+
+
+def layout(tensors: Mapping[str, Held], stem: str) -> dict[str, list[str]]:
+    """Return each file's tensors. It is the same on every learner."""
+    files: list[list[str]] = []
     room = 0
-    for name, tensor in tensors.items():
-        if tensor.nbytes > room:
-            shards.append([])
-            room = _SHARD_BYTES
-        shards[-1].append(name)
-        room -= tensor.nbytes
+    for name, (tensor, rows) in tensors.items():
+        size = tensor.nbytes if rows is None else rows * tensor.shape[1:].numel() * tensor.element_size()
+        if size > room:
+            files.append([])
+            room = _FILE_BYTES
+        files[-1].append(name)
+        room -= size
+    return {f"{stem}-{number:05}.safetensors": names for number, names in enumerate(files)}
+
+
+@torch.no_grad()
+def save(
+    tensors: Mapping[str, Held],
+    folder: Path,
+    files: Mapping[str, list[str]],
+    team: Team,
+    dtype: torch.dtype | None = None,
+) -> dict[str, int]:
+    """The learners take the files in turn. Return the CRC-32 of each that this one wrote."""
     checksums = {}
-    for number, names in enumerate(shards):
-        data = safetensors.torch.save({name: tensors[name].detach().cpu().contiguous() for name in names})
-        tick()
-        file = f"{stem}-{number:05}.safetensors"
-        checksums[file] = write_durably(folder / file, data)
+    for number, (file, names) in enumerate(files.items()):
+        ours, content = number % team.size == team.rank, {}
+        for name in names:
+            tensor, rows = tensors[name]
+            whole = tensor if rows is None else team.whole(tensor, rows)
+            if ours:
+                content[name] = whole.detach().to("cpu", dtype if whole.is_floating_point() else None).contiguous()
+        if ours:
+            data = safetensors.torch.save(content, {"format": "pt"})
+            tick()
+            checksums[file] = write_durably(folder / file, data)
     return checksums
 
 
 @torch.no_grad()
-def load_into(tensors: Mapping[str, Tensor], folder: Path, stem: str) -> None:
+def load_into(tensors: Mapping[str, Held], folder: Path, stem: str, team: Team) -> None:
     """Fill every one of the tensors. Raises InputError rather than leave any as it was."""
     missing = set(tensors)
     for path in sorted(folder.glob(f"{stem}-*.safetensors")):
         with safetensors.safe_open(path, "pt") as file:
             for name in missing & set(file.keys()):
-                if (stored := file.get_tensor(name)).shape == tensors[name].shape:
-                    tensors[name].copy_(stored)
+                (tensor, rows), stored = tensors[name], file.get_tensor(name)
+                if stored.shape == (tensor.shape if rows is None else (rows, *tensor.shape[1:])):
+                    tensor.copy_(stored if rows is None else stored[team.rows(rows)])
                     missing.remove(name)
                 tick()
     if missing:

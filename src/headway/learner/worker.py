@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import gc
+import os
+import re
 import socket
 import sys
 import traceback
@@ -12,27 +15,30 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
-from headway.core import protocol
-from headway.core.config import Config
+from headway.core import machine, protocol
 from headway.core.errors import InputError, summarize
 from headway.core.progress import Pace, phase
 from headway.core.protocol import Refusal
-from headway.core.sources import Sources
-from headway.learner import fastpath, tensors
+from headway.learner import assembly, publishing, tensors
 from headway.learner.learner import Learner
-from headway.learner.memory import Planner, Shape
 from headway.model import devices, loading
 from headway.model.network import Network
+from headway.model.team import Team
 from headway.runtime import worker
+from headway.runtime.waiting import OverdueError, block
 from headway.sampler import builtin
 from headway.sampler.drawing import NotFiniteError
 from headway.store import files
+
+_ECHO = re.compile("by peer|[Cc]onnection (reset|closed)|Broken pipe|remote process exited")
+_ECHO_SECONDS = 3.0
 
 
 def main(connection: socket.socket) -> None:
     _keep_freed_memory()
     loading.stay_quiet()
-    worker.serve(connection, Host().answer)
+    host = Host()
+    worker.serve(connection, host.answer, host.team.collectives if "HEADWAY_RANK" in os.environ else None)
 
 
 class Host:
@@ -41,22 +47,41 @@ class Host:
     _learner: Learner | None = None
     _session: builtin.Session | None = None
 
+    def __init__(self) -> None:
+        self.team = Team()
+
     def answer(self, request: protocol.Request[Any]) -> object:
         try:
             return self._carry_out(request)
         except Exception as error:
             if (refusal := _refusal(error)) is None:
+                if self.team.size > 1 and _ECHO.search(str(error)):
+                    with contextlib.suppress(OverdueError):  # so that the first cause is heard of first
+                        block(lambda: False, what="news of another rank", whom="the controller", seconds=_ECHO_SECONDS)
                 raise
         self._end_session()
         gc.collect()  # the traceback held the activations
-        if torch.cuda.is_initialized():
-            torch.cuda.empty_cache()
+        _give_back_memory()
         return refusal
 
     def _carry_out(self, request: protocol.Request[Any]) -> object:
         if not isinstance(request, protocol.Advance) or request.anew:
             self._end_session()
+        if self._learner and not isinstance(request, protocol.Sample | protocol.Advance):
+            self._learner.release()
         match request:
+            case protocol.Listen():
+                return self.team.listen(request.host)
+            case protocol.Join():
+                with phase("trying a first collective"):
+                    self._join(request)
+            case protocol.Gather() if self._policy.shards:
+                with phase("gathering the weights"):
+                    self._policy.shards.gather()
+            case protocol.Publish():
+                with phase("writing the weights for the sampler"):
+                    publishing.write(self._policy, request.folder, self.team, self._policy.dtype)
+                _give_back_memory()  # vLLM may share this GPU
             case protocol.Advance():
                 with phase("sampling"):
                     slots = request.limits.sampling_rows
@@ -66,7 +91,7 @@ class Host:
                 return self._load(request)
             case protocol.PlanMemory():
                 with phase("planning memory", Pace.OPAQUE):
-                    return _plan_from_shapes(request)
+                    return assembly.plan_from_shapes(request, self.team)
             case protocol.Sample():
                 with phase("sampling"):
                     return builtin.sample(self._policy, request, self._decode)
@@ -88,11 +113,20 @@ class Host:
                 raise TypeError(f"A learner in this state cannot {type(request).__name__}.")
         return None
 
+    def _join(self, request: protocol.Join) -> None:
+        device, self.team.neighbours = devices.choose_device(request.device), request.neighbours
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), machine.cores() // request.neighbours)))
+        self.team.join(request.rank, request.size, (request.host, request.port), device)
+
     def _load(self, request: protocol.Load) -> protocol.Loaded:
         config, sources = request.config, request.sources
         sys.path[:0] = request.search_path
         homes = (
-            _homes(config, sources) if request.purpose == "train" else {"policy": devices.choose_device(config.device)}
+            assembly.homes_of(config, sources, self.team)
+            if request.purpose == "train"
+            else {"policy": devices.choose_device(config.device)}
         )
         if homes["policy"].type == "cuda":
             torch.cuda.set_device(homes["policy"])
@@ -102,25 +136,30 @@ class Host:
             self._tokenizer = sources.tokenizer.load(AutoTokenizer, trust_remote_code=config.trust_remote_code)
             if request.purpose == "eval-model":
                 networks = {"policy": loading.load_frozen(sources.policy, config, homes["policy"], dtype)}
+            elif request.shard:
+                networks = assembly.load_networks(config, sources, dict.fromkeys(homes, torch.device("cpu")), None)
             else:
-                networks = _networks(config, sources, homes, dtype)
+                networks = assembly.load_networks(config, sources, homes, dtype)
         policy = self._policy = networks["policy"]
-        planner = _planner(config, networks, homes, None)
+        if request.shard:  # checked first, since a check that fails half-way would leave the ranks out of step
+            notices += assembly.check_fast_path(networks, config, merge=False, centre=False)
+            with phase("sharding the model", Pace.OPAQUE):
+                for network in networks.values():
+                    network.shard(self.team, dtype, offload=config.cluster.offload)
+        planner = assembly.planner_for(config, networks, homes, None, self.team, self.team.size if request.shard else 1)
         limits = planner.plan(request.prompt_tokens).limits
-        if request.purpose != "export":
-            with phase("checking the fast path", Pace.OPAQUE):
-                for name, network in networks.items():
-                    found = fastpath.enable(network, wanted=config.fast_path, merge=limits.merge and name == "policy")
-                    notices += [notice if name == "policy" else f"The critic: {notice}" for notice in found]
+        if request.purpose != "export" and not request.shard:
+            notices += assembly.check_fast_path(networks, config, merge=limits.merge, centre=True)
         if request.purpose == "train":
             with phase("setting up the optimizer", Pace.PATIENT):
                 if config.kl.coef and (sources.policy.base or not policy.adapter):
                     policy.keep_reference()
-                self._learner = Learner(config, policy, networks.get("critic"))
+                self._learner = Learner(config, self.team, policy, networks.get("critic"))
         trained = sum(parameter.numel() for parameter in policy.trained.values())
         description = (
             f"{sources.policy.name} on {policy.device} in {str(dtype).removeprefix('torch.')}, "
             f"{'fast' if policy.shared else 'plain'} path"
+            + f", {self.team.size} learners ({'sharded' if request.shard else 'replicated'})" * (self.team.size > 1)
             + (f", {trained:,} trained parameters{' (LoRA)' * bool(policy.adapter)}" if self._learner else "")
         )
         return protocol.Loaded(
@@ -143,18 +182,21 @@ class Host:
         if self._learner:
             self._learner.restore(request.folder)
         else:
-            tensors.load_into({f"policy.{n}": p for n, p in self._policy.trained.items()}, request.folder, "weights")
+            weights = {f"policy.{name}": tensors.Held(p) for name, p in self._policy.trained.items()}
+            tensors.load_into(weights, request.folder, "weights", self.team)
 
     def _export(self, request: protocol.Export) -> None:
         with phase("writing the model", Pace.OPAQUE):
             self._write_model(request)
         with phase("flushing the model to disk", Pace.PATIENT):
-            for path in request.folder.iterdir():
+            for path in request.folder.iterdir() if not self.team.rank else ():
                 files.sync(path)
 
     def _write_model(self, request: protocol.Export) -> None:
         model, adapter = self._policy.model, self._policy.adapter
-        if adapter and not request.merge:
+        if self.team.size > 1:
+            publishing.write(self._policy, request.folder, self.team, getattr(torch, request.dtype))
+        elif adapter and not request.merge:
             adapter.save_pretrained(request.folder, save_embedding_layers=False)
             (request.folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
         else:
@@ -162,45 +204,8 @@ class Host:
             if not model.generation_config.do_sample:  # transformers loads this mix but refuses to save it
                 model.generation_config.update(temperature=None, top_p=None, top_k=None)
             model.save_pretrained(request.folder, max_shard_size="5GB")
-        self._tokenizer.save_pretrained(request.folder)
-
-
-def _homes(config: Config, sources: Sources) -> dict[str, torch.device]:
-    homes = {"policy": devices.choose_device(config.device)}
-    if sources.critic and config.critic:
-        homes["critic"] = devices.choose_device(config.critic.device or config.device, "critic.device")
-    return homes
-
-
-def _networks(
-    config: Config, sources: Sources, homes: dict[str, torch.device], dtype: torch.dtype
-) -> dict[str, Network]:
-    torch.manual_seed(config.seed)
-    networks = {"policy": loading.load(sources.policy, config, homes["policy"], dtype)}
-    if sources.critic and "critic" in homes:
-        networks["critic"] = loading.load(sources.critic, config, homes["critic"], dtype, trunk=True)
-    return networks
-
-
-def _planner(config: Config, networks: dict[str, Network], homes: dict[str, torch.device], card: int | None) -> Planner:
-    models = {name: (Shape.of(network, config), str(homes[name])) for name, network in networks.items()}
-    capacity = {str(device): card or devices.capacity(device) for device in homes.values()}
-    return Planner(config, models, capacity, networks["policy"].dtype.itemsize)
-
-
-def _plan_from_shapes(request: protocol.PlanMemory) -> protocol.MemoryPlan:
-    config, sources = request.config, request.sources
-    if request.card_bytes:
-        named = {"policy": config.device} | (
-            {"critic": config.critic.device or config.device} if config.critic and sources.critic else {}
-        )
-        homes = {name: torch.device(device if ":" in device else "cuda:0") for name, device in named.items()}
-        dtype = torch.bfloat16 if config.dtype == "auto" else devices.choose_dtype(config.dtype, homes["policy"])
-    else:
-        homes = _homes(config, sources)
-        dtype = devices.choose_dtype(config.dtype, homes["policy"])
-    networks = _networks(config, sources, dict.fromkeys(homes, torch.device("meta")), dtype)
-    return _planner(config, networks, homes, request.card_bytes).plan(request.prompt_tokens)
+        if not self.team.rank:
+            self._tokenizer.save_pretrained(request.folder)
 
 
 def _refusal(error: Exception) -> Refusal | None:
@@ -213,6 +218,11 @@ def _refusal(error: Exception) -> Refusal | None:
     if isinstance(error, OSError) or "(os error" in str(error):  # safetensors wraps the system's errors
         return Refusal(cause="disk", message=summarize(error), stack=stack)
     return None
+
+
+def _give_back_memory() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
 
 
 def _keep_freed_memory() -> None:

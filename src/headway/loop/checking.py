@@ -19,6 +19,7 @@ from headway.loop import inputs
 from headway.loop.collecting import Collector
 from headway.loop.commands import Crew
 from headway.loop.limits import SMALLER
+from headway.loop.sampling import BuiltinSampler
 from headway.runtime.waiting import offload
 
 _SAMPLE_TOKENS = 64
@@ -47,7 +48,10 @@ async def check(crew: Crew) -> Outcome:
         update={"max_new_tokens": min(config.sampling.max_new_tokens, _SAMPLE_TOKENS)}
     )
     brief = replace(given, order=replace(crew.order, config=config.model_copy(update={"sampling": sampling})))
-    collector, began = Collector(brief, crew.learner, crew.scorer, crew.reporter), time.monotonic()
+    collector, began = (
+        Collector(brief, BuiltinSampler(crew.learner, brief), crew.scorer, crew.reporter),
+        time.monotonic(),
+    )
     load = replace(given.load, purpose="eval-model")
     (group,) = await crew.learner.persist(load, lambda: collector.groups([task], [[0, 1]], 0, Counter()))
     took = duration(time.monotonic() - began)
@@ -62,9 +66,9 @@ async def check(crew: Crew) -> Outcome:
 async def _plan_memory(crew: Crew, sources: Sources, prompt_tokens: int) -> protocol.MemoryPlan:
     card = int(crew.order.card_gb * 2**30) if crew.order.card_gb else None
     request = protocol.PlanMemory(
-        config=crew.order.config, sources=sources, prompt_tokens=prompt_tokens, card_bytes=card
+        config=crew.order.config, sources=sources, prompt_tokens=prompt_tokens, card_bytes=card, shards=crew.shards
     )
-    plan = await crew.learner.persist(None, lambda: crew.learner.ask(lambda: request, "a memory plan"))
+    (plan,) = await crew.learner.persist(None, lambda: crew.learner.ask(lambda: request, "a memory plan"))
     for device in plan.devices:
         parts = ", ".join(f"{name} {gigabytes(size)}" for name, size in device.parts.items())
         total = f"{gigabytes(sum(device.parts.values()))} of {gigabytes(device.capacity)} usable"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -9,12 +10,11 @@ from dataclasses import replace
 
 from headway.algo.control import lr_factor
 from headway.core.events import Incident, Metrics
-from headway.core.protocol import Query, Sample
-from headway.core.types import Group, Plan, Position, Round, Task
+from headway.core.protocol import Query
+from headway.core.types import Group, Plan, Position, Reply, Round, Task
 from headway.loop import health
 from headway.loop.inputs import Inputs
-from headway.loop.link import LearnerLink
-from headway.loop.turns import Turns
+from headway.loop.sampling import Source
 from headway.rollout import feed
 from headway.rollout.calls import TrainerState
 from headway.rollout.rewards import Attempt
@@ -24,9 +24,9 @@ from headway.runtime.waiting import offload
 
 
 class Collector:
-    def __init__(self, inputs: Inputs, learner: LearnerLink, scorer: Scorer, reporter: Reporter) -> None:
+    def __init__(self, inputs: Inputs, source: Source, scorer: Scorer, reporter: Reporter) -> None:
         self._inputs, self._config = inputs, inputs.config
-        self._learner, self._scorer, self._reporter = learner, scorer, reporter
+        self._source, self._scorer, self._reporter = source, scorer, reporter
 
     async def round(self, step: int, position: Position) -> Round:
         """Return a step with something to learn from. Raises GaveUpError rather than sample for ever."""
@@ -68,43 +68,36 @@ class Collector:
         self,
         tasks: Sequence[Task],
         seeds: list[list[int]],
-        version: int,
+        done: int,
         measured: Counter[str],
         baseline: list[Group] | None = None,
     ) -> list[Group]:
         """Play and score an episode for each seed. `measured` gets the seconds taken and the rewards' own metrics."""
-        inputs, began, greedy = self._inputs, time.monotonic(), baseline is not None
-        what = "the held-out replies" if greedy else f"the replies of step {version + 1}"
+        inputs, source, began, greedy = self._inputs, self._source, time.monotonic(), baseline is not None
+        what = "the held-out replies" if greedy else f"the replies of step {done + 1}"
+        version = await source.begin()
         if (stage := self._scorer.stage) and inputs.chat:
-            turns = Turns(self._learner, self._config, inputs.prompter.eos_ids, greedy=greedy)
-            episodes = stage.play(tasks, seeds, inputs.prompter, inputs.chat, turns.take, turns.end)
-            attempts = await turns.serve(episodes, what)
+            play = functools.partial(stage.play, tasks, seeds, inputs.prompter, inputs.chat)
+            attempts = await source.episodes(play, what, greedy=greedy)
         else:
-            attempts = await self._single_turns(tasks, seeds, what, greedy)
+            queries = [Query(prompt_ids=task.prompt_ids, seeds=own) for task, own in zip(tasks, seeds, strict=True)]
+            replies = await source.replies(queries, what, greedy=greedy)
+            decode = functools.partial(self._attempts, tasks, replies)
+            attempts = await offload(
+                decode, what="the replies' text", whom="the tokenizer", seconds=self._config.deadlines.stall
+            )
+        await source.rest()
         sampled_at = time.monotonic()
-        epoch = version * self._config.prompts_per_step / len(inputs.feed.rows)
-        state = TrainerState(global_step=version, max_steps=inputs.steps, epoch=epoch)
+        epoch = done * self._config.prompts_per_step / len(inputs.feed.rows)
+        state = TrainerState(global_step=done, max_steps=inputs.steps, epoch=epoch)
         groups, logged = await self._scorer.score(attempts, state, baseline)
         measured.update({"sample_seconds": sampled_at - began, "score_seconds": time.monotonic() - sampled_at})
         for name, value in logged.items():  # a step of several rounds adds up counts, and keeps the last of the means
             measured[name] = value + measured[name] * (not name.startswith("logged/"))  # type: ignore[assignment]
-        return groups
+        return [replace(group, version=version) for group in groups]
 
-    async def _single_turns(
-        self, tasks: Sequence[Task], seeds: list[list[int]], what: str, greedy: bool
-    ) -> list[list[Attempt]]:
+    def _attempts(self, tasks: Sequence[Task], replies: list[list[Reply]]) -> list[list[Attempt]]:
         prompter = self._inputs.prompter
-        queries = [Query(prompt_ids=task.prompt_ids, seeds=own) for task, own in zip(tasks, seeds, strict=True)]
-        replies = await self._learner.ask(
-            lambda: Sample(
-                queries=queries,
-                sampling=self._config.sampling,
-                eos_ids=prompter.eos_ids,
-                limits=self._learner.limits,
-                greedy=greedy,
-            ),
-            what,
-        )
         return [
             [Attempt(group=number, task=task, reply=reply, text=prompter.text(reply)) for reply in replies[number]]
             for number, task in enumerate(tasks)

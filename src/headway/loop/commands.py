@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import shutil
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from headway.loop.collecting import Collector
 from headway.loop.controller import Controller
 from headway.loop.keeping import Books
 from headway.loop.link import LearnerLink
+from headway.loop.sampling import BuiltinSampler, Source
 from headway.rollout.scoring import Scorer
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import offload
@@ -30,6 +32,8 @@ class Crew:
     learner: LearnerLink
     scorer: Scorer
     reporter: Reporter
+    restarted: bool
+    shards: int  # that training would use, for `check`
 
 
 async def train(crew: Crew) -> Outcome:
@@ -43,6 +47,7 @@ async def train(crew: Crew) -> Outcome:
         if refused:
             raise resuming.refusal(folder.path, refused)
 
+    await crew.learner.placed()
     given = await inputs.gather(crew.order, scorer, earlier["revisions"] if earlier else {})
     record, done = resuming.record_of(given, scorer.code), max(books.log.last, 0)
     books.before_writing = functools.partial(folder.describe, settings, record)
@@ -65,7 +70,15 @@ async def train(crew: Crew) -> Outcome:
         for runner in scorer.runners:
             runner.proven = earlier["code"] == scorer.code
 
-    await crew.learner.persist(given.load, Controller(given, books, crew.learner, scorer, reporter).train)
+    async with contextlib.AsyncExitStack() as stack:
+        source: Source = BuiltinSampler(crew.learner, given)
+        if config.sampler.name == "vllm":
+            from headway.loop.vllm import VllmSampler
+
+            source = await stack.enter_async_context(
+                VllmSampler(crew.learner, given, reporter, restarted=crew.restarted)
+            )
+        await crew.learner.persist(given.load, Controller(given, books, crew.learner, source, scorer, reporter).train)
     return Outcome(0, f"Finished {given.steps} steps. The result is in {folder.final}")
 
 
@@ -83,7 +96,9 @@ async def evaluate(crew: Crew) -> Outcome:
 
     async def work() -> Metrics:
         await _restore(crew)
-        groups, measured = await Collector(given, crew.learner, crew.scorer, crew.reporter).held_out(0, baseline)
+        groups, measured = await Collector(
+            given, BuiltinSampler(crew.learner, given), crew.scorer, crew.reporter
+        ).held_out(0, baseline)
         if all(group.failed for group in groups):
             raise await crew.scorer.give_up("every episode failed")
         replies = [{"prompt": g.task.prompt, "reply": g.texts[0], "reward": g.scores[0].total} for g in groups]

@@ -10,27 +10,38 @@ from dataclasses import replace
 
 from headway.core.errors import GaveUpError
 from headway.core.events import Metrics, Started, StepDone
-from headway.core.types import Group, Round
+from headway.core.types import Group, Position, Round
 from headway.loop import health
+from headway.loop.ahead import Ahead
 from headway.loop.collecting import Collector
 from headway.loop.inputs import Inputs
 from headway.loop.keeping import Books
 from headway.loop.learning import State, Teacher
 from headway.loop.link import LearnerLink
+from headway.loop.sampling import Source
 from headway.rollout.scoring import Scorer
 from headway.runtime.reporter import Reporter
 
 
 class Controller:
-    def __init__(self, inputs: Inputs, books: Books, learner: LearnerLink, scorer: Scorer, reporter: Reporter) -> None:
+    def __init__(
+        self, inputs: Inputs, books: Books, learner: LearnerLink, source: Source, scorer: Scorer, reporter: Reporter
+    ) -> None:
         self._eval, self._steps = inputs.config.eval, inputs.steps
         self._books, self._learner, self._reporter = books, learner, reporter
-        self._collector = Collector(inputs, learner, scorer, reporter)
+        self._collector = Collector(inputs, source, scorer, reporter)
+        self._source, self._ahead = source, Ahead(self._collect, inputs.config.max_lag, inputs.steps)
         self._teacher = Teacher(inputs.config, learner, scorer.advantages)
         self._health = health.Health(inputs.config, scorer, reporter)
 
     async def train(self) -> None:
         """Take a freshly loaded learner to the last step. Called again whenever the learner is replaced."""
+        try:
+            await self._train()
+        finally:
+            self._ahead.cancel()
+
+    async def _train(self) -> None:
         books = self._books
         state = await books.restore()
         self._reporter.send(Started(max(books.log.last, 0), self._steps))
@@ -39,9 +50,10 @@ class Controller:
 
         began, saving = time.monotonic(), 0.0
         while state.step < self._steps:
-            round_ = await books.replay(state.step + 1) or await self._collect(state)
+            round_ = await self._next_round(state)
             state, learned = await self._teacher.teach(round_, state)
             line = {"step": state.step, "seconds": time.monotonic() - began} | health.summary(round_.groups)
+            line |= {"lag": state.step - 1 - min(group.version for group in round_.groups)}
             state = replace(state, line=line | learned | dict(round_.plan.metrics) | {"save_seconds": saving})
             if state.step > books.log.last:  # or else it was finished before a restart, and is only being replayed
                 state = replace(state, line=await self._record(state.line, round_.groups))
@@ -53,12 +65,18 @@ class Controller:
         await books.checkpoint(state)
         await books.finish(state.step)
 
-    async def _collect(self, state: State) -> Round:
+    async def _next_round(self, state: State) -> Round:
+        if not self._ahead.begun and (journalled := await self._books.replay(state.step + 1)):
+            return journalled
         try:
-            round_ = await self._collector.round(state.step + 1, state.position)
+            await self._source.publish(state.step)
+            return await self._ahead.take(state.step + 1, state.position)
         except GaveUpError:
             await self._books.checkpoint(state)  # so that what has been learned can be exported
             raise
+
+    async def _collect(self, step: int, position: Position) -> Round:
+        round_ = await self._collector.round(step, position)
         await self._books.journal(round_)
         return round_
 
@@ -67,6 +85,8 @@ class Controller:
         step = line["step"]
         if self._eval and (step % self._eval.every == 0 or step == self._steps):
             began, baseline = time.monotonic(), await self._books.baseline(step)
+            await self._ahead.settle()
+            await self._source.publish(step)
             held_out, measured = await self._collector.held_out(step, baseline)
             await self._books.journal_held_out(step, held_out)
             measured |= {"seconds": time.monotonic() - began}

@@ -68,7 +68,7 @@ class Health:
         signs = {
             "tied": config.algorithm.grouped and line.get("tied") == 1,
             "cut-off": line["cut_off"] == 1,
-            "drift": line.get("sampler_gap", 0) > _DRIFT,
+            "drift": line.get("sampler_gap", 0) > _DRIFT and not line["lag"],
             "failing": line["failed_episodes"] > config.recovery.max_failed * line["episodes"],
             "not-finite": line["loss"] is None,
         }

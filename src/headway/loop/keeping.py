@@ -116,7 +116,8 @@ class Books:
             return 0.0
         began, keep = time.monotonic(), self._config.checkpoint.keep
         scratch = await self._write(lambda: self._checkpoints.begin(state.step), "a new folder")
-        checksums = await self._learner.ask(lambda: protocol.Save(scratch), f"the checkpoint of step {state.step}")
+        written = await self._learner.ask(lambda: protocol.Save(scratch), f"the checkpoint of step {state.step}")
+        checksums = {file: crc for own in written for file, crc in own.items()}
 
         def commit() -> int:
             self._checkpoints.commit(scratch, state.step, checksums, state.stored())

@@ -15,7 +15,7 @@ import numpy as np
 from headway.algo import advantages, control
 from headway.core.config import Config
 from headway.core.events import Metrics
-from headway.core.protocol import Batch, Estimate, Item, Update, Updated
+from headway.core.protocol import Batch, Estimate, Estimates, Item, Update, Updated
 from headway.core.types import Plan, Position, Round, Score
 from headway.learner import packing
 from headway.loop import credit
@@ -106,11 +106,8 @@ class Teacher:
             return items
         pieces = _sequences(items)
         flat = [piece for own in pieces for piece in own]
-        found = await self._learner.ask(
-            lambda: Estimate(batches=self._pack(flat), old=old, reference=reference, values=values),
-            f"the log-probs and values of step {step}",
-        )
-        estimates = dict(zip((piece for batch in self._pack(flat) for piece in batch), found, strict=True))
+        options = {"old": old, "reference": reference, "values": values}
+        estimates = await estimate(self._learner, flat, config.sampling.temperature, options, f"of step {step}")
         return [
             replace(item, estimates=packing.joined([estimates[piece] for piece in own]))
             for item, own in zip(items, pieces, strict=True)
@@ -139,21 +136,45 @@ class Teacher:
         ]
         if not needed:
             return None
-        return await self._learner.ask(
-            lambda: Update(
-                batches=self._pack([piece for own in _sequences(needed) for piece in own]),
-                lr=plan.lr,
-                critic_lr=plan.critic_lr,
-                kl_coef=kl_coef,
-                value_weight=1 / sum(lengths),
-                policy=not config.critic or plan.step > config.critic.head_start,
-                limits=self._learner.limits,
-            ),
+        pieces, learner = [piece for own in _sequences(needed) for piece in own], self._learner
+        update = functools.partial(
+            Update,
+            lr=plan.lr,
+            critic_lr=plan.critic_lr,
+            kl_coef=kl_coef,
+            value_weight=1 / sum(lengths),
+            policy=not config.critic or plan.step > config.critic.head_start,
+        )
+        answers = await learner.ask_each(
+            lambda: {rank: update(batches=own, limits=learner.limits) for rank, own in _deal(learner, pieces)},
             f"an update of step {plan.step}",
         )
+        sums = Counter[str]()
+        for answer in answers.values():
+            sums.update(answer.sums)
+        return replace(answers[0], tokens=sum(answer.tokens for answer in answers.values()), sums=dict(sums))
 
-    def _pack(self, items: list[Item]) -> list[Batch]:
-        return packing.pack(items, self._learner.limits.micro_batch_tokens, shared=self._learner.loaded.shared)
+
+async def estimate(
+    learner: LearnerLink, items: list[Item], temperature: float, wanted: dict[str, bool], when: str
+) -> dict[Item, Estimates]:
+    def requests() -> dict[int, Estimate]:
+        dealt[:] = _deal(learner, items)
+        return {
+            rank: Estimate(batches=own, limits=learner.limits, temperature=temperature, **wanted) for rank, own in dealt
+        }
+
+    dealt: list[tuple[int, list[Batch]]] = []
+    found = await learner.ask_each(requests, f"the log-probs and values {when}")
+    return {item: x for rank, own in dealt for item, x in zip(itertools.chain(*own), found[rank], strict=True)}
+
+
+def _deal(learner: LearnerLink, items: list[Item]) -> list[tuple[int, list[Batch]]]:
+    """Sharded learners enter collectives in every pass, so they all get the same number of batches."""
+    limit, shared = learner.limits.micro_batch_tokens, learner.loaded.shared
+    if learner.limits.sequence_parallel:
+        return list(enumerate([packing.pack(items, limit, shared=shared)] * learner.count))
+    return list(enumerate(packing.deal(items, limit, learner.count, shared=shared, level=learner.sharded)))
 
 
 def _sequences(items: list[Item]) -> list[list[Item]]:

@@ -46,4 +46,8 @@ def _longest(request: Divisible) -> int:
         return request.longest
     if isinstance(request, Sample):
         return max(len(query.prompt_ids) for query in request.queries) + request.sampling.max_new_tokens
-    return max(len(item.prompt_ids) + len(item.ids) for batch in request.batches for item in batch)
+    return (
+        max(len(item.prompt_ids) + len(item.ids) for batch in request.batches for item in batch)
+        if any(request.batches)
+        else 1
+    )

@@ -1,40 +1,50 @@
-"""The controller's hold on its learner: replace it when it is lost, and ask for less when memory runs out."""
+"""The controller's hold on its learners: replace them when one is lost, and ask for less when memory runs out."""
 
 from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 from headway.core import protocol
+from headway.core.config import Config
 from headway.core.errors import InputError
 from headway.core.events import Incident, Job, Memo
 from headway.core.protocol import Limits, Refusal, Request
+from headway.loop import placing
 from headway.loop.limits import SMALLER, Divisible, lower, what_would_fit
-from headway.runtime.child import Child, Launch
-from headway.runtime.faults import ChildLostError
+from headway.runtime.faults import ChildLostError, Fault
+from headway.runtime.gang import Gang
+from headway.runtime.launcher import LOOPBACK, Launcher
 from headway.runtime.reporter import Reporter
+from headway.runtime.supervised import Launch
 from headway.runtime.supervisor import Restarts
-from headway.runtime.waiting import wait
+from headway.runtime.waiting import together, wait
 
 R = TypeVar("R")
 
 _ALLOCATORS = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # huge pages: far fewer faults on fresh activations
 _KILLS_THAT_MEAN_MEMORY = 3  # a monitor in user space leaves no trace, but kills at the same point every time
+_TRANSPORT = ("NCCL_", "GLOO_", "TORCH_NCCL_")
 
 
 class LearnerLostError(Exception):
-    """The learner has been replaced by one that knows nothing."""
+    """The learners have been replaced by ones that know nothing."""
+
+
+class _RefusedError(Exception):
+    """One rank has refused a request, and the others may be waiting for it in a collective."""
 
 
 class LearnerLink:
     loaded: protocol.Loaded
     limits: Limits
+    sharded = False
 
-    def __init__(self, job: Job, reporter: Reporter) -> None:
-        """Start the process now, so that its imports overlap with the controller's checks."""
+    def __init__(self, job: Job, config: Config, launcher: Launcher, reporter: Reporter) -> None:
+        """Start the processes now, so that their imports overlap with the controller's checks."""
         self._launch = Launch(
             role="learner",
             module="headway.learner.worker",
@@ -42,15 +52,21 @@ class LearnerLink:
             folder=job.folder,
             environment={name: os.environ.get(name, value) for name, value in _ALLOCATORS.items()},
         )
+        self._config, self._launcher = config, launcher
         self._reporter, self._restarts = reporter, Restarts(job.patience.restarts, reporter)
         self._lowered = Limits(**job.memo) if isinstance(job.memo, dict) else None
-        self._kills: list[str] = []  # what it was doing at each SIGKILL since the last new step
+        self._kills: list[str] = []  # what a learner was doing at each SIGKILL since the last new step
         self._pending: Request[Any] | None = None
-        self._replacing: asyncio.Task[None] | None = None
-        self._start()
+        self._gang: Gang | None = None
+        self._hosts: list[str] = []  # by rank
+        self._replacing: asyncio.Task[None] | None = asyncio.ensure_future(self._start())
+
+    @property
+    def count(self) -> int:
+        return len(self._hosts)
 
     async def persist(self, load: protocol.Load | None, work: Callable[[], Awaitable[R]]) -> R:
-        """Load a learner and do the work. Whenever the learner is lost, start over with its replacement."""
+        """Load the learners and do the work. Whenever one is lost, start over with their replacements."""
 
         async def attempt() -> R:
             if load is not None:
@@ -58,26 +74,39 @@ class LearnerLink:
             return await work()
 
         while True:
-            await self._await_replacement()
+            await self.placed()
             self._replacing = None
             try:
                 return await attempt()
             except LearnerLostError:
                 continue
 
-    async def ask(self, build: Callable[[], Request[R]], what: str) -> R:
-        """Return the answer. build() is called again after the limits are lowered. Raises LearnerLostError."""
+    async def ask(self, build: Callable[[], Request[R]], what: str) -> list[R]:
+        """Make the same request of every learner."""
+        return list((await self.ask_each(lambda: dict.fromkeys(range(self.count), build()), what)).values())
+
+    async def ask_each(self, build: Callable[[], Mapping[int, Request[R]]], what: str) -> dict[int, R]:
+        """Return the answers by rank. build() is called again after the limits are lowered. Raises LearnerLostError."""
         while True:
             self.check()
-            self._pending = request = build()
+            requests = build()
+            self._pending = next(iter(requests.values()))
             try:
-                answer = await self._child.ask(request, what=what)
+                answers = await together(self._ask_one(rank, request, what) for rank, request in requests.items())
             except ChildLostError:
+                await self._gang_ended()
+                raise LearnerLostError from None
+            except _RefusedError as refused:
+                await self._heed(refused.args[0], refused.args[1], what)
+                self._replacing = self._replacing or asyncio.ensure_future(self._start())
                 raise LearnerLostError from None
             self._pending = None
-            if not isinstance(answer, Refusal):
-                return answer  # type: ignore[no-any-return]
-            await self._heed(answer, request, what)
+            refusals = [
+                (a, request) for a, request in zip(answers, requests.values(), strict=True) if isinstance(a, Refusal)
+            ]
+            if not refusals:
+                return dict(zip(requests, answers, strict=True))
+            await self._heed(*refusals[0], what)
 
     def check(self) -> None:
         if self._replacing:
@@ -90,39 +119,101 @@ class LearnerLink:
     async def close(self) -> None:
         if self._replacing:
             self._replacing.cancel()
-        await self._child.close()
+        if self._gang:
+            await self._gang.close()
+        await self._launcher.close()
 
-    def _start(self) -> None:
-        self._child = Child(self._launch)
-        self._child.ended.add_done_callback(self._on_end)
+    async def _ask_one(self, rank: int, request: Request[Any], what: str) -> Any:
+        assert self._gang
+        answer = await self._gang.ranks[rank].ask(request, what=what)
+        if (
+            isinstance(answer, Refusal)
+            and self.count > 1
+            and not isinstance(request, protocol.Sample | protocol.Advance)
+        ):
+            raise _RefusedError(answer, request)
+        return answer
 
-    def _on_end(self, ended: asyncio.Task[Any]) -> None:
+    async def _gang_ended(self) -> None:
+        assert self._gang
+        await wait(
+            asyncio.shield(self._gang.ended),
+            what="their exit",
+            whom="the learners",
+            seconds=self._launch.patience.startup,
+        )
+
+    async def _start(self) -> None:
+        if self._gang:
+            await self._gang.close()
+        sites = await self._launcher.sites()
+        self._hosts, ranks = [site.host for site in sites], []
+        for rank, site in enumerate(sites):
+            launch = self._launch
+            if len(sites) > 1:
+                private = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if site.host == LOOPBACK else {}
+                environment = {**launch.environment, **private, "HEADWAY_RANK": str(rank)}
+                launch = replace(launch, label=f"rank {rank}", environment=environment)
+            ranks.append(site.start(launch))
+        self._gang = Gang(ranks)
+        self._gang.ended.add_done_callback(self._on_end)
+
+    def _on_end(self, ended: asyncio.Task[Fault | None]) -> None:
         """React at once, even if the controller is busy with something else."""
-        if not ended.cancelled() and ended.result():
-            self._replacing = asyncio.ensure_future(self._replace())
+        if not ended.cancelled() and (fault := ended.result()):
+            self._replacing = asyncio.ensure_future(self._replace(fault))
 
-    async def _replace(self) -> None:
-        fault, request, self._pending = self._child.ended.result(), self._pending, None
-        assert fault
+    async def _replace(self, fault: Fault) -> None:
+        request, self._pending = self._pending, None
+        if isinstance(request, protocol.Join):
+            given = [f"{name}={value}" for name, value in os.environ.items() if name.startswith(_TRANSPORT)]
+            fault = replace(fault, peers=f"{fault.peers}\nTransport settings: {' '.join(given) or 'none'}")
         self._kills += [fault.doing] if fault.killed else []
         repeatedly = self._kills[-_KILLS_THAT_MEAN_MEMORY:] == [fault.doing] * _KILLS_THAT_MEAN_MEMORY
-        if isinstance(request, Divisible) and (fault.oom_killed or (repeatedly and self._can_lower(request))):
+        if isinstance(request, Divisible) and (fault.oom_killed or (repeatedly and self._lower_than(request, True))):
             await self._lower(request, str(fault), fault.evidence, boldly=True)
         else:
             await self._restarts.allow(fault)
-        self._start()
+        await self._start()
 
-    async def _await_replacement(self) -> None:
+    async def placed(self) -> None:
+        """Return once the learners have been started."""
         if self._replacing:
-            await wait(
-                self._replacing, what="a new learner", whom="this process", seconds=self._launch.patience.startup
+            limit = self._launch.patience.startup + self._config.deadlines.placement  # a backstop
+            await wait(self._replacing, what="room for the learners", whom="the launcher", seconds=limit)
+
+    async def _join(self) -> None:
+        hosts, config = self._hosts, self._config
+        port = (await self.ask_each(lambda: {0: protocol.Listen(hosts[0])}, "a port"))[0]
+        devices = [config.device] * self.count if config.cluster.ray else placing.local_devices(config)
+        joins = {
+            rank: protocol.Join(
+                rank=rank, size=self.count, host=hosts[0], port=port, device=device, neighbours=hosts.count(host)
             )
+            for rank, (host, device) in enumerate(zip(hosts, devices, strict=True))
+        }
+        await self.ask_each(lambda: joins, "a trial collective")
+
+    async def _must_shard(self, load: protocol.Load) -> bool:
+        cluster = self._config.cluster
+        if cluster.shard != "auto" or cluster.offload or self._config.quantize:
+            return cluster.shard is True or cluster.offload
+        plan = protocol.PlanMemory(
+            config=load.config, sources=load.sources, prompt_tokens=load.prompt_tokens, card_bytes=None
+        )
+        return not all(found.fits for found in await self.ask(lambda: plan, "a memory plan"))
 
     async def _load(self, request: protocol.Load) -> None:
-        first = not hasattr(self, "loaded")
-        self.loaded = await self.ask(lambda: request, "the model to load")
+        if self.count > 1:
+            await self._join()
+        self.sharded = self.count > 1 and await self._must_shard(request)
+        ranks = await self.ask(lambda: replace(request, shard=self.sharded), "the model to load")
+        tightest, earlier = min(ranks, key=lambda rank: rank.limits.micro_batch_tokens), getattr(self, "loaded", None)
+        notices, shared = [notice for rank in ranks for notice in rank.notices], all(rank.shared for rank in ranks)
+        self.loaded = replace(tightest, description=ranks[0].description, notices=notices, shared=shared)
         self.limits = self._lowered or self.loaded.limits
-        if first:
+        self.limits = replace(self.limits, sequence_parallel=self.limits.sequence_parallel and self.count > 1)
+        if not earlier or earlier.description != self.loaded.description:
             self._reporter.notice(self.loaded.description)
         for notice in self.loaded.notices:
             self._reporter.warn_once(notice, notice)
@@ -143,14 +234,24 @@ class LearnerLink:
         )
         raise await self._reporter.giving_up(incident)
 
-    def _can_lower(self, request: Divisible) -> bool:
-        return lower(self.limits, request, shared=self.loaded.shared, boldly=True) is not None
+    def _lower_than(self, request: Divisible, boldly: bool) -> Limits | None:
+        """With several learners each try costs a restart. Their last resort is to share every sequence."""
+        lowered = lower(self.limits, request, shared=self.loaded.shared, boldly=boldly or self.count > 1)
+        can_split = self.count > 1 and self.loaded.shared and isinstance(request, protocol.Estimate | protocol.Update)
+        if lowered is None and can_split and not self.limits.sequence_parallel:
+            return replace(self.limits, sequence_parallel=True)
+        return lowered
 
     async def _lower(self, request: Request[Any], summary: str, evidence: dict[str, str], *, boldly: bool) -> None:
         incident = Incident(kind="out-of-memory", summary=summary, action="Gave up.", advice=SMALLER, evidence=evidence)
         if not isinstance(request, Divisible):
-            raise await self._reporter.giving_up(replace(incident, kind="gave-up-memory"))
-        lowered = lower(self.limits, request, shared=self.loaded.shared, boldly=boldly)
+            advice = (
+                'The whole model does not fit on one device. Use sampler = "vllm".'
+                if isinstance(request, protocol.Gather)
+                else SMALLER
+            )
+            raise await self._reporter.giving_up(replace(incident, kind="gave-up-memory", advice=advice))
+        lowered = self._lower_than(request, boldly)
         if lowered is None:
             advice = what_would_fit(request, self.loaded.longest_sequence)
             raise await self._reporter.giving_up(replace(incident, kind="gave-up-memory", advice=advice))

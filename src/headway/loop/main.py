@@ -12,17 +12,17 @@ import traceback
 from dataclasses import replace
 
 from headway.core.errors import HeadwayError, summarize
-from headway.core.events import Incident, Outcome
+from headway.core.events import Incident, Job, Outcome
 from headway.core.orders import Order
 from headway.core.text import SECRET_VARIABLES, redact
-from headway.loop import checking, commands
+from headway.loop import checking, commands, placing
 from headway.loop.link import LearnerLink
 from headway.rollout.scoring import Scorer
 from headway.runtime import waiting
 from headway.runtime.reporter import Reporter
 from headway.runtime.supervisor import stopped_by
 from headway.runtime.uplink import Uplink
-from headway.runtime.waiting import OverdueError, offload, together
+from headway.runtime.waiting import OverdueError, offload
 from headway.store.folder import RunFolder
 
 _COMMANDS = {"train": commands.train, "eval": commands.evaluate, "export": commands.export, "check": checking.check}
@@ -38,10 +38,13 @@ async def _serve(connection: socket.socket) -> None:
     uplink = Uplink(connection, "planning")
     job = await uplink.job()
     reporter = Reporter(job.folder, uplink.send)
-    learner = LearnerLink(job, reporter)
     order: Order = await offload(lambda: pickle.loads(job.order), what="the settings", seconds=job.patience.startup)
     os.environ[SECRET_VARIABLES] = " ".join(order.config.secret_variables)
-    crew = commands.Crew(order, learner, Scorer(order.config, reporter, restarted=job.restarted), reporter)
+    try:
+        crew = _crew(order, job, reporter)
+    except HeadwayError as error:
+        uplink.conclude(Outcome(error.exit_code, str(error)))
+        return
 
     this, serving = asyncio.current_task(), True
     uplink.stopped.add_done_callback(lambda _: this and serving and this.cancel())
@@ -52,8 +55,18 @@ async def _serve(connection: socket.socket) -> None:
             raise
         outcome = stopped_by(uplink.stopped.result())  # nothing needs saving: the journal has it all
     serving = False
-    await together([learner.close(), crew.scorer.close()])
+    await crew.scorer.close()
+    await crew.learner.close()
     uplink.conclude(replace(outcome, message=redact(outcome.message)))
+
+
+def _crew(order: Order, job: Job, reporter: Reporter) -> commands.Crew:
+    """Only training uses more than one learner, Ray or vLLM."""
+    config = order.config if order.command == "train" else order.config.alone()
+    launcher = placing.launcher_for(config, job.folder, reporter)
+    scorer = Scorer(config, reporter, launcher.any_site, restarted=job.restarted)
+    shards = order.config.cluster.learners or 1 if order.config.cluster.shard else 1
+    return commands.Crew(order, LearnerLink(job, config, launcher, reporter), scorer, reporter, job.restarted, shards)
 
 
 async def _carry_out(crew: commands.Crew) -> Outcome:

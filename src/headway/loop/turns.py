@@ -1,11 +1,10 @@
-"""Keeps the sampler fed with the turns of episodes that move independently."""
+"""Keeps one learner's sampler fed with the turns of episodes that move independently."""
 
 from __future__ import annotations
 
 import asyncio
 import itertools
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import Any
 
 from headway.core.config import Config
 from headway.core.protocol import Advance, Limits, Turn
@@ -13,20 +12,21 @@ from headway.core.types import Reply
 from headway.loop.link import LearnerLink
 from headway.runtime.waiting import now, pause, wait
 
-T = TypeVar("T")
-
 
 class Turns:
-    def __init__(self, learner: LearnerLink, config: Config, eos_ids: frozenset[int], *, greedy: bool) -> None:
+    def __init__(
+        self, learner: LearnerLink, rank: int, config: Config, eos_ids: frozenset[int], *, greedy: bool
+    ) -> None:
+        self._rank = rank
         self._learner, self._config, self._eos_ids, self._greedy = learner, config, eos_ids, greedy
         self._open: dict[int, tuple[Turn, asyncio.Future[Reply]]] = {}
         self._numbers, self._sent, self._ended = itertools.count(), -1, list[int]()
         self._limits: Limits | None = None  # under which the sampler has the open turns
         self._news: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    async def serve(self, episodes: Coroutine[Any, Any, T], what: str) -> T:
-        """Sample for the episodes until they are done. If the learner is lost, they are cancelled."""
-        playing = asyncio.ensure_future(episodes)
+    async def serve(self, playing: asyncio.Future[Any], what: str) -> None:
+        """Sample for the episodes until they are done."""
+        rank = self._rank
         playing.add_done_callback(lambda _: self._wake())
         try:
             while not playing.done():
@@ -35,12 +35,12 @@ class Turns:
                     await pause(unless=self._news)
                     self._news = asyncio.get_running_loop().create_future()
                     continue
-                for number, reply in (await self._learner.ask(self._request, what)).items():
+                for number, reply in (await self._learner.ask_each(lambda: {rank: self._request()}, what))[
+                    rank
+                ].items():
                     if not (answer := self._open.pop(number)[1]).done():
                         answer.set_result(reply)
-            return playing.result()
         finally:
-            playing.cancel()
             for _, answer in self._open.values():
                 answer.cancel()
 

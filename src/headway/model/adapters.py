@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch.nn.functional as F
@@ -21,6 +23,19 @@ def streamline(model: nn.Module) -> None:
             module.cast_input_dtype_enabled = False  # autocast narrows the adapter instead of widening its input
         if type(module) is lora.Linear and is_plain(module):
             module.forward = functools.partial(_forward, module)
+
+
+@contextlib.contextmanager
+def switched_off(model: nn.Module) -> Iterator[None]:
+    """PEFT's own switch also flips requires_grad, of which FSDP takes lasting note."""
+    layers = [module for module in model.modules() if isinstance(module, lora.LoraLayer)]
+    try:
+        for layer in layers:
+            layer._disable_adapters = True
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False
 
 
 def _forward(layer: Any, x: Tensor) -> Tensor:

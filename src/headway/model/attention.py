@@ -17,10 +17,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from headway.core.progress import tick
+from headway.model.team import Team
 
 NAME = "headway"
 KEYWORD = "headway_layout"
-_QUERY_BLOCK = 512
+_QUERY_BLOCK = 256
+_LARGEST_MASK = 1 << 22
 _SMALL = 1 << 19  # queries × keys up to which, in half precision on a CPU, two plain products beat the fused kernel
 
 
@@ -85,7 +87,7 @@ class Packed:
         on_cpu = query.device.type == "cpu"
         if on_cpu and query.dtype != torch.float32 and count * length <= _SMALL:
             return self._explicit(query, key, value, rule)
-        if window or rule.softcap:
+        if window or rule.softcap or (on_cpu and count < length and count * length > _LARGEST_MASK):
             return self._in_blocks(query, key, value, rule)
         if not on_cpu:  # the memory-efficient CUDA kernel wants as many key heads as query heads
             key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
@@ -97,7 +99,7 @@ class Packed:
         return F.scaled_dot_product_attention(query, key, value, mask, scale=rule.scale, enable_gqa=on_cpu)
 
     def _in_blocks(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-        """Windows and soft caps need explicit scores; recomputing them by blocks keeps memory linear."""
+        """Where no kernel can do without explicit scores or a large mask, recomputing by blocks keeps memory linear."""
         outputs, end = [], key.shape[2] - query.shape[2]
         for block in query.split(_QUERY_BLOCK, dim=2):
             start = max(0, end + 1 - rule.window) if rule.window else 0
@@ -118,8 +120,33 @@ class Packed:
         if (mask := self._masks.get((count, length, window))) is None:
             positions = torch.arange(length, device=query.device)
             mask = additive(visible(positions[length - count :, None] - positions, window), query.dtype)
-            self._masks[count, length, window] = mask
+            if count * length <= _SMALL or count != _QUERY_BLOCK:  # all the blocks' masks together would be square
+                self._masks[count, length, window] = mask
         return mask
+
+
+class Split(Packed):
+    """A packed row, of which each learner holds an equal stretch. Only keys and values are exchanged."""
+
+    def __init__(self, families: list[list[int]], team: Team) -> None:
+        """The row's length must be a multiple of the team's size."""
+        super().__init__(families)
+        self._team = team
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+        key, value = (self._team.concatenate(tensor, 2) for tensor in (key, value))
+        low = self._team.rank * query.shape[2]
+        outputs, start = [], 0
+        for family in self._families:
+            prompt = slice(start, start + family[0])
+            for number, size in enumerate(family):
+                first, end = max(start, low), min(start + size, low + query.shape[2])
+                if first < end:
+                    seen = [prompt] * bool(number) + [slice(start, end)]
+                    keys, values = (torch.cat([tensor[:, :, at] for at in seen], dim=2) for tensor in (key, value))
+                    outputs.append(self._causal(query[:, :, first - low : end - low], keys, values, rule))
+                start += size
+        return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
 
 
 def visible(distance: Tensor, window: int | None) -> Tensor:

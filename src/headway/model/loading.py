@@ -27,10 +27,15 @@ def stay_quiet() -> None:
     sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
 
 
-def load(source: Source, config: Config, device: torch.device, dtype: torch.dtype, *, trunk: bool = False) -> Network:
-    """Load a model for training. On the meta device only its shape is read. A `trunk` needs no output layer."""
+def load(
+    source: Source, config: Config, device: torch.device, dtype: torch.dtype | None, *, trunk: bool = False
+) -> Network:
+    """Load a model for training. On the meta device only its shape is read. A `trunk` needs no output layer.
+
+    With no dtype its weights stay as they are stored, mapped from their files, until they are sharded.
+    """
     all_trained = not (config.lora.rank or config.train_layers or source.base)
-    model = _load_base(source.root, config, device, torch.float32 if all_trained else dtype, trunk)
+    model = _load_base(source.root, config, device, torch.float32 if all_trained and dtype else dtype, trunk)
     first = _first_trained_layer(model, config)
     adapter = None
     if source.base or config.lora.rank:
@@ -45,9 +50,9 @@ def load(source: Source, config: Config, device: torch.device, dtype: torch.dtyp
         if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes would switch to a kernel with no gradient
             module.support_avx512bf16_for_cpu = False
     for parameter in model.parameters():
-        if parameter.requires_grad:
+        if parameter.requires_grad and dtype:
             parameter.data = parameter.data.float()
-    return Network(model, adapter, dtype)
+    return Network(model, adapter, dtype or model.dtype)
 
 
 def load_frozen(source: Source, config: Config, device: torch.device, dtype: torch.dtype) -> Network:
@@ -57,8 +62,8 @@ def load_frozen(source: Source, config: Config, device: torch.device, dtype: tor
     return Network(model.requires_grad_(False), adapter, dtype)
 
 
-def _load_base(source: Source, config: Config, device: torch.device, dtype: torch.dtype, trunk: bool) -> Any:
-    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": config.trust_remote_code}
+def _load_base(source: Source, config: Config, device: torch.device, dtype: torch.dtype | None, trunk: bool) -> Any:
+    options: dict[str, Any] = {"dtype": dtype or "auto", "trust_remote_code": config.trust_remote_code}
     if config.quantize and device.type != "meta":
         if importlib.util.find_spec("bitsandbytes") is None:
             raise InputError('quantize = "4bit" needs bitsandbytes. Install it with `pip install bitsandbytes`.')

@@ -16,9 +16,11 @@ from torch.utils.checkpoint import checkpoint
 
 from headway.core.progress import tick
 from headway.core.protocol import Batch
-from headway.model import attention
-from headway.model.attention import Layout, Packed
+from headway.model import adapters, attention
+from headway.model.attention import Layout, Packed, Split
 from headway.model.head import Head
+from headway.model.sharding import Shards, local
+from headway.model.team import Team
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +43,8 @@ class Network:
         self.shared = False  # these two are set by the load-time check
         self.head: Head | None = None
         self.activation_checkpointing = False
+        self.split_between: Team | None = None  # for sequence parallelism
+        self.shards: Shards | None = None
         self._frozen: dict[str, Tensor] | None = None
         for block in blocks_of(model):
             block.forward = functools.partial(self._run_block, block.forward)
@@ -53,6 +57,16 @@ class Network:
         """Of the hidden states in `Features`."""
         layer = self.model.get_output_embeddings()
         return int(getattr(layer, "in_features", None) or self.config.vocab_size)
+
+    def shard(self, team: Team, dtype: torch.dtype, *, offload: bool) -> None:
+        assert team.device
+        self.shards = Shards(self.model, blocks_of(self.model), team, dtype, offload=offload)
+        self.device, self.dtype = team.device, dtype
+        self.trained = {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+
+    def release(self) -> None:
+        if self.shards:
+            self.shards.release()
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
@@ -77,7 +91,13 @@ class Network:
                 wanted.append(np.append(prompt_end, start + np.arange(len(fed)))[: len(item.ids)][item.trained])
                 start += len(fed)
         row, places, index = (self.tensor(np.concatenate(parts)) for parts in (ids, positions, wanted))
-        return self.run(row[None], places[None], Packed(families), index)
+        if not (team := self.split_between):
+            return self.run(row[None], places[None], Packed(families), index)
+        padding = -len(row) % team.size
+        row, places = (nn.functional.pad(tensor, (0, padding)).chunk(team.size)[team.rank] for tensor in (row, places))
+        own = self.run(row[None], places[None], Split([*families, [padding]], team), slice(None))
+        hidden = team.concatenate(own.hidden, 0)[index]
+        return Features(hidden, hidden)
 
     def run(self, ids: Tensor, positions: Tensor, layout: Layout, wanted: Tensor | slice) -> Features:
         """Run the fast path. `wanted` indexes the flattened tokens."""
@@ -101,7 +121,7 @@ class Network:
         """Copy the trained parameters as they are now. Matrices go in the precision in which they are multiplied."""
         embeddings = {id(module.weight) for module in self.model.modules() if isinstance(module, nn.Embedding)}
         self._frozen = {
-            name: p.detach().to(self.dtype if p.ndim == 2 and id(p) not in embeddings else p.dtype, copy=True)
+            name: local(p).to(self.dtype if p.ndim == 2 and id(p) not in embeddings else p.dtype, copy=True)
             for name, p in self.trained.items()
         }
 
@@ -109,17 +129,24 @@ class Network:
     def as_reference(self) -> Iterator[None]:
         """Be the starting model: with the kept copy of what is trained, or else with the adapter switched off."""
         if self._frozen is None:
-            with self.adapter.disable_adapter():
+            with adapters.switched_off(self.model):
                 yield
             return
-        current = {name: parameter.data for name, parameter in self.trained.items()}
+        # FSDP holds on to its shards' memory, so there the values change places instead.
+        current = {name: local(p).clone() if self.shards else p.data for name, p in self.trained.items()}
         try:
-            for name, parameter in self.trained.items():
-                parameter.data = self._frozen[name]
+            self._become(self._frozen)
             yield
         finally:
-            for name, parameter in self.trained.items():
-                parameter.data = current[name]
+            self._become(current)
+
+    def _become(self, weights: dict[str, Tensor]) -> None:
+        self.release()
+        for name, parameter in self.trained.items():
+            if self.shards:
+                local(parameter).copy_(weights[name])
+            else:
+                parameter.data = weights[name]
 
     @property
     def _head(self) -> Head:

@@ -56,7 +56,7 @@ class RewardCall:
     name: str
     prompts: list[Any]
     completions: list[Any]
-    completion_ids: list[list[int]]
+    completion_ids: list[Any]  # arrays, which take an eighth of the room of lists
     columns: Mapping[str, list[Any]]
     args: Mapping[str, Any]
     state: TrainerState

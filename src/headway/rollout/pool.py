@@ -11,9 +11,10 @@ from typing import Any
 
 from headway.core.errors import InputError
 from headway.rollout.calls import Failure, Scores, Setup, Signature
-from headway.runtime.child import Child, Launch
 from headway.runtime.faults import ChildLostError, Fault
+from headway.runtime.launcher import Here, Site
 from headway.runtime.reporter import Reporter
+from headway.runtime.supervised import Launch, Supervised
 from headway.runtime.supervisor import Restarts
 from headway.runtime.waiting import now, together, wait
 
@@ -30,7 +31,7 @@ class _Call:
     queued_at: float = field(default_factory=now)
 
 
-async def ask(child: Child, request: object, *, what: str, seconds: float | None) -> Any:
+async def ask(child: Supervised, request: object, *, what: str, seconds: float | None) -> Any:
     """Return a worker's answer, or a Failure if the worker is lost."""
     try:
         return await child.ask(request, what=what, seconds=seconds)
@@ -40,11 +41,15 @@ async def ask(child: Child, request: object, *, what: str, seconds: float | None
 
 
 class Pool:
-    def __init__(self, launch: Launch, setup: Setup, size: int, reporter: Reporter) -> None:
+    def __init__(
+        self, launch: Launch, setup: Setup, size: int, reporter: Reporter, site: Callable[[], Site] = Here
+    ) -> None:
+        """site() says where the next process goes."""
+        self._site = site
         self._launch, self._setup, self._size, self._reporter = launch, setup, size, reporter
         self._restarts = Restarts(launch.patience.restarts, reporter)
-        self._children: set[Child] = set()
-        self._idle: list[Child] = []
+        self._children: set[Supervised] = set()
+        self._idle: list[Supervised] = []
         self._queue: deque[_Call] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
         self._hiring = 0
@@ -81,7 +86,7 @@ class Pool:
         return [None if call.result.cancelled() else call.result.result() for call in calls]
 
     @contextlib.asynccontextmanager
-    async def lease(self, what: str) -> AsyncIterator[Child]:
+    async def lease(self, what: str) -> AsyncIterator[Supervised]:
         """Hold one process for several calls, made with `ask`. One that is given back in mid-call is killed."""
         claim = _Call(None, what, None, asyncio.get_running_loop().create_future())
         try:
@@ -143,7 +148,7 @@ class Pool:
         self._tasks.add(task := asyncio.ensure_future(work))
         task.add_done_callback(self._tasks.discard)
 
-    async def _run(self, child: Child, call: _Call) -> None:
+    async def _run(self, child: Supervised, call: _Call) -> None:
         result = await ask(child, call.request, what=call.what, seconds=call.seconds)
         if not child.busy:
             self._idle.append(child)
@@ -167,7 +172,7 @@ class Pool:
 
     async def _hire(self) -> None:
         while not self._closed:
-            self._children.add(child := Child(self._launch))
+            self._children.add(child := self._site().start(self._launch))
             child.ended.add_done_callback(lambda _, child=child: self._dismiss(child))  # type: ignore[misc]
             try:
                 answer = await child.ask(self._setup, what="the import of your code")
@@ -192,7 +197,7 @@ class Pool:
             raise InputError(f"{fault} Import the file in Python to see why.")
         await self._restarts.allow(fault)
 
-    def _dismiss(self, child: Child) -> None:
+    def _dismiss(self, child: Supervised) -> None:
         self._children.discard(child)
         if child in self._idle:
             self._idle.remove(child)

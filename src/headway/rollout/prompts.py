@@ -73,6 +73,7 @@ class Prompter:
     def text(self, reply: Reply) -> str:
         """Return a reply without its end token or special tokens, cut before any stop string."""
         ids = reply.ids[: -1 if reply.finish == "eos" else None].tolist()
+        tick()
         text: str = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return text[: min((at for stop in self._config.sampling.stop if (at := text.find(stop)) >= 0), default=None)]
 

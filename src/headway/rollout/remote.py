@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from headway.core.config import Deadlines
 from headway.core.errors import InputError
 from headway.core.events import Incident
+from headway.core.tables import Deadlines
 from headway.core.text import duration
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import now, pause, wait

@@ -8,10 +8,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from headway.core.config import Config, Reward
+from headway.core.config import Config
 from headway.core.errors import InputError, did_you_mean
 from headway.core.events import Incident
 from headway.core.sealed import Sealed
+from headway.core.tables import Reward
 from headway.core.text import shorten
 from headway.core.types import Message, Reply, Task, as_messages
 from headway.rollout import builtins
@@ -165,7 +166,7 @@ class RewardRunner:
             name=self.reward.title,
             prompts=[attempt.task.prompt for attempt in attempts],
             completions=[a.text if isinstance(a.task.prompt, str) and not a.history else a.messages for a in attempts],
-            completion_ids=[attempt.reply.ids.tolist() for attempt in attempts],
+            completion_ids=[attempt.reply.ids for attempt in attempts],
             columns=columns,
             args=self.reward.args,
             state=state,

@@ -6,7 +6,7 @@ import hashlib
 import math
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -15,11 +15,12 @@ import numpy as np
 
 from headway.algo.advantages import overlong_penalty
 from headway.core import machine
-from headway.core.config import Config, Reward
+from headway.core.config import Config
 from headway.core.errors import GaveUpError, InputError
 from headway.core.events import Incident
 from headway.core.functions import Function
 from headway.core.sources import Source
+from headway.core.tables import Reward
 from headway.core.types import Floats, Group, Score
 from headway.rollout.agents import errands
 from headway.rollout.agents.stage import Stage
@@ -27,8 +28,9 @@ from headway.rollout.calls import LARGEST_REWARD, AdvantageCall, Failure, Reward
 from headway.rollout.data import Rows
 from headway.rollout.pool import Pool
 from headway.rollout.rewards import Attempt, RewardRunner, Verdicts
-from headway.runtime.child import Launch
+from headway.runtime.launcher import Site
 from headway.runtime.reporter import Reporter
+from headway.runtime.supervised import Launch
 from headway.runtime.waiting import together
 
 if TYPE_CHECKING:
@@ -41,7 +43,9 @@ _ADVANTAGE, _LOSS = "algorithm.advantage", "algorithm.loss"
 
 
 class Scorer:
-    def __init__(self, config: Config, reporter: Reporter, *, restarted: bool = False) -> None:
+    def __init__(self, config: Config, reporter: Reporter, site: Callable[[], Site], *, restarted: bool) -> None:
+        """site() says where the next process of the shared pool goes. Those tied to a device or port stay here."""
+        self._site = site
         self._config, self._reporter, self._restarted = config, reporter, restarted
         self._judge: JudgeRunner | None = None
         self.stage: Stage | None = None
@@ -77,7 +81,7 @@ class Scorer:
         if shared:
             size = config.user_code.workers or max(4, min(16, machine.cores()))
             self._pools |= dict.fromkeys(
-                shared, Pool(launch, Setup(shared | classes, search_path), size, self._reporter)
+                shared, Pool(launch, Setup(shared | classes, search_path), size, self._reporter, self._site)
             )
         answers = await together(pool.start() for pool in set(self._pools.values()))
         signatures = {name: signature for answer in answers for name, signature in answer.items()}
@@ -92,7 +96,7 @@ class Scorer:
             self._judge = JudgeRunner(config.judge, config.deadlines, self._reporter)
             await self._judge.client.remote.try_first(patiently=self._restarted)
         if config.multi_turn:
-            self.stage = Stage(config, launch, search_path, self._reporter)
+            self.stage = Stage(config, launch, search_path, self._reporter, self._site)
             snapshots = any(runner.wants_environments for runner in self.runners)
             code += await self.stage.start(patiently=self._restarted, snapshots=snapshots)
         self.code = hashlib.sha256(repr(code).encode()).hexdigest()[:16]

@@ -72,7 +72,7 @@ class Host:
             **{name: [copy.deepcopy(unseal(value)) for value in values] for name, values in call.columns.items()},
             "prompts": [copy.deepcopy(prompt) for prompt in call.prompts],
             "completions": call.completions,
-            "completion_ids": call.completion_ids,
+            "completion_ids": [ids.tolist() for ids in call.completion_ids],
             "trainer_state": call.state,
             "log_metric": lambda name, value: metrics.append((str(name), float(value))),
             "log_extra": lambda column, values: extras.update({str(column): [_plain(value) for value in values]}),

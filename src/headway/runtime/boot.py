@@ -24,6 +24,8 @@ def main(module: str, descriptor: str) -> None:
     tree.let_parent_inspect()
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))  # a dump takes minutes
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # each rank and each request to vLLM takes some
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65_536), most))
     try:
         gc.disable()  # what imports make lives for ever, and scanning it again and again costs a second
         entrance = importlib.import_module(module).main

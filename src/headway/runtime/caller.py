@@ -17,7 +17,7 @@ import psutil
 from headway.core.errors import HeadwayError, InputError
 from headway.core.events import Job, Outcome
 from headway.runtime import boot, keeper, output, tree, waiting
-from headway.runtime.child import Launch
+from headway.runtime.supervised import Launch
 from headway.runtime.supervisor import Supervisor
 from headway.runtime.waiting import OverdueError, block, now, offload
 from headway.store import files, status

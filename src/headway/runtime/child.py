@@ -1,4 +1,4 @@
-"""A supervised process, as its parent holds it."""
+"""A supervised process on this machine."""
 
 from __future__ import annotations
 
@@ -9,21 +9,21 @@ import site
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from headway.core import machine
-from headway.core.events import Answer, Patience, ProcessState, Pulse
+from headway.core.events import Answer, Heartbeat, ProcessState, Pulse
 from headway.runtime import programs, tree
 from headway.runtime.channel import LiveChannel
-from headway.runtime.faults import ChildLostError, Fault, Kind
+from headway.runtime.faults import Fault, Kind
 from headway.runtime.output import Output
+from headway.runtime.supervised import KILL_SECONDS, Launch, Supervised
 from headway.runtime.vitals import Vitals
-from headway.runtime.waiting import OverdueError, now, pause, wait
+from headway.runtime.waiting import OverdueError, now, pause
 from headway.stacks import take
 
 _QUIET = {
@@ -35,33 +35,9 @@ _QUIET = {
     "PYTHONUNBUFFERED": "1",
 }
 _STACK_SECONDS = 1.0
-_KILL_SECONDS = 10.0  # a process in uninterruptible sleep cannot die; go on without it
-_AUTOPSY_SECONDS = 3 * _KILL_SECONDS
-
-_children: list[Child] = []
 
 
-def states() -> tuple[ProcessState, ...]:
-    """Return what every process below this one is doing."""
-    return tuple(state for child in _children for state in child.states())
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Launch:
-    """What to start. `module` has a function main(connection)."""
-
-    role: str
-    module: str
-    patience: Patience
-    folder: Path | None  # the run, whose logs/ gets the output
-    environment: Mapping[str, str] = field(default_factory=dict)
-    descriptors: Sequence[int] = ()
-    memory_limit: float | None = None
-
-
-class Child:
-    """Watched from birth, busy or idle. At a fault its stack is taken, its tree is killed and `ended` is set."""
-
+class Child(Supervised):
     def __init__(self, launch: Launch, on_message: Callable[[object], None] = lambda message: None) -> None:
         self.launch, self._on_message, self._mark = launch, on_message, tree.new_mark()
         self._oom_kills = machine.oom_kills()
@@ -81,28 +57,20 @@ class Child:
         self.pid, self._process = self._popen.pid, psutil.Process(self._popen.pid)
         self._vitals = Vitals(self._process, launch.patience)
         self._channel = LiveChannel(ours, self._hear)
-        self._answer: asyncio.Future[Any] | None = None
         self._asked_at = 0  # in the output
         self._closing_by: float | None = None
-        self.ailing = False  # set as soon as a fault is seen, before the stack is taken
-        self.ended: asyncio.Task[Fault | None] = asyncio.ensure_future(self._watch())
-        _children.append(self)
-
-    def __str__(self) -> str:
-        return f"the {self.launch.role} (pid {self.pid})"
+        super().__init__(launch, asyncio.ensure_future(self._watch()))
 
     def states(self) -> tuple[ProcessState, ...]:
         pulse = self._vitals.pulse
-        return (ProcessState(self.launch.role, self.pid, pulse.doing, self._vitals.since), *pulse.below)
+        return (
+            ProcessState(self.launch.role, self.pid, pulse.doing, self._vitals.since, self.launch.label),
+            *pulse.below,
+        )
 
     @property
     def moved(self) -> float:
         return self._vitals.moved
-
-    @property
-    def busy(self) -> bool:
-        """Whether the last request is unanswered."""
-        return self._answer is not None and not self._answer.done()
 
     @property
     def output(self) -> str:
@@ -112,32 +80,19 @@ class Child:
         self._channel.send(message)
 
     def allow(self, seconds: float | None) -> None:
-        """Change how long the present call may still take."""
         self._vitals.allow(seconds)
 
-    async def ask(self, request: object, *, what: str, seconds: float | None = None) -> Any:
-        """Return a worker's answer, or raise ChildLostError.
+    def excuse(self) -> None:
+        self._vitals.hear()
 
-        With `seconds` the worker may stay silent for that long; otherwise it must keep showing progress.
-        """
-        self._answer = asyncio.get_running_loop().create_future()
+    def _request(self, request: object, seconds: float | None) -> None:
         self._asked_at = self._output.total
         self.allow(seconds)
         self.send(request)
-        either = asyncio.wait([self._answer, self.ended], return_when=asyncio.FIRST_COMPLETED)
-        limit = self.launch.patience.stall + _AUTOPSY_SECONDS  # a backstop: the watch acts first
-        await wait(either, what=what, whom=str(self), seconds=limit, moved=lambda: self.moved)
-        if self._answer.done():
-            return self._answer.result()
-        if (fault := self.ended.result()) is None:
-            raise asyncio.CancelledError
-        raise ChildLostError(fault)
 
-    async def close(self, grace: float = 0.0) -> None:
-        """End the process and its tree, after giving it a moment to leave by itself."""
+    def _hang_up(self, grace: float) -> None:
         self._closing_by = now() + grace
         self._channel.close()
-        await wait(asyncio.shield(self.ended), what="its exit", whom=str(self), seconds=grace + _AUTOPSY_SECONDS)
 
     def _environment(self) -> dict[str, str]:
         environment = {**os.environ, **_QUIET, **self.launch.environment}
@@ -148,12 +103,14 @@ class Child:
         return environment
 
     def _hear(self, message: object) -> None:
+        if isinstance(message, Heartbeat):
+            self.collectives, self.heard = message.collectives, now()
+            return
         self._vitals.hear(message if isinstance(message, Pulse) else None)
         if not isinstance(message, Answer):
             self._on_message(message)
-        elif self._answer is not None and not self._answer.done() and not self.ailing:
+        elif self._answered(message.value):
             self._vitals.allow(None)
-            self._answer.set_result(message.value)
 
     async def _watch(self) -> Fault | None:
         try:
@@ -179,11 +136,19 @@ class Child:
 
     def _fault(self, kind: Kind, seconds: float = 0.0) -> Fault:
         doing, stopped = self._vitals.pulse.doing, tree.is_stopped(self._process)
-        return Fault(role=self.launch.role, pid=self.pid, kind=kind, doing=doing, seconds=seconds, stopped=stopped)
+        return Fault(
+            role=self.launch.role,
+            pid=self.pid,
+            kind=kind,
+            doing=doing,
+            seconds=seconds,
+            stopped=stopped,
+            label=self.launch.label,
+        )
 
     async def _autopsy(self, fault: Fault) -> Fault:
         if fault.kind == "died":
-            await self._await_exit(now() + _KILL_SECONDS / 5)
+            await self._await_exit(now() + KILL_SECONDS / 5)
             fault = replace(fault, exit_code=self._popen.poll())
             fault = replace(fault, oom_killed=fault.killed and machine.oom_kills() > self._oom_kills)
         output = self._output.tail(self._asked_at)
@@ -213,10 +178,9 @@ class Child:
 
     async def _bury(self) -> None:
         self._channel.close()
-        deadline = now() + _KILL_SECONDS
+        deadline = now() + KILL_SECONDS
         with contextlib.suppress(asyncio.CancelledError):
             while not tree.kill(tree.family(self._mark, self.pid)) and now() < deadline:
                 await pause(0.01)
         self._popen.poll()
         self._output.close()
-        _children.remove(self)

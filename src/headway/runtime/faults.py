@@ -9,7 +9,7 @@ from typing import Literal
 from headway.core.events import Incident
 from headway.core.text import gigabytes, shorten
 
-Kind = Literal["died", "frozen", "overdue", "memory"]
+Kind = Literal["died", "frozen", "overdue", "memory", "unreachable"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,6 +25,8 @@ class Fault:
     memory: int = 0
     stack: str = ""
     output: str = ""
+    label: str = ""
+    peers: str = ""  # what the other ranks were doing
 
     @property
     def killed(self) -> bool:
@@ -40,6 +42,8 @@ class Fault:
             return f"made no progress for {self.seconds:.1f} s{' (it was stopped by a signal)' * self.stopped}"
         if self.kind == "overdue":
             return f"did not finish in {self.seconds:.1f} s"
+        if self.kind == "unreachable":
+            return f"was lost with its node, {f'silent for {self.seconds:.1f} s' if self.seconds else 'which hung up'},"
         if self.kind == "memory":
             return f"used {gigabytes(self.memory)} of memory"
         if self.oom_killed:
@@ -55,12 +59,14 @@ class Fault:
     def __str__(self) -> str:
         lines = self.output.strip().splitlines()
         last = f" Its last words: {shorten(lines[-1], 400)}" if lines and (self.exit_code or 0) > 0 else ""
-        return f"The {self.role} (pid {self.pid}) {self.happened} while {self.doing}.{last}"
+        return f"The {who(self.role, self.label, self.pid)} {self.happened} while {self.doing}.{last}"
 
     @property
     def advice(self) -> str:
         if self.oom_killed:
             return "Free memory on this machine, raise the job's memory limit, or use a smaller model."
+        if self.kind == "unreachable":
+            return "Look at that machine, the network to it, and Ray's log there."
         if self.stopped:
             return "Something sent this one process SIGSTOP, or a debugger holds it. Suspend the whole job instead."
         if self.kind == "frozen":
@@ -73,7 +79,7 @@ class Fault:
 
     @property
     def evidence(self) -> dict[str, str]:
-        return {"Stack": self.stack, "Last output": self.output}
+        return {"Stack": self.stack, "Last output": self.output, "The other ranks": self.peers}
 
     def incident(self, action: str) -> Incident:
         code = self.exit_code or 0
@@ -87,6 +93,10 @@ class ChildLostError(Exception):
     def __init__(self, fault: Fault) -> None:
         super().__init__(str(fault))
         self.fault = fault
+
+
+def who(role: str, label: str, pid: int) -> str:
+    return f"{role} ({label}{', ' * bool(label)}pid {pid})"
 
 
 def signal_name(number: int) -> str:

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from headway.core.errors import HeadwayError
 from headway.core.events import Outcome, ProcessState, Pulse
-from headway.runtime import child, tree, waiting
-from headway.runtime.child import Launch
+from headway.runtime import supervised, tree, waiting
+from headway.runtime.supervised import Launch
 from headway.runtime.supervisor import Supervisor
 from headway.runtime.uplink import Uplink
 from headway.runtime.waiting import OverdueError, block, offload, pause
@@ -59,7 +59,7 @@ async def _do_chores(supervisor: Supervisor, folder: Path | None, patience: floa
         tree.reap_orphans(spare=supervisor.child.pid if supervisor.child else None)
         if folder:
             with contextlib.suppress(OSError, OverdueError):  # the controller reports a bad disk
-                write = functools.partial(status.write, folder, supervisor.state, (keeper, *child.states()))
+                write = functools.partial(status.write, folder, supervisor.state, (keeper, *supervised.states()))
                 await offload(write, what="status.json", seconds=patience)
         await pause(_STATUS_SECONDS)
 

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from headway.core.events import Job, Memo, Outcome, Started, StepDone, Stop
-from headway.runtime.child import Child, Launch
+from headway.runtime.child import Child
 from headway.runtime.faults import Fault, signal_name
 from headway.runtime.reporter import Reporter
+from headway.runtime.supervised import Launch
 from headway.runtime.waiting import now, pause
 
 

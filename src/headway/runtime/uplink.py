@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from headway.core import progress
 from headway.core.events import Job, Outcome, Pulse, Stop
-from headway.runtime import child, waiting
+from headway.runtime import supervised, waiting
 from headway.runtime.channel import LiveChannel
 from headway.runtime.waiting import OverdueError, block, pause, wait
 from headway.runtime.worker import PULSE_SECONDS
@@ -43,10 +43,10 @@ class Uplink:
 
     def pulse(self) -> Pulse:
         if not (waits := waiting.current()):
-            return Pulse(self._otherwise_doing, below=child.states())
+            return Pulse(self._otherwise_doing, below=supervised.states())
         more = f" (and {len(waits) - 1} more)" if len(waits) > 1 else ""
         doing = f"waiting for {waits[0].what} from {waits[0].whom}{more}"
-        return Pulse(doing, since=waits[0].since, below=child.states())
+        return Pulse(doing, since=waits[0].since, below=supervised.states())
 
     def conclude(self, outcome: Outcome) -> None:
         self._beating.cancel()

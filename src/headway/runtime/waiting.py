@@ -11,6 +11,7 @@ import contextlib
 import functools
 import inspect
 import select
+import socket
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
@@ -170,6 +171,14 @@ def block(
         if silence > seconds:
             raise OverdueError(what, whom, silence)
         poller.poll(1000 * (TICK if readable or writable else min(TICK, 0.005 + (now() - began) / 10)))
+
+
+def take_call(listener: socket.socket) -> socket.socket | None:
+    """Return a connection that is waiting to be accepted, or None at once."""
+    listener.setblocking(False)
+    with contextlib.suppress(BlockingIOError, ConnectionAbortedError):
+        return listener.accept()[0]
+    return None
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import socket
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from headway.core import progress
-from headway.core.events import Answer, Pulse
+from headway.core.events import Answer, Heartbeat, Pulse
 from headway.runtime.channel import Channel
 from headway.runtime.waiting import block, now
 
@@ -18,17 +19,28 @@ PULSE_SECONDS = 0.4
 _PARENT_SECONDS = 24 * 3600.0  # a last resort: the keeper deals with a silent controller long before
 
 
-def serve(connection: socket.socket, handle: Callable[[Any], object]) -> None:
-    """Answer requests until the controller hangs up."""
+def serve(
+    connection: socket.socket, handle: Callable[[Any], object], collectives: Callable[[], int] | None = None
+) -> None:
+    """Answer requests until the controller hangs up. A rank also gives a count of the collectives it has entered."""
+    sending = threading.Lock()
     channel, requests, pid, last_pulse = Channel(connection), deque[object](), os.getpid(), 0.0
 
     def send(message: object) -> None:
         if os.getpid() != pid:
             os._exit(0)  # a fork made by the user's code has wandered back here
-        channel.send(message)
-        if channel.backlog:
-            whom = "the controller"
-            block(channel.flush, what="room", whom=whom, seconds=_PARENT_SECONDS, writable=[channel.descriptor])
+        with sending:
+            channel.send(message)
+            if channel.backlog:
+                whom = "the controller"
+                block(channel.flush, what="room", whom=whom, seconds=_PARENT_SECONDS, writable=[channel.descriptor])
+
+    def beat(count: Callable[[], int]) -> None:
+        def hung_up() -> bool:
+            send(Heartbeat(count()))
+            return channel.closed
+
+        block(hung_up, what="the end", whom="the controller", seconds=1, moved=now)
 
     def report(doing: str, pace: progress.Pace, changed: bool) -> None:
         nonlocal last_pulse
@@ -42,6 +54,8 @@ def serve(connection: socket.socket, handle: Callable[[Any], object]) -> None:
         return bool(requests) or channel.closed
 
     progress.report_to(report)
+    if collectives:
+        threading.Thread(target=beat, args=[collectives], name="heartbeat", daemon=True).start()
     with progress.phase("waiting for a request from the controller"):
         while True:
             # An idle worker has nothing to time: its parent's end closes the channel.

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headway.core.config import Sampling
 from headway.core.progress import tick
 from headway.core.protocol import Advance, Sample
+from headway.core.tables import Sampling
 from headway.core.types import Finish, Ids, Reply
 
 Decode = Callable[[list[int]], str]

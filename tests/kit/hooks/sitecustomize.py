@@ -1,4 +1,4 @@
-"""Put a fault into a real process at an exact moment. FAULTS holds a JSON list of {at, call, do, times, after}.
+"""Put a fault into a real process at an exact moment. FAULTS is JSON: a list of {at, call, do, times, after, rank}.
 
 `at` is "module:function". Its `call`-th call in a process, and those after, run the statement `do`, up to `times`
 times in the whole run. Each firing leaves its time in FAULT_LOG.
@@ -13,7 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-FAULTS = json.loads(os.environ.get("FAULTS", "[]"))
+FAULTS, RANK = json.loads(os.environ.get("FAULTS", "[]")), os.environ.get("HEADWAY_RANK")
 
 
 def fire(number, fault, arguments):
@@ -31,7 +31,7 @@ def wrap(number, fault, function):
     def wrapper(*arguments, **keywords):
         nonlocal calls
         calls += 1
-        due = calls >= fault.get("call", 1)
+        due = calls >= fault.get("call", 1) and fault.get("rank", RANK) == RANK
         if due and not fault.get("after"):
             fire(number, fault, arguments)
         result = function(*arguments, **keywords)

@@ -9,13 +9,14 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from headway.core import agents
-from headway.core.config import Deadlines
 from headway.core.errors import InputError, did_you_mean
+from headway.core.tables import Deadlines
 from headway.rollout.agents.parsing import Schema
 from headway.rollout.calls import Failure
 from headway.rollout.remote import DownError, Remote
-from headway.runtime.child import Child, Launch
+from headway.runtime.child import Child
 from headway.runtime.reporter import Reporter
+from headway.runtime.supervised import Launch
 from headway.runtime.waiting import OverdueError, pause, wait
 
 Verb = Literal["connect", "list", "call", "cancel"]

@@ -26,8 +26,9 @@ from headway.rollout.calls import Failure, Setup
 from headway.rollout.pool import Pool
 from headway.rollout.prompts import Prompter
 from headway.rollout.rewards import Attempt
-from headway.runtime.child import Launch
+from headway.runtime.launcher import LOOPBACK, Here, Site
 from headway.runtime.reporter import Reporter
+from headway.runtime.supervised import Launch
 from headway.runtime.waiting import each, together
 
 if TYPE_CHECKING:
@@ -38,7 +39,9 @@ if TYPE_CHECKING:
 class Stage:
     _player: ToolLoop | OwnAgent
 
-    def __init__(self, config: Config, launch: Launch, search_path: list[str], reporter: Reporter) -> None:
+    def __init__(
+        self, config: Config, launch: Launch, search_path: list[str], reporter: Reporter, site: Callable[[], Site]
+    ) -> None:
         self._config, self._reporter = config, reporter
         functions = {errands.tool_key(tool.use.name): tool.use for tool in config.tools}
         functions |= {errands.environment_key(name): factory for name, factory in config.factories.items()}
@@ -48,8 +51,9 @@ class Stage:
                 filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), config.episodes.host])
             )
             launch = replace(launch, environment={"no_proxy": direct, "NO_PROXY": direct})
+            site = Here if config.episodes.host == LOOPBACK else site
         # An episode that holds a process for its environment may need another for a tool that can be retried.
-        self._workers = Pool(launch, Setup(functions, search_path), config.episodes.concurrency + 1, reporter)
+        self._workers = Pool(launch, Setup(functions, search_path), config.episodes.concurrency + 1, reporter, site)
         self._parsers = Pool(launch, Setup({}, []), 2, reporter)
         self._servers = [McpLink(server, launch, config.deadlines, reporter) for server in config.mcp]
         self._endpoint: Endpoint | None = None

@@ -20,8 +20,8 @@ from headway.rollout.agents.parsing import Schema
 from headway.rollout.agents.transcript import LimitError, Transcript
 from headway.rollout.calls import Errand, Failure
 from headway.rollout.pool import Pool
-from headway.runtime.child import Child
 from headway.runtime.reporter import Reporter
+from headway.runtime.supervised import Supervised
 from headway.runtime.waiting import now
 
 _ADVICE = (
@@ -94,7 +94,7 @@ class ToolLoop:
 
 
 class _Episode:
-    def __init__(self, loop: ToolLoop, offers: Mapping[str, Offer], home: Child | None) -> None:
+    def __init__(self, loop: ToolLoop, offers: Mapping[str, Offer], home: Supervised | None) -> None:
         self._loop, self._offers, self._home, self._config = loop, offers, home, loop.config
         self._left = loop.config.deadlines.episode  # time spent queueing or in an outage is not the episode's
 
@@ -157,7 +157,7 @@ class _Episode:
         async with self._loop.workers.lease(f"the tool {name}") as child:
             return await self._ask(child, errand)  # type: ignore[no-any-return]
 
-    async def _ask(self, child: Child, errand: Errand) -> Any:
+    async def _ask(self, child: Supervised, errand: Errand) -> Any:
         began = now()
         answer = await pool.ask(child, errand, what=f"the tool {errand.name}", seconds=self._seconds)
         self._left -= now() - began

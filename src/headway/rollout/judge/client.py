@@ -9,8 +9,8 @@ from typing import Any
 import httpx
 
 from headway.core import agents
-from headway.core.config import Deadlines
 from headway.core.errors import summarize
+from headway.core.tables import Deadlines
 from headway.core.text import redact, shorten
 from headway.core.types import Message
 from headway.rollout.judge import prompt

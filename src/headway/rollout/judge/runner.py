@@ -8,8 +8,8 @@ import random
 from collections.abc import Sequence
 
 from headway.core import agents
-from headway.core.config import Deadlines
 from headway.core.events import Incident
+from headway.core.tables import Deadlines
 from headway.core.types import Group, Message, Task, as_messages
 from headway.rollout.calls import Failure
 from headway.rollout.judge import prompt

@@ -1,0 +1,87 @@
+"""The real controller with 256 stand-in learners, each a process: `python -m bench.controller [RANKS]`.
+
+A step has 32 episodes of 4,000 tokens for each rank. The controller runs in this process, so that it can be measured.
+"""
+
+import resource
+import sys
+import tempfile
+import time
+from dataclasses import replace
+
+from bench.workloads import MODEL
+from headway.core import settings
+from headway.core.events import Job, Notice, StepDone
+from headway.core.orders import Order
+from headway.loop import commands
+from headway.loop.link import LearnerLink
+from headway.rollout.scoring import Scorer
+from headway.runtime import waiting
+from headway.runtime.child import Child
+from headway.runtime.launcher import Here
+from headway.runtime.reporter import Reporter
+
+RANKS = int(sys.argv[1]) if sys.argv[1:] else 256
+PARTS = ("seconds", "sample_seconds", "score_seconds", "learn_seconds")
+
+
+class StandIns(Here):
+    async def sites(self):
+        return [self] * RANKS
+
+    def start(self, launch):
+        return Child(
+            replace(
+                launch, module="bench.stand_in", environment={"PYTHONPATH": sys.path[0], "OPENBLAS_NUM_THREADS": "1"}
+            )
+        )
+
+    async def close(self):
+        pass
+
+
+def varied(completion_ids):
+    return [ids[0] % 7 for ids in completion_ids]
+
+
+async def main(folder: str) -> None:
+    given = {
+        "model": MODEL,
+        "data": [f"Question {n}" for n in range(9999)],
+        "rewards": [varied],
+        "out": folder,
+        "steps": 3,
+    }
+    given |= {"prompts_per_step": 4 * RANKS, "sampling": {"max_new_tokens": 4000}, "device": "cpu"}
+    config, used = settings.load(None, given | {"cluster": {"learners": RANKS, "shard": True}}), [0.0]
+
+    def hear(message: object) -> None:
+        if isinstance(message, StepDone):
+            used.append(time.process_time())
+            line, peak = message.metrics, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+            seconds = ", ".join(f"{name} {line[name]:.1f}" for name in PARTS)
+            print(
+                f"{line['episodes']} episodes: {seconds}; CPU {used[-1] - used[-2]:.1f} s; peak {peak:.1f} GB",
+                flush=True,
+            )
+        elif isinstance(message, Notice):
+            print(message.text)
+
+    reporter, job = Reporter(config.out, hear), Job(order=b"", folder=config.out, patience=config.patience)
+    learner, scorer = LearnerLink(job, config, StandIns(), reporter), Scorer(config, reporter, Here, restarted=False)
+    try:
+        await commands.train(
+            commands.Crew(
+                Order(command="train", config=config, search_path=sys.path), learner, scorer, reporter, False, 1
+            )
+        )
+    finally:
+        await scorer.close()
+        await learner.close()
+
+
+if __name__ == "__main__":
+    sys.modules["torch"] = None  # as in the controller's own process
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with tempfile.TemporaryDirectory() as scratch:
+        waiting.run(main(scratch))

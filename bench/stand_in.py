@@ -1,0 +1,37 @@
+"""A learner with no model, which answers at once with replies of full length."""
+
+import numpy as np
+
+from headway.core import protocol
+from headway.core.types import Reply
+from headway.runtime import worker
+
+LIMITS = protocol.Limits(micro_batch_tokens=16_384, sampling_rows=512, activation_checkpointing=False, merge=True)
+
+
+def reply(seed: int, tokens: int) -> Reply:
+    random = np.random.default_rng(seed)
+    ids, logprobs = random.integers(3, 49_000, tokens, dtype=np.int32), -random.random(tokens, dtype=np.float32)
+    return Reply(ids=ids, sampled=np.ones(tokens, np.bool_), logprobs=logprobs, finish="eos")
+
+
+def answer(request: protocol.Request) -> object:
+    match request:
+        case protocol.Listen():
+            return 0
+        case protocol.Load():
+            return protocol.Loaded(description="stand-ins", notices=[], shared=True, limits=LIMITS, longest_sequence=0)
+        case protocol.Sample():
+            return [[reply(seed, request.sampling.max_new_tokens) for seed in query.seeds] for query in request.queries]
+        case protocol.Update():
+            tokens = sum(len(item.ids) for batch in request.batches for item in batch)
+            return protocol.Updated(loss=0.0, grad_norm=1.0, applied=True, tokens=tokens)
+        case protocol.Save():
+            return {}
+        case protocol.Export():
+            request.folder.mkdir(exist_ok=True)
+    return None
+
+
+def main(connection) -> None:
+    worker.serve(connection, answer, collectives=lambda: 0)

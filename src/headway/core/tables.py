@@ -1,0 +1,243 @@
+"""The tables of settings that every run has."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
+
+from headway.core.errors import did_you_mean
+from headway.core.functions import Function
+from headway.core.schema import Code, Count, Device, NonNegative, Positive, Share, Table, Text, Texts, Whole, listed
+from headway.core.sealed import seal
+
+BUILTIN_REWARDS = ("math", "format", "exact", "length")
+
+
+def _as_data(value: object) -> object:
+    if isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        raise ValueError(f"give one list of rows or one split, not a mapping (this one has {list(value)[:5]})")
+    if isinstance(value, Iterable) and hasattr(value, "__len__"):
+        return value if hasattr(value, "column_names") else _records(value)
+    raise ValueError(f"give a JSONL file, a list of rows or a datasets.Dataset, not a {type(value).__name__}")
+
+
+def _records(rows: Any) -> list[object]:
+    records = rows.to_dict("records") if hasattr(rows, "iterrows") else rows
+    return [{str(k): seal(v) for k, v in row.items()} if isinstance(row, Mapping) else seal(row) for row in records]
+
+
+Data = Annotated[
+    Any,
+    PlainValidator(_as_data),
+    PlainSerializer(lambda data: data if isinstance(data, str) else f"<{len(data)} rows from Python>"),
+]
+
+
+class Reward(Table):
+    """One source of reward. In `rewards`, a string or a function stands for a table with only `use` or `model`."""
+
+    use: Code | None = None
+    """`file.py:name`, `module:name`, a built-in (`math`, `format`, `exact`, `length`), or a callable."""
+    model: str | None = None
+    """A reward model, by hub name or folder, instead of `use`."""
+    name: Text | None = None
+    """Its name in the metrics. Default: the function's or the model's."""
+    weight: float = 1.0
+    """What its score is multiplied by in the total."""
+    args: dict[str, Any] = {}
+    """More keyword arguments for the function."""
+    batch: Literal["sample", "group", "step"] = "group"
+    """How many replies one call gets. A reward model gets the whole step."""
+    split: bool = True
+    """Whether a failed call may be tried sample by sample, to find the guilty one."""
+    workers: Count | None = None
+    """Give it this many processes of its own. 1 suits a function that holds a model or keeps state."""
+    device: Device | None = None
+    """The one device that its processes see."""
+    tokenizer: str | None = None
+    """A reward model's tokenizer. Default: its own."""
+    label: int | str | None = None
+    """For a classifier: the label whose probability is the reward."""
+    logit: bool = False
+    """Use that label's logit instead of its probability."""
+    batch_size: Count = 16
+    """Texts in one forward pass of a reward model."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, given: object) -> object:
+        table = dict(given) if isinstance(given, dict) else {"use": given}
+        use = table.get("use")
+        if isinstance(use, str) and ":" not in use and not use.startswith("<"):
+            if use in BUILTIN_REWARDS:
+                table["use"] = Function(use)
+            elif use.endswith(".py"):
+                raise ValueError(f'"{use}" needs the function\'s name too, as in "{use}:my_reward"')
+            elif "/" in use:
+                table["model"] = table.pop("use")
+            else:
+                raise ValueError(
+                    f'there is no built-in reward "{use}".{did_you_mean(use, BUILTIN_REWARDS)} '
+                    f'Give one of {", ".join(BUILTIN_REWARDS)}, a "file.py:name", or a reward model\'s name'
+                )
+        return {"batch": "step", "workers": 1} | table if table.get("model") else table
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.use is None) == (self.model is None):
+            raise ValueError("give exactly one of use (a function) and model (a reward model)")
+        if self.use and (self.label is not None or self.tokenizer or self.logit):
+            raise ValueError("label, logit and tokenizer belong to a reward model. Pass a function's options in args")
+        return self
+
+    @property
+    def title(self) -> str:
+        return self.name or (self.use.name if self.use else Path(self.model or "").name)
+
+
+class Sampling(Table):
+    """How replies are drawn. The model's own generation settings are ignored, except its EOS ids."""
+
+    max_new_tokens: Count = 256
+    """The longest reply."""
+    temperature: Positive = 1.0
+    """Also used for the learner's log-probs. Evaluation is greedy."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Draw from the likeliest tokens that together hold this much probability."""
+    top_k: Whole = 0
+    """Draw from this many likeliest tokens. 0 is all."""
+    repetition_penalty: Positive = 1.0
+    """Above 1, discourages tokens that are already in the prompt or the reply."""
+    stop: Texts = []
+    """Strings that end a reply. Rewards see the text before the match; all sampled tokens are trained."""
+    eos_token_ids: Annotated[list[Whole], BeforeValidator(listed)] = []
+    """Ids that end a reply, beside those of the tokenizer and the model."""
+
+
+class Lora(Table):
+    """Low-rank adapters. If `model` is an adapter, its own shape is used instead."""
+
+    rank: Whole = 16
+    """0 trains the model's own weights."""
+    alpha: Positive | None = None
+    """Default: twice the rank."""
+    targets: Texts = []
+    """Names of the linear layers to adapt. Default: all but the output layer."""
+
+
+class Optimizer(Table):
+    """AdamW and its schedule."""
+
+    lr: NonNegative | None = None
+    """Default: 1e-5 with LoRA, else 1e-6."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after warm-up."""
+    warmup_steps: Whole = 0
+    """Steps over which the rate rises to `lr`."""
+    final_lr_share: Share = 0.0
+    """The share of `lr` toward which a falling schedule heads."""
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
+    """AdamW's β1 and β2."""
+    eps: Positive = 1e-8
+    """AdamW's ε."""
+    weight_decay: NonNegative = 0.0
+    """For matrices, not for biases or norms."""
+    max_grad_norm: NonNegative = 1.0
+    """Clip the gradient to this norm. 0 turns clipping off."""
+
+
+class Eval(Table):
+    """Greedy evaluation on held-out prompts: before step 1, every so often, and at the end."""
+
+    data: Data
+    """Rows like those of `data`."""
+    every: Count = 10
+    """Steps between evaluations."""
+    limit: Count | None = None
+    """Use only this many first rows."""
+
+
+class Checkpoint(Table):
+    """Checkpoints are written as often as about 1% of the time allows. The journal covers the steps between."""
+
+    keep: Count = 3
+    """How many of the newest to keep. The one that evaluated best is kept too."""
+    every: Count | None = None
+    """Write one at every this many steps instead."""
+    longest_interval: Positive = 900
+    """Seconds after which one is written, whatever it costs."""
+    journal_gb: Positive = 2.0
+    """Past this size, journal steps that no recovery needs are thinned to one group, and then dropped."""
+
+
+class Deadlines(Table):
+    """All in seconds. Time in which the whole job was suspended does not count."""
+
+    reward: Positive = 60
+    """For one call of a reward, not counting its import."""
+    tool: Positive = 60
+    """For one call of a tool, and for an MCP server to connect or to list its tools."""
+    judge: Positive = 120
+    """For the judge to score one group, retries included."""
+    episode: Positive = 600
+    """For all that an episode does outside the sampler."""
+    outage: Positive = 600
+    """For a judge, an MCP server or your vLLM servers to come back when down."""
+    placement: Positive = 300
+    """For Ray to place the workers, and for a lost node to be replaced."""
+    stall: Annotated[float, Field(ge=1)] = 30
+    """For one of headway's own processes to show any progress."""
+    startup: Positive = 900
+    """For work that cannot report progress, such as an import. Reading or writing data starts it afresh."""
+
+
+class Recovery(Table):
+    """When to carry on and when to give up."""
+
+    restarts: Whole = 5
+    """Restarts in a row, with no new step between them, before giving up."""
+    patience: Count = 3
+    """Bad steps in a row before giving up: most rewards failed, nothing was usable, or the loss was not finite."""
+    max_failed: Share = 0.5
+    """The share of failed episodes above which a step is bad."""
+    failed_score: float | None = None
+    """The reward of an episode whose scoring failed. Default: leave the episode out."""
+
+
+class UserCode(Table):
+    """The processes that run rewards."""
+
+    workers: Count | None = None
+    """The most processes in the shared pool, which grows only while calls queue. Default: the cores, from 4 to 16."""
+    memory_gb: Positive | None = None
+    """The resident memory allowed to one process and its children. Default: a quarter of the machine's."""
+
+
+class Memory(Table):
+    """Where to start. headway works these out, and lowers them if memory runs out; the gradient stays the same."""
+
+    micro_batch_tokens: Count | None = None
+    """Tokens in one pass of the learner."""
+    sampling_rows: Count | None = None
+    """Replies decoded together."""
+    activation_checkpointing: bool | None = None
+    """Recompute activations instead of keeping them."""
+    merge: bool | None = None
+    """Sample from a second, merged copy of the weights, which is faster. `false` saves its memory."""
+    sequence_parallel: bool = False
+    """Split every micro-batch between all the learners, for sequences that one device cannot hold."""
+
+
+class Notify(Table):
+    """Who is told when a run gives up. Neither setting is written to the run folder."""
+
+    webhook: Annotated[str, Field(pattern=r"^https?://")] | None = None
+    """A URL that gets a JSON object with `text`, `run` and `exit_code`."""
+    command: Texts = []
+    """A program and its arguments. It gets the same JSON on standard input."""

@@ -1,0 +1,72 @@
+"""Which networks a learner has, where they live, and whether they fit."""
+
+from __future__ import annotations
+
+import torch
+
+from headway.core import protocol
+from headway.core.config import Config
+from headway.core.progress import Pace, phase
+from headway.core.sources import Sources
+from headway.learner import fastpath
+from headway.learner.memory import Planner, Shape
+from headway.model import devices, loading
+from headway.model.network import Network
+from headway.model.team import Team
+
+
+def check_fast_path(networks: dict[str, Network], config: Config, *, merge: bool, centre: bool) -> list[str]:
+    notices = []
+    with phase("checking the fast path", Pace.OPAQUE):
+        for name, network in networks.items():
+            found = fastpath.enable(network, wanted=config.fast_path, merge=merge and name == "policy", centre=centre)
+            notices += [notice if name == "policy" else f"The critic: {notice}" for notice in found]
+    return notices
+
+
+def homes_of(config: Config, sources: Sources, team: Team) -> dict[str, torch.device]:
+    homes = {"policy": team.device or devices.choose_device(config.device)}
+    if sources.critic and config.critic:
+        homes["critic"] = devices.choose_device(config.critic.device or str(homes["policy"]), "critic.device")
+    return homes
+
+
+def load_networks(
+    config: Config, sources: Sources, homes: dict[str, torch.device], dtype: torch.dtype | None
+) -> dict[str, Network]:
+    torch.manual_seed(config.seed)
+    networks = {"policy": loading.load(sources.policy, config, homes["policy"], dtype)}
+    if sources.critic and "critic" in homes:
+        networks["critic"] = loading.load(sources.critic, config, homes["critic"], dtype, trunk=True)
+    return networks
+
+
+def planner_for(
+    config: Config,
+    networks: dict[str, Network],
+    homes: dict[str, torch.device],
+    card: int | None,
+    team: Team,
+    shards: int,
+) -> Planner:
+    models = {name: (Shape.of(network, config), str(homes[name])) for name, network in networks.items()}
+    capacity = {
+        str(device): card or devices.capacity(device) // (team.neighbours if device.type == "cpu" else 1)
+        for device in homes.values()
+    }
+    return Planner(config, models, capacity, networks["policy"].dtype.itemsize, shards)
+
+
+def plan_from_shapes(request: protocol.PlanMemory, team: Team) -> protocol.MemoryPlan:
+    config, sources = request.config, request.sources
+    if request.card_bytes:
+        named = {"policy": config.device} | (
+            {"critic": config.critic.device or config.device} if config.critic and sources.critic else {}
+        )
+        homes = {name: torch.device(device if ":" in device else "cuda:0") for name, device in named.items()}
+        dtype = torch.bfloat16 if config.dtype == "auto" else devices.choose_dtype(config.dtype, homes["policy"])
+    else:
+        homes = homes_of(config, sources, team)
+        dtype = devices.choose_dtype(config.dtype, homes["policy"])
+    networks = load_networks(config, sources, dict.fromkeys(homes, torch.device("meta")), dtype)
+    return planner_for(config, networks, homes, request.card_bytes, team, request.shards).plan(request.prompt_tokens)

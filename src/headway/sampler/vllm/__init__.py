@@ -1,0 +1,1 @@
+"""vLLM's HTTP server as the sampler. Nothing here imports vLLM or torch."""

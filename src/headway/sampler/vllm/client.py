@@ -1,0 +1,177 @@
+"""Requests to one vLLM server. It is alive only while it produces tokens, whatever /health says."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import httpx
+import numpy as np
+
+from headway.core.agents import address
+from headway.core.errors import InputError, summarize
+from headway.core.tables import Deadlines
+from headway.core.text import redact, shorten
+from headway.core.types import Finish, Floats, Reply
+from headway.runtime.waiting import OverdueError, now, wait
+
+T = TypeVar("T")
+
+
+class ReplicaError(Exception):
+    """The server is not sampling. The message completes a sentence that starts with its name."""
+
+
+class SilentError(ReplicaError):
+    """It may be deadlocked, or only in a pass that takes longer than we allowed."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Weights:
+    """One version of the policy, on disk. Its name is never used again, so no prefix cache can confuse two."""
+
+    version: int
+    name: str
+    family: str  # the start of the names of all this run's versions
+    folder: Path
+    adapter: bool
+    probe: list[int]
+    expected: Floats  # the learner's log-probs of the probe's tokens after the first
+    earlier: list[Floats]  # those under earlier versions
+
+
+class Client:
+    def __init__(self, url: str, key: str | None, deadlines: Deadlines) -> None:
+        self.name, self._deadlines = f"vLLM server at {address(url)}", deadlines
+        self._http = httpx.AsyncClient(
+            base_url=url.rstrip("/").removesuffix("/v1"),
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=None,
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            trust_env=False,
+        )
+        self.patience = deadlines.stall  # for a token
+        self.weights: Weights | None = None  # those that it is known to use
+        self._model, self._moved, self._warm = "", now(), False
+
+    async def answers(self) -> None:
+        await self._call("GET", "/v1/models", "its models")
+
+    async def command(self, path: str) -> None:
+        await self._call("POST", path, path, slow=True)
+
+    async def load(self, weights: Weights) -> None:
+        """Have the server take the weights, and see by their log-probs that it uses them."""
+        self.weights, slow = None, not (self._warm and weights.adapter)
+        names = [model["id"] for model in (await self._call("GET", "/v1/models", "its models")).json()["data"]]
+        for name in filter(lambda name: name.startswith(weights.family), names):
+            await self._call("POST", "/v1/unload_lora_adapter", "the old adapter's removal", {"lora_name": name})
+        if weights.adapter:
+            body: dict[str, Any] = {"lora_name": weights.name, "lora_path": str(weights.folder)}
+        else:
+            body = {"method": "reload_weights", "kwargs": {"weights_path": str(weights.folder)}}
+        path = "/v1/load_lora_adapter" if weights.adapter else "/collective_rpc"
+        await self._call("POST", path, f"version {weights.version} to load", body, slow=slow)
+        self._model = weights.name if weights.adapter else names[0]
+        given = (await self._try(weights, prompt_logprobs=0))["prompt_logprobs"]
+        found = np.array(
+            [entry[str(token)]["logprob"] for entry, token in zip(given[1:], weights.probe[1:], strict=True)]
+        )
+        gap, *others = (float(np.abs(found - own).mean()) for own in (weights.expected, *weights.earlier))
+        if not gap < min([0.3, *(2 * other + 0.05 for other in others)]):
+            raise ReplicaError(
+                f"acknowledged version {weights.version} but does not use it: its log-probs are off by {gap:.2f}"
+            )
+        self.weights = weights
+
+    async def check_temperature(self, temperature: float) -> None:
+        """A log-prob cannot be rescaled afterwards, so the server must report it at the sampling temperature."""
+        assert self.weights
+        tops = []
+        for trial in (1.0, temperature):
+            choice = await self._try(self.weights, logprobs=1, temperature=trial)
+            tops.append(max(choice["logprobs"]["top_logprobs"][0].values()))
+        if abs(tops[0] - tops[1]) < 1e-6 * abs(tops[0]):
+            raise InputError(
+                f"The {self.name} ignores temperature in its log-probs. "
+                "Start it with --logprobs-mode processed_logprobs."
+            )
+
+    async def complete(self, body: dict[str, Any], eos_ids: frozenset[int]) -> Reply:
+        assert self.weights
+        fixed = {
+            "model": self._model,
+            "cache_salt": self.weights.name,
+            "stream": True,
+            "return_token_ids": True,
+            "logprobs": 0,
+        }
+        reply = await self._timed(self._stream(body | fixed, eos_ids), "tokens", not self._warm, lambda: self._moved)
+        self._warm = True  # its first requests may have to compile
+        return reply
+
+    async def _stream(self, body: dict[str, Any], eos_ids: frozenset[int]) -> Reply:
+        ids, logprobs, reason = list[int](), list[float](), None
+        async with self._http.stream("POST", "/v1/completions", json=body) as response:
+            if response.status_code != 200:
+                await response.aread()
+                self._check(response)
+            async for line in response.aiter_lines():
+                if line.startswith("data: {"):
+                    if "choices" not in (event := json.loads(line[6:])):
+                        raise ReplicaError(f"failed in mid-reply ({shorten(line[6:], 300)})")
+                    for choice in event["choices"]:
+                        reason = choice["finish_reason"] or reason
+                        if choice["token_ids"]:
+                            ids += choice["token_ids"]
+                            logprobs += map(float, choice["logprobs"]["token_logprobs"])
+                            self._moved = now()
+        if reason not in ("stop", "length") or not 0 < len(ids) == len(logprobs):  # never train on an aborted reply
+            raise ReplicaError(f"ended a reply with {reason}, {len(ids)} tokens and {len(logprobs)} log-probs")
+        finish: Finish = "eos" if ids[-1] in eos_ids else "stop" if reason == "stop" else "length"
+        sampled = np.ones(len(ids), np.bool_)
+        return Reply(
+            ids=np.array(ids, np.int32), sampled=sampled, logprobs=np.array(logprobs, np.float32), finish=finish
+        )
+
+    async def _try(self, weights: Weights, **options: Any) -> Any:
+        body = {"model": self._model, "cache_salt": weights.name, "prompt": weights.probe, "max_tokens": 1} | options
+        return (await self._call("POST", "/v1/completions", "log-probs", body, slow=not self._warm)).json()["choices"][
+            0
+        ]
+
+    async def _call(
+        self, method: str, path: str, what: str, body: object = None, *, slow: bool = False
+    ) -> httpx.Response:
+        response = await self._timed(self._http.request(method, path, json=body), what, slow, None)
+        self._check(response)
+        return response
+
+    async def _timed(self, work: Coroutine[Any, Any, T], what: str, slow: bool, moved: Callable[[], float] | None) -> T:
+        seconds = self._deadlines.startup if slow else self.patience
+        try:
+            return await wait(work, what=what, whom=f"the {self.name}", seconds=seconds, moved=moved)
+        except OverdueError:
+            raise SilentError(f"made no progress for {seconds:.1f} s when asked for {what}") from None
+        except httpx.HTTPError as error:
+            raise ReplicaError(f"could not be reached ({summarize(error)})") from None
+        except (ValueError, LookupError, TypeError) as error:
+            raise ReplicaError(f"answered in a form that vLLM 0.32 does not use ({summarize(error)})") from None
+
+    def _check(self, response: httpx.Response) -> None:
+        code, path = response.status_code, response.url.path
+        said = (
+            f"answered {code} to {path} ({shorten(redact(' '.join(response.text.split())), 400)})"
+            if code != 200
+            else ""
+        )
+        if code in (400, 401, 403) or (code == 404 and path != "/v1/completions"):
+            raise InputError(
+                f"The {self.name} {said}. It must see the run folder, and needs --enable-lora with "
+                "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 for an adapter, or VLLM_SERVER_DEV_MODE=1 for full weights."
+            )
+        if said:
+            raise ReplicaError(said)

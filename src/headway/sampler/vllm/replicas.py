@@ -1,0 +1,211 @@
+"""Several vLLM servers as one: a lost replica's requests go to another while it is brought back."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from headway.core import agents
+from headway.core.config import Config
+from headway.core.errors import HeadwayError, InputError
+from headway.core.events import Incident
+from headway.core.text import duration
+from headway.core.types import Reply
+from headway.runtime.child import Child
+from headway.runtime.reporter import Reporter
+from headway.runtime.waiting import now, pause, together, wait
+from headway.sampler.vllm.client import Client, ReplicaError, SilentError, Weights
+from headway.sampler.vllm.server import Starter
+
+T = TypeVar("T")
+
+_AFFINITY = 32  # how many more requests a replica may have than the idlest, to keep a prompt's replies together
+
+
+@dataclass(slots=True, eq=False)
+class _Replica:
+    number: int
+    client: Client | None = None
+    child: Child | None = None
+    revival: asyncio.Task[None] | None = None  # done and sound while it is in service
+    busy: int = 0
+    losses: int = 0  # since the last new version
+    asleep: bool = False
+
+    @property
+    def serving(self) -> bool:
+        return bool(
+            self.revival and self.revival.done() and not self.revival.cancelled() and not self.revival.exception()
+        )
+
+
+class Replicas:
+    def __init__(self, config: Config, starter: Starter | None, reporter: Reporter) -> None:
+        """With no starter, the servers are the user's."""
+        self._config, self._starter, self._reporter = config, starter, reporter
+        self._all = [_Replica(number) for number in range(len(config.sampler.urls) or config.sampler.replicas)]
+        self._patience = config.deadlines.stall
+        self._weights: Weights | None = None  # what replies must come from; None between rounds
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    async def start(self, *, patiently: bool) -> None:
+        """Raises InputError for a server of the user's that does not answer, unless we are recovering ourselves."""
+        settings = self._config.sampler
+        key = agents.secret(settings.key_env, "sampler.key_env") if settings.key_env else None
+        for replica, url in zip(self._all, settings.urls, strict=False):
+            replica.client = Client(url, key, self._config.deadlines)
+            try:
+                await replica.client.answers()
+            except ReplicaError as error:
+                if not patiently:
+                    raise InputError(f"The {replica.client.name} {error}. Check sampler.urls.") from None
+        for replica in self._all:
+            replica.revival = asyncio.ensure_future(self._revive(replica, None))
+        if self._starter and self._starter.sleeps:  # it measures free memory as it starts, so it goes first
+            await together(self._settled(replica) for replica in self._all)
+
+    async def close(self) -> None:
+        for replica in self._all:
+            if replica.revival:
+                replica.revival.cancel()
+        await together(replica.child.close() for replica in self._all if replica.child)
+
+    async def use(self, weights: Weights) -> None:
+        """No request may be under way."""
+        if self._weights is not weights:
+            for replica in self._all:
+                replica.losses *= not replica.serving
+        self._weights = weights
+        await self._update_all()
+
+    async def rest(self) -> None:
+        if self._starter and self._starter.sleeps:
+            await together(self._settled(replica) for replica in self._all)
+            self._weights = None
+            await self._update_all()
+
+    async def complete(self, body: dict[str, Any], affinity: int, eos_ids: frozenset[int]) -> Reply:
+        while True:
+            serving = await self._serving()
+            replica, idlest = serving[affinity % len(serving)], min(serving, key=lambda other: other.busy)
+            replica = idlest if replica.busy > idlest.busy + _AFFINITY else replica
+            assert replica.client
+            replica.busy += 1
+            try:
+                if reply := await self._guard(replica, functools.partial(replica.client.complete, body, eos_ids)):
+                    return reply
+            finally:
+                replica.busy -= 1
+
+    async def _update_all(self) -> None:
+        serving = [replica for replica in self._all if replica.serving]
+        await together(self._guard(one, functools.partial(self._bring_up_to_date, one)) for one in serving)
+
+    async def _serving(self) -> list[_Replica]:
+        """Wait for a replica. Each revival has its own deadline; raise the error of the last to give up."""
+        while not (serving := [replica for replica in self._all if replica.serving]):
+            revivals = [replica.revival for replica in self._all if replica.revival]
+            if not (under_way := [task for task in revivals if not task.done()]):
+                revivals[0].result()
+            first = asyncio.wait(under_way, return_when=asyncio.FIRST_COMPLETED)
+            await wait(first, what="a replica", whom="vLLM", seconds=5, moved=now, idle=True)
+        return serving
+
+    async def _settled(self, replica: _Replica) -> None:
+        assert replica.revival
+        await wait(asyncio.wait([replica.revival]), what="a replica", whom="vLLM", seconds=5, moved=now, idle=True)
+
+    async def _guard(self, replica: _Replica, work: Callable[[], Awaitable[T]]) -> T | None:
+        """Return the work's result, or take the replica out of service."""
+        revival = replica.revival
+        try:
+            return await work()
+        except ReplicaError as error:
+            if replica.revival is revival:
+                replica.revival = asyncio.ensure_future(self._revive(replica, error))
+            return None
+
+    async def _revive(self, replica: _Replica, error: ReplicaError | None) -> None:
+        try:
+            while True:
+                if error:
+                    await self._report(replica, error)
+                try:
+                    await self._reach(replica)
+                    return await self._bring_up_to_date(replica)
+                except ReplicaError as again:
+                    error = again
+        except HeadwayError as final:
+            if any(other.serving for other in self._all):
+                self._reporter.warn_once(f"replica {replica.number}", f"Carrying on with the other replicas. {final}")
+            raise
+
+    async def _reach(self, replica: _Replica) -> None:
+        deadlines, began = self._config.deadlines, now()
+        if self._starter:
+            replica.child, url = self._starter.start(replica.number)
+            replica.client, replica.asleep = Client(url, self._starter.key, deadlines), False
+        assert replica.client
+        replica.client.patience = self._patience
+        replica.client.weights, limit = None, deadlines.startup if self._starter else deadlines.outage
+        while True:
+            try:
+                return await replica.client.answers()
+            except ReplicaError as error:
+                if replica.child and replica.child.ended.done():
+                    raise
+                if now() - began > limit:
+                    incident = self._incident(replica, error, f"Gave up after waiting {duration(limit)} for it.")
+                    raise await self._reporter.giving_up(replace(incident, kind="gave-up-outage")) from None
+            await wait(pause(0.5), what="its first answer", whom=f"the {replica.client.name}", seconds=5)
+
+    async def _bring_up_to_date(self, replica: _Replica) -> None:
+        client, temperature = replica.client, self._config.sampling.temperature
+        assert client
+        while True:  # what is wanted may change meanwhile
+            wanted, sleeps = self._weights, bool(self._starter and self._starter.sleeps)
+            if sleeps and replica.asleep != (wanted is None):
+                await client.command("/wake_up" if wanted else "/sleep?level=1")
+                replica.asleep = wanted is None
+            elif wanted and client.weights is not wanted:
+                unchecked = client.weights is None and temperature != 1
+                await client.load(wanted)
+                if unchecked:
+                    await client.check_temperature(temperature)
+            else:
+                return
+
+    async def _report(self, replica: _Replica, error: ReplicaError) -> None:
+        """Raises GaveUpError at one loss too many."""
+        limit, replica.losses = self._config.recovery.restarts, replica.losses + 1
+        if isinstance(error, SilentError):  # so that a pass which is merely long cannot be cut short again and again
+            self._patience = min(2 * self._patience, self._config.deadlines.startup)
+        if replica.child:
+            await pause(0.5, unless=replica.child.ended)  # its exit code says more than a broken connection
+        then = "Restarting it" if replica.child else "Waiting for it"
+        incident = self._incident(
+            replica, error, f"{then} ({replica.losses} of {limit}); its requests go to any other."
+        )
+        if replica.child:
+            await replica.child.close()
+        if replica.losses > limit:
+            action = f"Gave up after {limit} restarts in a row (recovery.restarts) brought no new step."
+            raise await self._reporter.giving_up(replace(incident, kind="gave-up-sampler", action=action))
+        await self._reporter.incident(incident, every_time=True)
+
+    def _incident(self, replica: _Replica, error: ReplicaError, action: str) -> Incident:
+        child, name = replica.child, replica.client and replica.client.name
+        if child and child.ended.done() and (fault := child.ended.result()):
+            return fault.incident(action)
+        return Incident(
+            kind="sampler-lost",
+            summary=f"The {name}{f', {child},' if child else ''} {error}.",
+            action=action,
+            advice="See its log (ours are in logs/sampler.log). If it is only slow, raise deadlines.stall.",
+            evidence={"Last output": child.output if child else ""},
+        )

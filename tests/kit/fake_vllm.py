@@ -1,0 +1,105 @@
+"""A stand-in for vLLM's server, on transformers. `make test-vllm` checks its replies against the real one's.
+
+It misbehaves as the file `vllm-mode` says, once, and notes what it is asked in `vllm-log`.
+"""
+
+import argparse
+import json
+import os
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import peft
+import torch
+from transformers import AutoModelForCausalLM
+
+parser = argparse.ArgumentParser()
+for flag in ("--model", "--port", "--logprobs-mode"):
+    parser.add_argument(flag)
+ARGUMENTS, _ = parser.parse_known_args()
+MODELS, ENGINE = {ARGUMENTS.model: AutoModelForCausalLM.from_pretrained(ARGUMENTS.model)}, threading.Lock()
+
+
+def told(mode, once=True):
+    try:
+        return Path("vllm-mode").read_text() == mode and not (once and os.unlink("vllm-mode"))
+    except FileNotFoundError:
+        return False
+
+
+@torch.no_grad()
+def tokens(body):
+    """Yield each new token, its log-prob, the likeliest token's, and why the reply ends with it."""
+    ids, chance = list(body["prompt"]), torch.Generator().manual_seed(body.get("seed", 0))
+    temperature = body.get("temperature", 1.0)
+    for count in range(1, body["max_tokens"] + 1):
+        with ENGINE:
+            logits = MODELS[body["model"]](torch.tensor([ids])).logits[0, -1]
+        tempered = (logits / (temperature or 1)).log_softmax(-1)
+        ids.append(int(torch.multinomial(tempered.exp(), 1, generator=chance) if temperature else logits.argmax()))
+        shown = tempered if ARGUMENTS.logprobs_mode == "processed_logprobs" else logits.log_softmax(-1)
+        reason = (
+            "stop" if ids[-1] in body.get("stop_token_ids", []) else "length" if count == body["max_tokens"] else None
+        )
+        yield ids[-1], shown[ids[-1]].item(), shown.max().item(), reason
+        if reason:
+            return
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def answer(self, code, content=""):
+        self.send_response(code)
+        self.end_headers()
+        self.wfile.write((content if isinstance(content, str) else json.dumps(content)).encode())
+
+    def do_GET(self):
+        self.answer(200, {"data": [{"id": name} for name in MODELS]})
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers.get("content-length", 0))) or "{}")
+        with open("vllm-log", "a") as log:
+            print(ARGUMENTS.port, self.path, file=log)
+        if self.path == "/v1/completions":
+            return self.complete(body) if body["model"] in MODELS else self.answer(404)
+        if self.path == "/v1/unload_lora_adapter":
+            return self.answer(200 if MODELS.pop(body["lora_name"], None) else 404)
+        if self.path == "/v1/load_lora_adapter":
+            if told("dies while loading"):
+                os._exit(1)
+            with ENGINE:
+                base = AutoModelForCausalLM.from_pretrained(ARGUMENTS.model)
+                ignored = told("ignores weights", once=False)
+                MODELS[body["lora_name"]] = base if ignored else peft.PeftModel.from_pretrained(base, body["lora_path"])
+            time.sleep(999 * told("loses an acknowledgement"))
+        if self.path == "/collective_rpc":
+            MODELS[ARGUMENTS.model] = AutoModelForCausalLM.from_pretrained(body["kwargs"]["weights_path"])
+        return self.answer(200)
+
+    @torch.no_grad()
+    def complete(self, body):
+        if not body.get("stream"):
+            prompt, (_, _, top, _) = body["prompt"], next(tokens(body))
+            every = MODELS[body["model"]](torch.tensor([prompt])).logits[0].log_softmax(-1)
+            given = [None, *({str(token): {"logprob": every[n, token].item()}} for n, token in enumerate(prompt[1:]))]
+            return self.answer(
+                200, {"choices": [{"prompt_logprobs": given, "logprobs": {"top_logprobs": [{"x": top}]}}]}
+            )
+        self.answer(200)
+        for token, logprob, _, reason in tokens(body):
+            if told("deadlocks"):  # and goes on answering everything else
+                ENGINE.acquire()
+            reason = "abort" if told("aborts") else reason
+            choice = {"token_ids": [token], "logprobs": {"token_logprobs": [logprob]}, "finish_reason": reason}
+            self.wfile.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
+            if reason:
+                break
+        return self.wfile.write(b"data: [DONE]\n\n")
+
+
+ThreadingHTTPServer.request_queue_size = 256
+ThreadingHTTPServer(("127.0.0.1", int(ARGUMENTS.port)), Handler).serve_forever()

@@ -1,0 +1,88 @@
+"""`make test-vllm`: a real vLLM server, in a network namespace. VLLM_PYTHON names the Python that has it."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from huggingface_hub import snapshot_download
+
+import headway
+from bench import rewards, workloads
+from kit import models
+from kit.netns import Namespace
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif("VLLM_PYTHON" not in os.environ, reason="VLLM_PYTHON is not set")]
+COMMAND = [os.environ.get("VLLM_PYTHON", ""), "-m", "vllm.entrypoints.launchers.api_server.entry"]
+SAMPLER = {
+    "name": "vllm",
+    "command": COMMAND,
+    "args": ["--enforce-eager", "--max-model-len=256", "--max-num-batched-tokens=256"],
+}
+ENV = {
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "2",
+}
+
+
+@pytest.fixture
+def offline():
+    made = Namespace("vllm")
+    yield {"prefix": made.enter, "env": ENV | {"GLOO_SOCKET_IFNAME": "lo"}}
+    made.close()
+
+
+def test_smollm2_learns_sums_through_a_killed_and_a_frozen_server(project, offline):
+    workloads.write(project.folder)
+    settings = {
+        "model": snapshot_download(workloads.MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]),
+        "data": "sums.jsonl",
+        "rewards": [f"{rewards.__file__}:brief_and_right"],
+        "eval": {"data": "sums_eval.jsonl", "limit": 50},
+        "sampling": {"max_new_tokens": 16},
+        "optimizer": {"lr": 3e-4},
+    }
+    sizes = {"steps": 6, "dtype": "auto", "prompts_per_step": 4, "group_size": 8}
+    command = project.start(sampler=SAMPLER, **settings | sizes | offline)
+    for step, number, noticed_by in ((2, signal.SIGKILL, "killed by SIGKILL"), (4, signal.SIGSTOP, "made no progress")):
+        command.expect(f"step {step}/")
+        server, struck_at = psutil.Process(command.pid("sampler")), time.time()
+        for process in [server] if number == signal.SIGKILL else server.children(recursive=True):  # only its engine
+            process.send_signal(number)
+        noticed, resumed = (
+            command.expect(pattern, struck_at) - struck_at for pattern in (noticed_by, f"step {step + 1}/")
+        )
+        print(f"\n{number.name}: noticed in {noticed:.1f} s, the next step in {resumed:.0f} s")
+    command.finish()
+    first, *steps = project.metrics
+    print(f"held-out reward: {first['eval_reward']} to {steps[-1]['eval_reward']}")
+    assert steps[-1]["eval_reward"] > 0.65
+    assert all(line.get("sampler_gap", 0) < 0.1 for line in steps)
+    assert command.output.count("Restarting it") == 2
+
+
+def test_full_weights_reach_it_and_the_stand_in_answers_as_it_does(project, offline, tmp_path):
+    """Greedy evaluation makes both servers' replies comparable, token for token and log-prob for log-prob."""
+    model = models.write(tmp_path / "model", hidden_size=128, num_attention_heads=2, num_key_value_heads=2)
+    settings = {
+        "model": model,
+        "lora": {"rank": 0},
+        "steps": 2,
+        "eval": {"data": "data.jsonl"},
+        "optimizer": {"lr": 1e-3},
+    }
+    settings["sampling"] = {"max_new_tokens": 8, "temperature": 0.7, "eos_token_ids": list(range(3, 40))}
+    fake = {"name": "vllm", "command": [sys.executable, str(Path(models.__file__).with_name("fake_vllm.py"))]}
+    runs = []
+    for out, sampler in (("real", SAMPLER), ("fake", fake)):
+        project.run(out=out, sampler=sampler, **settings | offline)
+        runs.append(headway.open_run(project.folder / out))
+        assert all(line["sampler_gap"] < 1e-3 for line in runs[-1].metrics()[1:])
+    for real, imitation in zip(*(run.episodes(0, held_out=True) for run in runs), strict=True):
+        assert (real.token_ids, real.finish) == (imitation.token_ids, imitation.finish)
+        assert real.sampler_logprobs == pytest.approx(imitation.sampler_logprobs, abs=1e-3)

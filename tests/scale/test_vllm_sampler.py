@@ -1,0 +1,106 @@
+"""vLLM as the sampler, against a stand-in server. test_real_vllm.py has the real one."""
+
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import headway
+from kit import models
+from kit.runs import KILL, sample_of, until
+
+FAKE = [sys.executable, str(Path(models.__file__).with_name("fake_vllm.py"))]
+OWN = {"name": "vllm", "command": FAKE}
+
+
+def rows_of(project):
+    run = headway.open_run(project.out)
+    return [episode.row for step in range(1, run.step + 1) for episode in run.episodes(step)]
+
+
+def asked(project):
+    return [line.split() for line in (project.folder / "vllm-log").read_text().splitlines()]
+
+
+def from_version(version, mode):
+    """Put the server in this mode once that version has been published."""
+    do = f"if args[1].version == {version} and not os.path.exists('told'):\n"
+    do += f"    open('told', 'w'); open('vllm-mode', 'w').write({mode!r})"
+    return [{"at": "headway.sampler.vllm.replicas:Replicas.use", "do": do, "times": 99}]
+
+
+@pytest.fixture
+def users_server(project):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    server = subprocess.Popen([*FAKE, f"--model={project.settings['model']}", f"--port={port}"], cwd=project.folder)
+
+    def listening():
+        with socket.socket() as probe:
+            return not probe.connect_ex(("127.0.0.1", port))
+
+    until(listening, "the server")
+    yield {"name": "vllm", "urls": [f"http://127.0.0.1:{port}/v1"]}
+    server.kill()
+    server.wait(10)
+
+
+def test_full_weights_reach_a_server_that_shares_the_gpu_and_sleeps(project):
+    with_a_gpu = {"at": "headway.loop.main:_crew", "do": "import headway.core.machine as m; m.gpus = lambda: ['0']"}
+    project.run(
+        sampler=OWN, lora={"rank": 0}, steps=3, sampling={"max_new_tokens": 8, "temperature": 0.7}, faults=[with_a_gpu]
+    )
+    assert all(line["sampler_gap"] < 1e-4 for line in project.metrics)
+    paths = [path for _, path in asked(project) if path != "/v1/completions"]
+    assert paths == ["/sleep?level=1", *["/wake_up", "/collective_rpc", "/sleep?level=1"] * 3]
+    assert not (project.out / "sampler").exists()
+
+
+def test_trap_3_adapters_reach_every_replica_and_a_lost_ones_requests_go_to_another(project):
+    command = project.run(
+        sampler=OWN | {"replicas": 2}, deadlines={"stall": 4}, steps=8, faults=from_version(5, "deadlocks")
+    )
+    assert "made no progress for 4.0 s when asked for tokens" in command.output
+    assert all(line["sampler_gap"] < 1e-4 for line in project.metrics)
+    assert len({port for port, path in asked(project) if path == "/v1/load_lora_adapter"}) >= 2
+
+
+@pytest.mark.parametrize("mode", sample_of(["dies while loading", "loses an acknowledgement", "aborts"], "aborts"))
+def test_no_reply_comes_from_a_server_in_doubt(project, mode):
+    project.run(sampler=OWN, deadlines={"stall": 4}, steps=3, faults=from_version(1, mode))
+    assert [name.partition("-")[0] for name in project.incidents] == ["sampler"]
+    assert all(line["sampler_gap"] < 1e-4 for line in project.metrics)
+    assert all(sum(e.trained) == 8 or e.finish == "eos" for e in headway.open_run(project.out).episodes(2))
+
+
+def test_a_server_that_ignores_its_weights_or_the_temperature_is_found_out(project, users_server):
+    warm = {"max_new_tokens": 8, "temperature": 0.5}
+    assert "--logprobs-mode processed_logprobs" in project.run(code=2, sampler=users_server, sampling=warm).output
+    command = project.run(code=3, sampling={"max_new_tokens": 8}, faults=from_version(1, "ignores weights"))
+    assert "but does not use it" in command.output
+
+
+def test_overlap_bounds_staleness_and_a_resume_skips_no_prompt(project, users_server, unbroken):
+    slow = {"at": "headway.learner.learner:Learner.update", "do": "time.sleep(1.5)", "times": 3}
+    crash = {"at": "headway.learner.learner:Learner.update", "do": KILL, "call": 5}
+    note = {"at": "headway.loop.learning:Teacher.teach", "times": 99}
+    note["do"] = "print(args[1].plan.step, end=' ', file=open('taught', 'a'))"
+    held_out = {"data": "data.jsonl", "every": 4, "limit": 2}
+    project.run(sampler=users_server, max_lag=2, faults=[slow, crash, note], eval=held_out)
+    assert (project.folder / "taught").read_text() == "1 2 3 4 5 5 6 "
+    assert 0 < max(line.get("lag", 0) for line in project.metrics) <= 2
+    assert rows_of(project) == rows_of(unbroken)
+    assert {episode.version for episode in headway.open_run(project.out).episodes(4, held_out=True)} == {4}
+
+
+@pytest.mark.parametrize(
+    ("sampler", "message"),
+    [
+        ({"command": ["no-vllm-here"]}, "pip install vllm"),
+        ({"urls": ["http://127.0.0.1:9"]}, "127.0.0.1:9 could not be"),
+    ],
+)
+def test_a_missing_server_is_bad_input(project, sampler, message):
+    assert message in project.run(code=2, sampler={"name": "vllm"} | sampler).output
