@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 GSM8K ?= ../shared/data/gsm8k
 
-.PHONY: setup demo test lint bench bench-scale drills soak examples test-install test-scale test-ray test-vllm test-gpu docs data
+.PHONY: setup demo test lint bench bench-scale drills soak examples test-install test-scale test-doctor test-ray test-vllm test-gpu docs data
 
 setup: .venv/ready
 
@@ -49,6 +49,9 @@ test-install: setup
 
 test-scale: setup
 	$(BIN)/pytest tests/scale/test_learners.py tests/scale/test_vllm_sampler.py -m '' --numprocesses 2
+
+test-doctor: setup
+	$(BIN)/pytest tests/doctor -m '' -s
 
 test-ray: setup
 	$(BIN)/pytest tests/scale/test_ray.py -m slow -s

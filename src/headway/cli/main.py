@@ -6,10 +6,11 @@ import argparse
 import json
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import headway
-from headway.cli import flags
+from headway.cli import doctor, flags
 from headway.core.errors import HeadwayError
 from headway.core.text import duration, safe
 from headway.report.outlet import Outlet
@@ -97,12 +98,40 @@ def _parser(*, with_settings: bool) -> argparse.ArgumentParser:
     status = add("status", _status, "show what each process of a run is doing")
     status.add_argument("run", metavar="RUN")
     status.add_argument("--json", action="store_true")
+
+    examine = add("doctor", doctor.doctor, "explain why a training job, of any framework, is or was stuck")
+    examine.add_argument(
+        "files",
+        nargs="*",
+        metavar="FILE",
+        help="logs, stack or flight-recorder dumps, folders of them, or a run; default: standard input",
+    )
+    examine.add_argument("--pid", type=int, help="examine this running process and all below it, changing nothing")
+    examine.add_argument("--seconds", type=_positive, default=3.0, help="between the two looks at it (default: 3)")
+    form = examine.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true")
+    form.add_argument("--markdown", action="store_true", help="a redacted report for a bug tracker")
+
+    watch = add("watch", doctor.watch, "run any training command, and explain, end and restart it when it hangs")
+    watch.add_argument(
+        "--stall", type=_positive, default=120.0, metavar="SECONDS", help="with no progress (default: 120)"
+    )
+    watch.add_argument("--restarts", type=int, default=3, metavar="N", help="(default: 3)")
+    watch.add_argument(
+        "--resume-args", default="", metavar="WORDS", help="added at a restart: --resume-args='--resume last'"
+    )
+    watch.add_argument("--progress", metavar="REGEX", help="only a new match of this in the output is progress")
+    watch.add_argument("--progress-file", type=Path, metavar="PATH", help="only a change to this file is progress")
+    watch.add_argument(
+        "--reports", type=Path, default=Path("headway-watch"), metavar="FOLDER", help="(default: headway-watch)"
+    )
+    watch.add_argument("words_to_run", nargs=argparse.REMAINDER, metavar="-- COMMAND")
     return parser
 
 
 def _positive(word: str) -> float:
     if not 0 < (number := float(word)) < 1e6:
-        raise argparse.ArgumentTypeError("should be a size above 0")
+        raise argparse.ArgumentTypeError("should be a number above 0")
     return number
 
 

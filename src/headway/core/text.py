@@ -47,6 +47,12 @@ def shorten(text: str, limit: int) -> str:
     return f"{text[: limit // 2]} … {text[-(limit // 2) :]}"
 
 
+def fenced(text: str) -> str:
+    """Return the text as a Markdown block that nothing in it can close."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{text}\n{fence}"
+
+
 def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.1f} s"

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from headway.core.errors import GaveUpError
 from headway.core.events import Incident, Notice
 from headway.core.text import redact, shorten
 from headway.runtime.waiting import OverdueError, offload
+from headway.stacks import meaning
 from headway.store import incidents
 
 _WRITE_SECONDS = 2.0  # the disk may be the very fault being reported
@@ -54,6 +56,8 @@ class Reporter:
         return f" See {incidents.path_of(self.folder, incident.kind)}" if self.folder else ""
 
     async def _write(self, incident: Incident) -> bool:
+        if reading := meaning.of_dump(incident.evidence.get("Stack", "")):
+            incident = replace(incident, evidence={"What the stack shows": f"It was {reading}.", **incident.evidence})
         if folder := self.folder:
             with contextlib.suppress(OSError, OverdueError):
                 await offload(lambda: incidents.record(folder, incident), what="an incident", seconds=_WRITE_SECONDS)

@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 
 from headway.core.events import Incident
-from headway.core.text import printable, redact, shorten
+from headway.core.text import fenced, printable, redact, shorten
 from headway.store import files
 
 _SEEN = re.compile(r"^Seen (\d+) times?, last at .*$", re.M)
@@ -54,6 +54,4 @@ def _prose(text: str) -> str:
 
 
 def _verbatim(text: str) -> str:
-    text = printable(shorten(redact(text.strip("\n")), _LONGEST_EVIDENCE))
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}text\n{text}\n{fence}"
+    return fenced(printable(shorten(redact(text.strip("\n")), _LONGEST_EVIDENCE)))

@@ -1,0 +1,1 @@
+"""Explain a stuck job, of any framework. Nothing here imports torch."""

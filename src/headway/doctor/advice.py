@@ -1,0 +1,118 @@
+"""What to do about each verdict: anywhere, and in a particular framework."""
+
+from __future__ import annotations
+
+from headway.doctor.case import Case, Verdict
+
+_ANYWHERE: dict[Verdict, list[str]] = {
+    "diverged-collectives": [
+        "Find where one rank's data changes what it calls: a dropped sample, a skipped update, a loop of uneven "
+        "length, "
+        "a tensor whose shape varies. Mask such samples instead of dropping them.",
+        "TORCH_DISTRIBUTED_DEBUG=DETAIL makes the first mismatch raise at once, with its stack.",
+    ],
+    "missing-rank": [
+        "Look at the suspect's own log and stack. The ranks that report time-outs are only waiting for it."
+    ],
+    "weight-sync": [
+        "Check that the inference server is up, idle and not paused. If it was restarted, restart the trainer too."
+    ],
+    "user-code-busy": [
+        "Run that code in a process that can be killed at a deadline. An alarm or a thread cannot stop a call into C.",
+        "Cap the length of the text that it reads, and avoid nested quantifiers and eval.",
+    ],
+    "lost-producer": [
+        "Find the producer's exception or exit, further up. Give the consumer's get() a timeout that checks on it."
+    ],
+    "unplaceable": [
+        "Compare the request with `ray status`, for each resource and each node. `ray list actors` shows who "
+        "holds what."
+    ],
+    "remote-silent": [
+        "Look at that server's log. Give the request a total deadline, since a read timeout starts again with "
+        "each byte."
+    ],
+    "transport": [
+        "Try NCCL_P2P_DISABLE=1, then NCCL_IB_DISABLE=1, and name the interface in NCCL_SOCKET_IFNAME. "
+        "NCCL_DEBUG=INFO shows the choice."
+    ],
+    "stale-lock": [
+        "End the lock's holder; or, if no other machine is building, delete the lock file (often "
+        "~/.cache/torch_extensions/*/*/lock)."
+    ],
+    "out-of-memory": [
+        "Lower the micro-batch or the sequence length. Time-outs and closed connections that follow are its echoes."
+    ],
+    "dead-process": [
+        "`dmesg -T | grep -i -e 'killed process' -e segfault` on that machine, and the process's own log, say why."
+    ],
+    "livelock": [
+        "Bound the retries or refills. If every group is rejected, the rewards are all equal: check the reward "
+        "and the data."
+    ],
+    "healthy": [],
+    "inconclusive": [
+        "While it hangs, on each machine: `headway doctor --pid LAUNCHER_PID`, which takes the stacks of every "
+        "rank twice.",
+        "Or by hand, twice, some seconds apart: `py-spy dump --nonblocking --subprocesses --pid LAUNCHER_PID`.",
+        "Keep each rank's log (`torchrun --log-dir logs --tee 3`; on Ray, RAY_DEDUP_LOGS=0), and `dmesg -T | "
+        "tail -n 100`.",
+        "Next time run it under `headway watch -- COMMAND`, which also turns on torch's flight recorder.",
+    ],
+}
+_IN: dict[tuple[str, Verdict], str] = {
+    (
+        "TRL",
+        "user-code-busy",
+    ): "TRL calls rewards in the training process, with no deadline, so the function must bring its own.",
+    (
+        "TRL",
+        "remote-silent",
+    ): "TRL sets no deadline on rewards or tools. In an async one use asyncio.timeout, and return None on failure.",
+    ("TRL", "out-of-memory"): "In TRL, lower per_device_train_batch_size and raise gradient_accumulation_steps.",
+    (
+        "verl",
+        "unplaceable",
+    ): "In verl, trainer.n_gpus_per_node × trainer.nnodes must exist, and an earlier run must be gone (`ray stop`).",
+    ("verl", "livelock"): "In verl, set algorithm.filter_groups.max_num_gen_batches, which is unlimited by default.",
+    ("verl", "user-code-busy"): "verl runs compute_score in threads, which cannot be killed.",
+    ("verl", "out-of-memory"): "In verl, lower the micro-batch sizes and rollout.gpu_memory_utilization.",
+    (
+        "ms-swift",
+        "diverged-collectives",
+    ): "In ms-swift, tensor-parallel vLLM ranks must get the same prompts and the same seed.",
+    (
+        "ms-swift",
+        "inconclusive",
+    ): "ms-swift's collectives wait 208 days by default; --ddp_timeout 1800 makes the ranks report.",
+    ("ms-swift", "out-of-memory"): "In ms-swift, lower --vllm_gpu_memory_utilization, or set --sleep_level 1.",
+    (
+        "OpenRLHF",
+        "unplaceable",
+    ): "In OpenRLHF, the GPUs of the actor, critic, reference, reward and vLLM engines add up, unless colocated.",
+    (
+        "ART",
+        "remote-silent",
+    ): 'ART sets no deadline on RULER or MCP. Pass extra_litellm_params={"timeout": 120}, and read_timeout_seconds.',
+    (
+        "ART",
+        "inconclusive",
+    ): "In ART, neither gathering rollouts nor the judge has a deadline; --pid shows which connection is open.",
+    (
+        "trlX",
+        "diverged-collectives",
+    ): "In trlX, ranks can disagree on how many rollouts are left. Give every rank only full chunks.",
+}
+
+
+def advice(case: Case, verdict: Verdict) -> list[str]:
+    folded = (
+        ["Ray has folded lines that differ in their numbers, which hides ranks. Set RAY_DEDUP_LOGS=0."]
+        if case.signs["folded"]
+        else []
+    )
+    return [
+        *(_IN[name, verdict] for name in sorted(case.frameworks) if (name, verdict) in _IN),
+        *_ANYWHERE[verdict],
+        *folded,
+    ]

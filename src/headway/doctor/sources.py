@@ -1,0 +1,104 @@
+"""From whatever the user has (logs, dumps, folders of them) to a case."""
+
+from __future__ import annotations
+
+import contextlib
+import gzip
+import io
+import itertools
+import json
+import pickle
+import re
+import sys
+import zlib
+from pathlib import Path
+from typing import Any
+
+from headway.core.errors import InputError, summarize
+from headway.doctor import logs, signs
+from headway.doctor.case import Case, Collective, Process
+from headway.stacks import read
+
+_LARGEST_DUMP = 32 << 20
+_MOST_FILES = 5000
+_NOT_LOGS = (
+    ".safetensors",
+    ".bin",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".gguf",
+    ".parquet",
+    ".arrow",
+    ".npy",
+    ".py",
+    ".pyc",
+    ".so",
+    ".md",
+)
+_RANK = re.compile(r"(?:rank|trace|worker)[-_.=]?(\d{1,6})(?!\d)|attempt_\d+/(\d{1,6})/", re.I)
+
+
+def add(case: Case, name: str) -> None:
+    """Read a file, a folder, or with `-` standard input. Raises InputError."""
+    path = Path(name).expanduser()
+    if name == "-":
+        logs.read(case, sys.stdin.buffer, "stdin", None)
+    elif path.is_dir():
+        found = (inner for inner in path.rglob("*") if inner.suffix not in _NOT_LOGS and inner.is_file())
+        if len(files := sorted(itertools.islice(found, _MOST_FILES + 1))) > _MOST_FILES:
+            raise InputError(f"{name} holds over {_MOST_FILES} files. Name the folder that has the logs.")
+        for file in files:
+            add_file(case, file, str(file.relative_to(path)))
+    elif path.is_file():
+        add_file(case, path, name)
+    else:
+        raise InputError(
+            f"{name} {'is not a file. Pipe it to `headway doctor -`' if path.exists() else 'does not exist'}."
+        )
+
+
+def add_file(case: Case, path: Path, name: str, last_bytes: int | None = None) -> None:
+    rank = int(found[1] or found[2]) if (found := _RANK.search("/".join(Path(name).parts[-3:]))) else None
+    try:
+        with path.open("rb") as file:
+            head, size = file.read(2), file.seek(0, 2)
+            file.seek(0)
+            if size < _LARGEST_DUMP and head[:1] in (b"{", b"[", b"\x80") and _add_dump(case, file.read(), name, rank):
+                return
+            file.seek(max(0, size - (last_bytes or size)))
+            logs.read(case, gzip.GzipFile(fileobj=file) if head == b"\x1f\x8b" else file, name, rank)  # type: ignore[arg-type]
+    except (OSError, EOFError, zlib.error) as error:
+        case.notes.append(f"{name} could not be read to its end ({summarize(error)}).")
+
+
+class _PlainData(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        raise pickle.UnpicklingError("a dump is only data, and may run no code")
+
+
+def _add_dump(case: Case, data: bytes, name: str, rank: int | None) -> bool:
+    """Return whether this was a flight recorder's dump or py-spy's JSON."""
+    with contextlib.suppress(Exception):  # then it is read as a log
+        dump = _PlainData(io.BytesIO(data)).load() if data[:1] == b"\x80" else json.loads(data)
+        if isinstance(dump, list):
+            case.processes.append(
+                Process(name=name if rank is None else f"rank {rank}", rank=rank, threads=read.from_json(dump))
+            )
+            signs.note_frameworks(case, str(dump))
+            return True
+        rank = int(re.findall(r"\d{1,6}", name)[-1]) if rank is None else rank
+        case.collectives += [_collective(entry, name, rank) for entry in dump["entries"] if not entry.get("is_p2p")]
+        case.ranks.add(rank)
+        return True
+    return False
+
+
+def _collective(entry: dict[str, Any], name: str, rank: int) -> Collective:
+    number, operation = int(entry["collective_seq_id"]), str(entry["profiling_name"]).rpartition(":")[2][:40]
+    stuck = not entry.get("retired") and entry.get("state") != "completed"
+    uneven = re.search("all_?to_?all|^scatter|^gather", operation)
+    size = "" if uneven else f"{entry.get('input_sizes')} {entry.get('input_dtypes')}"[:200]
+    proof = f"{name}: collective {number}, {operation} of {size}, {'not finished' if stuck else 'finished'}"
+    group = str(entry.get("process_group", "0")[0])
+    return Collective(rank=rank, group=group, number=number, operation=operation, size=size, stuck=stuck, proof=proof)

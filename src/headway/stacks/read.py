@@ -1,0 +1,96 @@
+"""Threads out of py-spy's and faulthandler's dumps."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from headway.stacks.passage import Passage, pattern
+
+_HEADER = pattern(
+    r"(?<!Parent)Process (?P<pid>\d{1,8}):"
+    r"""|Thread (?:0x)?[\dA-Fa-f]{1,20} \((?P<state>idle|active|active\+gil)\)(?:: "(?P<name>[^"]{0,200})")?"""
+    r"|(?:Current thread|Thread) 0x[\da-f]{1,20} (?:\[[^\]]{0,50}\])? \(most recent call first\):"
+    r"|Task (?P<task>[\w-]{1,50}) \(most recent call first\):"
+)
+_SPY_FRAME = re.compile(r"\((?P<file>[^()]{1,300}?\.pyx?|<[^()]{1,100}?)(?::(?P<line>\d{1,9}))?\)")
+_HANDLER_FRAME = pattern(
+    r'File "(?P<file>[^"]{1,500})", line (?P<line>\d{1,9}|\?+) in (?P<name><\w{1,20}>|\w{1,200}?(?=File"|$)|\w{1,200})'
+)
+_LONGEST_NAME, _LONGEST_LOCALS = 200, 20_000
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    function: str
+    file: str
+    line: int = 0
+    source: str = ""  # known only of a live process
+
+    def __str__(self) -> str:
+        return (
+            f"{self.function} ({re.sub('.*/(site-packages|dist-packages|python3[.0-9]*)/', '', self.file)}:{self.line})"
+        )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Thread:
+    frames: tuple[Frame, ...]  # innermost first
+    name: str = ""
+    running: bool | None = None  # if the dump says
+    holds_gil: bool = False
+
+    @property
+    def is_main(self) -> bool:
+        outermost = self.frames[-1].function if self.frames else ""
+        return self.name == "MainThread" or outermost in ("<module>", "_run_module_as_main")
+
+
+def threads(passage: Passage) -> Iterator[tuple[int | None, Thread]]:
+    """Yield each thread, with its pid where the dump names one."""
+    headers, pid = list(_HEADER.finditer(passage.text)), None
+    for header, end in zip(headers, [*(later.start() for later in headers[1:]), len(passage.text)], strict=False):
+        if header["pid"]:
+            pid = int(header["pid"])
+        elif state := header["state"]:
+            frames = tuple(_spy_frames(passage, header.end(), end))
+            yield (
+                pid,
+                Thread(frames=frames, name=header["name"] or "", running=state != "idle", holds_gil="gil" in state),
+            )
+        else:
+            yield pid, Thread(frames=tuple(_handler_frames(passage.text, header.end(), end)), name=header["task"] or "")
+
+
+def from_json(dump: list[dict[str, Any]]) -> list[Thread]:
+    """Read what `py-spy dump --json` prints."""
+    return [
+        Thread(
+            frames=tuple(
+                Frame(str(f["name"]).rpartition(".")[2], str(f["filename"]), int(f["line"])) for f in thread["frames"]
+            ),
+            name=str(thread["thread_name"] or ""),
+            running=bool(thread["active"]),
+            holds_gil=bool(thread["owns_gil"]),
+        )
+        for thread in dump
+    ]
+
+
+def _spy_frames(passage: Passage, at: int, end: int) -> Iterator[Frame]:
+    while found := _SPY_FRAME.search(passage.text, at, min(end, at + _LONGEST_LOCALS)):
+        name = passage.text[at : found.start()]
+        if name.startswith(("Arguments:", "Locals:")):
+            name = passage.text[passage.line_around(found.start())[0] : found.start()]
+        if len(name) > _LONGEST_NAME or not re.fullmatch(r"[\w<>.]+", name):
+            return
+        yield Frame(name.rpartition(".")[2], found["file"], int(found["line"] or 0))
+        at = found.end()
+
+
+def _handler_frames(text: str, at: int, end: int) -> Iterator[Frame]:
+    while found := _HANDLER_FRAME.match(text, at, end):
+        yield Frame(found["name"], found["file"], int(found["line"].strip("?") or 0))
+        at = found.end()
