@@ -81,6 +81,7 @@ def test_file_flags_and_keywords_mean_the_same(tmp_path):
         (b'{"question": "a", "answer": 1}', 'no column "prompt". Its columns are: question, answer'),
         (b'{"prompt": "a"}\n{"prompt": ""}', 'line 2: "prompt" is empty'),
         (b'{"prompt": [{"content": "a"}]}', "has no role in message 1"),
+        (b'{"prompt": [{"role": "User", "content": "a"}]}', "has the role 'User' in message 1"),
         (b'{"prompt": 7}', '"prompt" is 7'),
         (b"[1]", "is not an object"),
         (b'{"prompt": "caf\xe9"}', "line 1, is not UTF-8"),

@@ -6,6 +6,7 @@ import codecs
 import hashlib
 import json
 import os
+import re
 import zlib
 from array import array
 from collections.abc import Iterator
@@ -82,6 +83,8 @@ def _problem(prompt: object) -> str | None:
     for number, message in enumerate(prompt if isinstance(prompt, list) else [], 1):
         if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
             return f"has no role in message {number}"
+        if not re.fullmatch("[a-z_]+", message["role"]):  # many templates would drop the message without a word
+            return f'has the role {shorten(repr(message["role"]), 40)} in message {number}, rather than one like "user"'
         if not (isinstance(message.get("content"), str | list) or message.get("tool_calls")):
             return f"has no text content in message {number}"
     return None
