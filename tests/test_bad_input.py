@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import headway
 from headway.cli import flags
 from headway.core import settings
+from headway.loop.resuming import settings_of
 from headway.rollout import data
 from headway.rollout.data import Rows
 
@@ -33,6 +34,13 @@ REQUIRED = {"model": "m", "data": "d.jsonl", "rewards": ["exact"]}
         ({"steps": 1, "epochs": 1}, "Remove one"),
         ({"group_size": 1}, 'use algorithm "ppo"'),
         ({"critic": {"lr": 1e-3}}, "has no critic"),
+        ({"rewards": []}, "no source of reward"),
+        ({"agent": "a.py:run", "tools": ["t.py:f"]}, "an agent runs its own tools"),
+        ({"mcp": [{"url": "localhost:9000"}]}, "should be a URL"),
+        ({"judge": {"url": "http://x", "model": "m", "key_env": "sk-abc"}}, "not its value"),
+        ({"max_lag": 1}, 'use sampler "vllm"'),
+        ({"sampler": {"replicas": 2}}, 'Set name = "vllm"'),
+        ({"cluster": {"learners": 2}, "device": "cuda:1"}, "each take a device of their own"),
         ({"kl": {"target": 6}}, "coef cannot be 0"),
         ({"quantize": "4bit", "lora": {"rank": 0}}, "Set lora.rank above 0"),
         ({"algorithm": {"name": "ppo", "scale": "group"}}, "use whiten instead"),
@@ -58,7 +66,7 @@ def test_any_value_is_accepted_or_explained(name, value):
     try:
         assert settings.load(None, REQUIRED | {name: value}).prompts_per_step >= 1
     except headway.InputError as error:
-        assert name in str(error) or "Remove" in str(error)
+        assert name in str(error) or "Remove" in str(error) or "no source of reward" in str(error)
 
 
 def test_file_flags_and_keywords_mean_the_same(tmp_path):
@@ -97,6 +105,16 @@ def test_bad_rows_are_named(tmp_path, monkeypatch, content, message):
     (tmp_path / "d.jsonl").write_bytes(content)
     with pytest.raises(headway.InputError, match=re.escape(message)):
         Rows(str(tmp_path / "d.jsonl"), "prompt")
+
+
+def test_a_judge_is_stored_without_secrets_and_its_model_is_no_path(tmp_path, monkeypatch):
+    (tmp_path / "wise").mkdir()
+    monkeypatch.chdir(tmp_path)
+    judge = {"url": "https://me:private-1@x.org/v1?key=private-2", "model": "wise", "args": {"api_key": "private-3"}}
+    server = {"url": "http://x.org", "headers_env": {"Authorization": "MY_VARIABLE"}}
+    stored = settings_of(settings.load(None, REQUIRED | {"judge": judge, "mcp": [server]}))
+    assert "private" not in str(stored)
+    assert (stored["judge"]["model"], stored["mcp"][0]["headers_env"]) == ("wise", server["headers_env"])
 
 
 def test_data_is_known_by_its_content(tmp_path):

@@ -9,6 +9,8 @@ from typing import Any
 
 from headway.core.errors import InputError
 
+_NAMED = ("algorithm", "sampler")  # tables that may be given as just their name
+
 
 def parse(words: Sequence[str]) -> dict[str, Any]:
     """A flag with no value is true. Several values, or the flag again, make a list. `[...]` and `{...}` are TOML."""
@@ -27,12 +29,12 @@ def parse(words: Sequence[str]) -> dict[str, Any]:
     for name, values in given.items():
         table, (*tables, key) = settings, name.split(".")
         for part in tables:
-            if part == "algorithm" and isinstance(table.get(part), str):
+            if part in _NAMED and isinstance(table.get(part), str):
                 table[part] = {"name": table[part]}
             if not isinstance(table := table.setdefault(part, {}), dict):
                 raise InputError(f"--{name} clashes with --{part}. Give only one.")
         value_ = values if len(values) > 1 else values[0] if values else True
-        if key == "algorithm" and isinstance(table.get(key), dict) and isinstance(value_, str):
+        if key in _NAMED and isinstance(table.get(key), dict) and isinstance(value_, str):
             value_ = table[key] | {"name": value_}
         table[key] = value_
     return settings

@@ -62,8 +62,8 @@ class Sampler(Table):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.name == "builtin" and self.urls:
-            raise ValueError('urls are vLLM servers. Set name = "vllm"')
+        if self.name == "builtin" and (self.urls or self.gpus or self.args or self.replicas * self.tensor_parallel > 1):
+            raise ValueError('these settings are for vLLM. Set name = "vllm", or remove them')
         if self.urls and (self.gpus or self.args or self.replicas * self.tensor_parallel > 1):
             raise ValueError("with urls you run the servers. Remove replicas, tensor_parallel, gpus and args")
         if self.gpus and len(self.gpus) != self.replicas * self.tensor_parallel:

@@ -104,7 +104,7 @@ def _merge(below: Settings, above: Mapping[str, Any]) -> Settings:
     merged = dict(below)
     for key, value in above.items():
         under = merged.get(key)
-        under = {"name": under} if key == "algorithm" and isinstance(under, str) else under
+        under = {"name": under} if key in ("algorithm", "sampler") and isinstance(under, str) else under
         merged[key] = _merge(under, value) if isinstance(value, dict) and isinstance(under, dict) else value
     return merged
 
@@ -115,7 +115,7 @@ def _anchor(value: Any, base: Path, key: str = "") -> Any:
         value = {name: getattr(value, name) for name in value.model_fields_set}
     if isinstance(value, os.PathLike):
         return os.path.abspath(base / Path(value).expanduser())
-    if isinstance(value, Mapping) and key not in _OPAQUE:
+    if isinstance(value, Mapping) and key not in (*_OPAQUE, "judge"):  # a judge's model is a name on its server
         value = {"cwd": "."} | dict(value) if key == "mcp" and "command" in value else value
         return {name: _anchor(x, base, "environment" if key == "environments" else name) for name, x in value.items()}
     if isinstance(value, list | tuple) and key in ("rewards", "tools", "mcp", "command"):

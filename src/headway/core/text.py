@@ -14,7 +14,7 @@ _SECRET_SHAPES = re.compile(
     r"|(?<=://)[^\s/@:]{1,200}:[^\s/@]{1,200}(?=@)"
 )
 _SECRET_ASSIGNMENT = re.compile(
-    r"""((?:api[_-]?key|secret|password|(?:access|auth|[?&])[_-]?token|signature)["']?\s?[=:]\s?["']?)[^\s"'&,;)]{6,}""",
+    r"""((?:api[_-]?key|secret|password|(?:access|auth|[?&])[_-]?token|[?&](?:key|sig)|signature)["']?\s?[=:]\s?["']?)[^\s"'&,;)]{6,}""",
     re.I,
 )
 _SHORTEST_SECRET = 8
