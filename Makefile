@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 GSM8K ?= ../shared/data/gsm8k
 
-.PHONY: setup demo test lint bench bench-scale drills soak examples test-install test-scale test-doctor test-ray test-vllm test-gpu docs data
+.PHONY: setup demo test lint bench bench-scale drills soak examples test-install test-all test-ray test-vllm test-gpu docs data
 
 setup: .venv/ready
 
@@ -47,11 +47,10 @@ examples: data
 test-install: setup
 	$(BIN)/pytest tests/test_install.py -m slow
 
-test-scale: setup
-	$(BIN)/pytest tests/scale/test_learners.py tests/scale/test_vllm_sampler.py -m '' --numprocesses 2
-
-test-doctor: setup
-	$(BIN)/pytest tests/doctor -m '' -s
+# Every test that needs no cluster, vLLM, GPU or soak, including those of which `test` runs only a sample.
+test-all: setup
+	$(BIN)/pytest -m 'not gpu' --numprocesses auto --maxprocesses 8 --dist worksteal \
+		$(addprefix --ignore tests/,test_soak.py test_install.py scale/test_ray.py scale/test_real_vllm.py)
 
 test-ray: setup
 	$(BIN)/pytest tests/scale/test_ray.py -m slow -s

@@ -12,6 +12,7 @@ import headway
 from kit import models
 from kit.judge_server import fair
 from kit.models import call
+from kit.runs import sample_of
 
 SERVER = [sys.executable, str(Path(models.__file__).with_name("mcp_server.py"))]
 TOOLS = '''
@@ -55,7 +56,7 @@ def assert_on_policy(project):
     assert not any(line.get("failed_episodes") for line in project.metrics)
 
 
-@pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
+@pytest.mark.parametrize("algorithm", sample_of(["grpo", "ppo"], "ppo"))
 def test_the_model_learns_from_its_bad_calls(calling, algorithm):
     good, broken = call("add", a=1, b=2), "<tool_call>{oops</tool_call>"
     project = calling(good, broken, call("ad"), call("shout", times=0), call("shout", times=1))

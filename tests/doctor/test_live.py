@@ -91,6 +91,7 @@ def test_torchrun(job, tmp_path, statement, verdict):
     assert doctor(tmp_path / "dumps")["verdict"] == verdict
 
 
+@pytest.mark.slow
 def test_trl_with_a_reward_stuck_in_a_regex(job, tiny):
     answer = job(TRL_JOB, tiny(), "regex")
     assert (answer["verdict"], answer["confidence"]) == ("user-code-busy", "high"), answer

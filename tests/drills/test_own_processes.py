@@ -148,6 +148,7 @@ def test_a_second_ctrl_c_does_not_wait_for_a_frozen_controller(project, drill):
     drill("A second Ctrl-C, with the controller frozen", command.finish(130), "Stopped", within=1, struck_at=struck_at)
 
 
+@pytest.mark.slow
 def test_a_run_whose_caller_and_keeper_both_died_blocks_nobody(project, unbroken):
     command = held(project)
     for pid in (command.pid("keeper"), command.process.pid):
@@ -159,7 +160,7 @@ def test_a_run_whose_caller_and_keeper_both_died_blocks_nobody(project, unbroken
     assert_nothing_lost(project, unbroken)
 
 
-@pytest.mark.parametrize("state", ["blocked", "closed"])
+@pytest.mark.parametrize("state", sample_of(["blocked", "closed"], "blocked"))
 def test_a_bad_stdout_does_not_stall_training(project, state):
     reader, writer = os.pipe()
     os.set_blocking(writer, False)

@@ -40,6 +40,7 @@ def test_a_rank_that_waits_for_a_slow_one_is_no_alarm(project):
     assert project.incidents == []
 
 
+@pytest.mark.slow
 def test_a_rank_that_blocks_in_the_trial_is_named_before_any_model_loads(project, drill):
     faults = on_rank_1("headway.model.team:Team.sum", "time.sleep(999)")
     faults.append({"at": "headway.model.loading:load", "do": "open('loaded', 'w')"})
@@ -51,6 +52,7 @@ def test_a_rank_that_blocks_in_the_trial_is_named_before_any_model_loads(project
     drill("A rank blocks in the trial collective (`restarts = 0`)", command, "rank 1.* a first collective", within=6)
 
 
+@pytest.mark.slow
 def test_one_ranks_lack_of_memory_ends_in_sequence_parallelism(project, unbroken, drill):
     unless_split = f"if not args[0].policy.split_between: {TOO_MUCH}"
     memory = {"micro_batch_tokens": 1, "activation_checkpointing": True}

@@ -108,7 +108,7 @@ def test_an_mcp_server_that_fails_is_named_and_reconnected(calling, http_server,
     drill(f"An MCP server on {transport} is {fault}, then recovers", command, "The tool add", struck_at=struck_at)
 
 
-@pytest.mark.parametrize("retry", [False, True])
+@pytest.mark.parametrize("retry", sample_of([False, True], True))
 def test_a_lost_call_is_made_again_only_if_allowed(calling, retry):
     project = calling(ADD)
     (project.folder / "mcp-mode").write_text("stuck once")
@@ -129,7 +129,9 @@ def once(fault):
 """
 
 
-@pytest.mark.parametrize(("fault", "statement"), [("sleeps", "time.sleep(999)"), ("exits", "os._exit(1)")])
+@pytest.mark.parametrize(
+    ("fault", "statement"), sample_of([SLEEPS := ("sleeps", "time.sleep(999)"), ("exits", "os._exit(1)")], SLEEPS)
+)
 def test_a_python_tool_that_is_lost_costs_its_episode(calling, drill, fault, statement):
     project = calling(ADD)
     (project.folder / "tools.py").write_text(f"{ONCE}def add(a, b): once(lambda: {statement}); return a + b")
@@ -156,6 +158,7 @@ def test_an_agent_is_timed_only_outside_the_sampler(project, drill):
     drill("An agent sleeps (`episode = 3`)", command, "outside the sampler")
 
 
+@pytest.mark.slow
 def test_a_learner_lost_between_turns_repeats_only_that_step(calling, drill):
     project = calling(ADD)
     hoard = "import torch; torch.empty(2**60, dtype=torch.uint8)"

@@ -133,7 +133,7 @@ def interrupted(tmp_path_factory, tiny):
     return made
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("damage", sample_of(DAMAGE, "a torn last line", "a flipped bit in the newest checkpoint"))
 def test_a_damaged_folder_resumes_from_what_is_sound(project, interrupted, unbroken, drill, damage):
     shutil.copytree(interrupted.out, project.out)
     DAMAGE[damage](project.out)

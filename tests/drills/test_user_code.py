@@ -64,6 +64,7 @@ def test_only_the_guilty_sample_is_lost(project, drill, fault):
     drill(f"A reward {fault}, always on one sample", command, "warning: The reward low", within=4)
 
 
+@pytest.mark.slow
 def test_a_fault_that_passes_loses_nothing(project, unbroken, drill):
     project.reward(
         "def low(completion_ids):\n"
@@ -143,6 +144,7 @@ def test_a_run_that_cannot_learn_is_warned_about_once(project):
     assert output.count("nothing to learn from") == output.count("Every reply has been cut off") == 1
 
 
+@pytest.mark.slow
 def test_a_sampler_that_drifts_from_the_learner_is_warned_about_once(project):
     drift = {"at": "headway.sampler.drawing:Drawer.extend", "do": "args[2].mul_(3)", "times": 9999, "call": 5}
     assert project.run(faults=[drift]).output.count("log-probs have differed") == 1

@@ -26,7 +26,7 @@ RECIPES = {
 }
 # Adam's first steps follow the sign of the gradient, which would blow rounding up unless ε is large.
 COMMON = {"steps": 4, "optimizer": {"lr": 1e-2, "eps": 1e-3}}
-QUICK = [("grpo-lora", 2, False), ("ppo-lora", 2, True), ("grpo-weights", 3, True), ("ppo-weights", 3, True)]
+QUICK = [("grpo-lora", 2, False), ("ppo-weights", 3, True)]
 LAYOUTS = sample_of(
     [(recipe, count, shard) for recipe in RECIPES for count in (2, 3) for shard in (False, True)], *QUICK
 )
@@ -127,6 +127,7 @@ def test_no_rank_allocates_the_whole_model_to_load_it(project):
     assert sharded - before < 0.6 * size
 
 
+@pytest.mark.slow
 def test_episodes_with_turns_run_on_sharded_learners(calling):
     project = calling(models.call("ping"))
     (project.folder / "tools.py").write_text("def ping(): return 'pong'")
