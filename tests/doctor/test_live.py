@@ -13,7 +13,7 @@ import pytest
 
 from headway.runtime import tree
 from kit.netns import Namespace
-from kit.runs import until
+from kit.runs import free_port, until
 
 TRL_JOB = Path(__file__).with_name("trl_job.py")
 RANKS = """
@@ -80,6 +80,7 @@ def test_torchrun(job, tmp_path, statement, verdict):
         "torch.distributed.run",
         "--nproc-per-node=2",
         "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
         "train.py",
         prefix=prefix,
         ready="ready0",

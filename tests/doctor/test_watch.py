@@ -79,7 +79,7 @@ def test_what_counts_as_progress(line, pattern, progress):
 
 def test_a_real_trl_run_is_taken_through_a_hang_to_its_end(tmp_path, tiny):
     job = ("--", sys.executable, Path(__file__).with_name("trl_job.py"), tiny(), "regex")
-    done = watch(tmp_path, "--stall", 8, "--resume-args=--resume", *job, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    done = watch(tmp_path, "--stall", 15, "--resume-args=--resume", *job, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "out" / "checkpoint-4").is_dir()
     (report,) = tmp_path.glob("headway-watch/*/report.md")

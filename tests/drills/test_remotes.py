@@ -1,6 +1,5 @@
 """Tools, agents, MCP servers and judges that fail."""
 
-import socket
 import subprocess
 import sys
 import time
@@ -10,7 +9,7 @@ import pytest
 
 import headway
 from kit import models
-from kit.runs import KILL, sample_of, until
+from kit.runs import KILL, await_listener, free_port, sample_of, until
 
 SERVER = [sys.executable, str(Path(models.__file__).with_name("mcp_server.py"))]
 ADD = models.call("add", a=1, b=2)
@@ -18,7 +17,8 @@ ADD = models.call("add", a=1, b=2)
 GATE = {"at": "headway.store.metrics:MetricsLog.append", "after": True}
 GATE["do"] = "from headway.core.progress import tick\nwhile not os.path.exists('go'): time.sleep(0.05); tick()"
 FAULTS = ["silent", "trickling", "rubbish", "dead"]
-DEADLINES = {"tool": 4, "judge": 2, "episode": 60}
+# A server must also start within `tool`, which takes longer when tests run side by side.
+DEADLINES = {"tool": 4 if "--drill-table" in sys.argv else 10, "judge": 2, "episode": 60}
 
 
 def break_after_step_1(project, fault, **settings):
@@ -67,17 +67,11 @@ def test_trap_9_a_group_with_no_usable_verdict_is_unscored_and_its_prompt_is_not
 @pytest.fixture
 def http_server(project, monkeypatch):
     monkeypatch.setenv("PASS_PHRASE", "open-sesame")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    started = []
-
-    def listening():
-        with socket.socket() as probe:
-            return not probe.connect_ex(("127.0.0.1", port))
+    port, started = free_port(), []
 
     def start():
         started.append(subprocess.Popen([*SERVER, str(port)], cwd=project.folder, stderr=subprocess.DEVNULL))
-        until(listening, "the MCP server")
+        await_listener(port)
         return started[-1], {"url": f"http://127.0.0.1:{port}/mcp", "key_env": "PASS_PHRASE"}
 
     yield start
@@ -92,7 +86,7 @@ BREAKDOWNS = [(transport, fault) for transport in ("stdio", "HTTP") for fault in
 @pytest.mark.parametrize(("transport", "fault"), sample_of(BREAKDOWNS, ("stdio", "silent"), ("HTTP", "dead")))
 def test_an_mcp_server_that_fails_is_named_and_reconnected(calling, http_server, drill, transport, fault):
     project = calling(ADD)
-    process, server = http_server() if transport == "HTTP" else (None, {"command": SERVER})
+    process, server = http_server() if transport == "HTTP" else (None, {"command": SERVER, "pass_env": ["TEST_MARK"]})
     mode, dies = project.folder / "mcp-mode", process and fault == "dead"
     command, struck_at = break_after_step_1(
         project, process.kill if dies else lambda: mode.write_text(fault), mcp=[server]

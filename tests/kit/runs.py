@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -42,6 +43,19 @@ def until(ready, what, seconds=PATIENCE):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.02)
     return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def await_listener(port):
+    def listening():
+        with socket.socket() as probe:
+            return not probe.connect_ex(("127.0.0.1", port))
+
+    until(listening, f"a server on port {port}")
 
 
 def weights(folder):

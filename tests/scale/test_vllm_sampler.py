@@ -1,6 +1,5 @@
 """vLLM as the sampler, against a stand-in server. test_real_vllm.py has the real one."""
 
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +8,7 @@ import pytest
 
 import headway
 from kit import models
-from kit.runs import KILL, sample_of, until
+from kit.runs import KILL, await_listener, free_port, sample_of
 
 FAKE = [sys.executable, str(Path(models.__file__).with_name("fake_vllm.py"))]
 OWN = {"name": "vllm", "command": FAKE}
@@ -33,15 +32,9 @@ def from_version(version, mode):
 
 @pytest.fixture
 def users_server(project):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     server = subprocess.Popen([*FAKE, f"--model={project.settings['model']}", f"--port={port}"], cwd=project.folder)
-
-    def listening():
-        with socket.socket() as probe:
-            return not probe.connect_ex(("127.0.0.1", port))
-
-    until(listening, "the server")
+    await_listener(port)
     yield {"name": "vllm", "urls": [f"http://127.0.0.1:{port}/v1"]}
     server.kill()
     server.wait(10)
