@@ -75,7 +75,6 @@ class LearnerLink:
 
         while True:
             await self.placed()
-            self._replacing = None
             try:
                 return await attempt()
             except LearnerLostError:
@@ -89,12 +88,14 @@ class LearnerLink:
         """Return the answers by rank. build() is called again after the limits are lowered. Raises LearnerLostError."""
         while True:
             self.check()
-            requests = build()
+            gang, requests = self._gang, build()
+            assert gang
             self._pending = next(iter(requests.values()))
             try:
                 answers = await together(self._ask_one(rank, request, what) for rank, request in requests.items())
             except ChildLostError:
-                await self._gang_ended()
+                limit = self._launch.patience.startup
+                await wait(asyncio.shield(gang.ended), what="their exit", whom="the learners", seconds=limit)
                 raise LearnerLostError from None
             except _RefusedError as refused:
                 await self._heed(refused.args[0], refused.args[1], what)
@@ -134,15 +135,6 @@ class LearnerLink:
             raise _RefusedError(answer, request)
         return answer
 
-    async def _gang_ended(self) -> None:
-        assert self._gang
-        await wait(
-            asyncio.shield(self._gang.ended),
-            what="their exit",
-            whom="the learners",
-            seconds=self._launch.patience.startup,
-        )
-
     async def _start(self) -> None:
         if self._gang:
             await self._gang.close()
@@ -155,13 +147,11 @@ class LearnerLink:
                 environment = {**launch.environment, **private, "HEADWAY_RANK": str(rank)}
                 launch = replace(launch, label=f"rank {rank}", environment=environment)
             ranks.append(site.start(launch))
-        self._gang = Gang(ranks)
-        self._gang.ended.add_done_callback(self._on_end)
+        self._gang = Gang(ranks, self._on_fault)
 
-    def _on_end(self, ended: asyncio.Task[Fault | None]) -> None:
+    def _on_fault(self, fault: Fault) -> None:
         """React at once, even if the controller is busy with something else."""
-        if not ended.cancelled() and (fault := ended.result()):
-            self._replacing = asyncio.ensure_future(self._replace(fault))
+        self._replacing = asyncio.ensure_future(self._replace(fault))
 
     async def _replace(self, fault: Fault) -> None:
         request, self._pending = self._pending, None
@@ -178,9 +168,11 @@ class LearnerLink:
 
     async def placed(self) -> None:
         """Return once the learners have been started."""
-        if self._replacing:
-            limit = self._launch.patience.startup + self._config.deadlines.placement  # a backstop
-            await wait(self._replacing, what="room for the learners", whom="the launcher", seconds=limit)
+        limit = self._launch.patience.startup + self._config.deadlines.placement  # a backstop
+        while replacing := self._replacing:
+            await wait(replacing, what="room for the learners", whom="the launcher", seconds=limit)
+            if self._replacing is replacing:  # or else the new ones have been lost already
+                self._replacing = None
 
     async def _join(self) -> None:
         hosts, config = self._hosts, self._config

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from headway.runtime.faults import Fault
@@ -14,17 +14,18 @@ _SILENT = 0.8  # seconds without a heartbeat: stopped, cut off, or holding the G
 
 
 class Gang:
-    def __init__(self, ranks: Sequence[Supervised]) -> None:
-        self.ranks = ranks
+    def __init__(self, ranks: Sequence[Supervised], on_fault: Callable[[Fault], None]) -> None:
+        """on_fault is called once all the ranks are gone, and before `ended` is done."""
+        self.ranks, self._on_fault = ranks, on_fault
         self._one_ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         for rank in ranks:
             rank.ended.add_done_callback(lambda _: self._one_ended.cancel())
-        self.ended: asyncio.Task[Fault | None] = asyncio.ensure_future(self._watch())
+        self.ended: asyncio.Task[None] = asyncio.ensure_future(self._watch())
 
     async def close(self) -> None:
         await together(rank.close() for rank in self.ranks)
 
-    async def _watch(self) -> Fault | None:
+    async def _watch(self) -> None:
         first, peers = None, ""
         while first is None or not first.ended.done():
             await pause(unless=first.ended if first else self._one_ended)
@@ -32,8 +33,8 @@ class Gang:
                 peers = "\n".join(self._describe(rank) for rank in self.ranks if rank is not first)
             self._excuse_waiters()
         await self.close()
-        fault = first.ended.result()
-        return fault and replace(fault, peers=peers)
+        if fault := first.ended.result():
+            self._on_fault(replace(fault, peers=peers))
 
     def _first_to_fail(self) -> Supervised | None:
         failing = [rank for rank in self.ranks if rank.ailing or rank.ended.done()]
