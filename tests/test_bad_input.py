@@ -11,7 +11,7 @@ import headway
 from headway.cli import flags
 from headway.core import settings
 from headway.loop.resuming import settings_of
-from headway.rollout import data
+from headway.rollout import files
 from headway.rollout.data import Rows
 
 REQUIRED = {"model": "m", "data": "d.jsonl", "rewards": ["exact"]}
@@ -92,8 +92,7 @@ def test_file_flags_and_keywords_mean_the_same(tmp_path):
         (b'{"prompt": [{"role": "User", "content": "a"}]}', "has the role 'User' in message 1"),
         (b'{"prompt": 7}', '"prompt" is 7'),
         (b"[1]", "is not an object"),
-        (b'{"prompt": "caf\xe9"}', "line 1, is not UTF-8"),
-        ('{"prompt": "a"}'.encode("utf-16"), "may be UTF-16"),
+        (b"PK\x03\x04\x14\0\0\0", "is not text"),
         (b'{"prompt": "\\ud800"}', "half of a surrogate pair"),
         (b"[" * 100_000, "nested too deeply"),
         (b" " * 300_000, "line 1, is over"),
@@ -101,7 +100,7 @@ def test_file_flags_and_keywords_mean_the_same(tmp_path):
     ids=lambda value: value[:20],
 )
 def test_bad_rows_are_named(tmp_path, monkeypatch, content, message):
-    monkeypatch.setattr(data, "LONGEST_ROW", 200_000)
+    monkeypatch.setattr(files, "LONGEST_ROW", 200_000)
     (tmp_path / "d.jsonl").write_bytes(content)
     with pytest.raises(headway.InputError, match=re.escape(message)):
         Rows(str(tmp_path / "d.jsonl"), "prompt")

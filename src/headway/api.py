@@ -58,7 +58,7 @@ def evaluate(
         settings if is_run else {"model": target} | settings,
     )
     if "data" in merged:
-        merged["eval"] = held_out | {"data": merged["data"]} | merged.get("eval", {})
+        merged["eval"] = held_out | ({} if "share" in held_out else {"data": merged["data"]}) | merged.get("eval", {})
     order = Order(
         command="eval", config=schema.validate(merged), search_path=_search_path(), checkpoint=weights, pinned=pinned
     )

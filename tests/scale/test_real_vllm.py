@@ -49,7 +49,7 @@ def test_smollm2_learns_sums_through_a_killed_and_a_frozen_server(project, offli
     }
     sizes = {"steps": 6, "dtype": "auto", "prompts_per_step": 4, "group_size": 8}
     command = project.start(sampler=SAMPLER, **settings | sizes | offline)
-    for step, number, noticed_by in ((2, signal.SIGKILL, "killed by SIGKILL"), (4, signal.SIGSTOP, "made no progress")):
+    for step, number, noticed_by in ((2, signal.SIGKILL, "SIGKILL"), (4, signal.SIGSTOP, "made no progress")):
         command.expect(f"step {step}/")
         server, struck_at = psutil.Process(command.pid("sampler")), time.time()
         for process in [server] if number == signal.SIGKILL else server.children(recursive=True):  # only its engine

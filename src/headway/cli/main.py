@@ -53,7 +53,7 @@ def _split(words: Sequence[str]) -> tuple[list[str], list[str]]:
     for word in words[1:]:
         if word == "-h" or (word.startswith("--") and word[2:3].isalpha()):
             in_setting = word.partition("=")[0] not in {"-h", "--help", *options[words[0]]}
-        is_file = word.endswith(".toml") and not word.startswith("--") and len(own) == 1
+        is_file = word.lower().endswith((".toml", ".yaml", ".yml")) and not word.startswith("--") and len(own) == 1
         (settings if in_setting and not is_file else own).append(word)
     return own, settings
 
@@ -73,12 +73,12 @@ def _parser(*, with_settings: bool) -> argparse.ArgumentParser:
 
     also = "Any setting may follow as --name VALUE; `headway train --help` lists them."
     train = add("train", _train, "train, or resume the run in `out`", flags.reference() if with_settings else None)
-    train.add_argument("file", nargs="?", help="a TOML file of settings; flags override it")
+    train.add_argument("file", nargs="?", help="a TOML or YAML file of settings; flags override it")
     train.add_argument("--detach", action="store_true", help="return once training has begun, and outlive the terminal")
     train.add_argument("--quiet", action="store_true", help="print only warnings")
 
     check = add("check", _check, "try a configuration without training", also)
-    check.add_argument("file", nargs="?", help="a TOML file of settings")
+    check.add_argument("file", nargs="?", help="a TOML or YAML file of settings")
     check.add_argument("--card-gb", type=_positive, metavar="GB", help="only plan memory, for GPUs of this size")
 
     evaluate = add("eval", _evaluate, "score a run or a model on held-out prompts", also)
@@ -98,6 +98,18 @@ def _parser(*, with_settings: bool) -> argparse.ArgumentParser:
     status = add("status", _status, "show what each process of a run is doing")
     status.add_argument("run", metavar="RUN")
     status.add_argument("--json", action="store_true")
+
+    convert = add("convert", _convert, "turn a TRL, verl, TinyZero, ms-swift or trlX job into headway's settings")
+    convert.add_argument(
+        "file",
+        nargs="?",
+        default="-",
+        help="a launch script, a command or a YAML file, which is never run; default: standard input",
+    )
+    convert.add_argument(
+        "--devices", type=int, metavar="N", help="how many the job trained on, where its batch sizes depend on that"
+    )
+    convert.add_argument("--peer", choices=["trl", "verl", "tinyzero", "swift", "trlx"], help="if it cannot be told")
 
     examine = add("doctor", doctor.doctor, "explain why a training job, of any framework, is or was stuck")
     examine.add_argument(
@@ -166,6 +178,15 @@ def _export(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
     headway.export(
         arguments.run, arguments.out, merge=arguments.merge, checkpoint=arguments.checkpoint, dtype=arguments.dtype
     )
+
+
+def _convert(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
+    from headway.convert.main import convert
+    from headway.core import documents
+
+    piped = arguments.file == "-"
+    text = sys.stdin.read(documents.LARGEST_FILE) if piped else documents.read_text(Path(arguments.file))
+    sys.stdout.buffer.write(convert(text, arguments.peer, arguments.devices).encode(errors="replace"))
 
 
 def _status(arguments: argparse.Namespace, _: dict[str, Any]) -> None:

@@ -35,7 +35,7 @@ class Config(Table):
     model: Text
     """A hub name or a folder: a causal language model, or a LoRA adapter to train on."""
     data: Data
-    """A JSONL file; in Python also a list of rows or a `datasets.Dataset`."""
+    """A file, glob, saved data set or `hf:name`; a table of these with weights; in Python also rows or a Dataset."""
     rewards: Annotated[list[Reward], BeforeValidator(listed)] = []
     """Their weighted sum is an episode's reward."""
     tools: Annotated[list[Tool], BeforeValidator(listed)] = []
@@ -66,6 +66,8 @@ class Config(Table):
     """Take the rows in a new order each epoch."""
     prompt_column: Text = "prompt"
     """The column that holds text or chat messages."""
+    data_dialect: Literal["plain", "swift", "tinyzero"] = "plain"
+    """Whose row shape the data has. TRL's, verl's and trlX's are `plain`."""
     system_prompt: str | None = None
     """Put before every prompt that has no system message of its own."""
     chat: bool | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import importlib
@@ -10,7 +11,7 @@ import importlib.util
 import inspect
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -58,12 +59,8 @@ class Function:
         """Import the function, which runs the user's code. Raises InputError with the cause."""
         if self.pickled is None and self.spec.startswith("<"):
             raise InputError(f'{self.name} was passed from Python, so it is not on disk. Name it as "file.py:name".')
-        try:
+        with self._explaining():
             found = pickle.loads(self.pickled) if self.pickled is not None else self._import()
-        except InputError:
-            raise
-        except BaseException as error:
-            raise InputError(f"{self.spec} could not be imported: {summarize(error)}{self._line(error)}") from None
         if not callable(found):
             raise InputError(f"{self.spec} is a {type(found).__name__}, not a function.")
         return found  # type: ignore[no-any-return]
@@ -75,9 +72,29 @@ class Function:
         source = self.file or getattr(inspect.getmodule(loaded), "__file__", None)
         return _hash(Path(source).read_bytes()) if source else ""
 
+    def import_module(self) -> ModuleType:
+        """Run the file or module that holds the function. Raises InputError."""
+        with self._explaining():
+            return (
+                _import_file(self.file)
+                if self.file
+                else importlib.import_module(self.spec.rpartition(":")[0] or _BUILTINS)
+            )
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except BaseException as error:
+            hint = ' For an ms-swift plugin, set dialect = "swift".' * (getattr(error, "name", None) == "swift")
+            raise InputError(
+                f"{self.spec} could not be imported: {summarize(error)}{self._line(error)}.{hint}"
+            ) from None
+
     def _import(self) -> object:
-        source, _, name = self.spec.rpartition(":")
-        module = _import_file(self.file) if self.file else importlib.import_module(source or _BUILTINS)
+        (source, _, name), module = self.spec.rpartition(":"), self.import_module()
         try:
             return functools.reduce(getattr, name.split("."), module)
         except AttributeError:

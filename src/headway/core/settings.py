@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tomllib
 import typing
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from headway.core import documents
 from headway.core.config import Config
 from headway.core.errors import InputError, did_you_mean
 from headway.core.tables import BUILTIN_REWARDS
@@ -19,7 +19,6 @@ from headway.core.text import shorten
 
 Settings = dict[str, Any]
 
-LARGEST_FILE = 2**20
 _PATHS = {"data", "out", "cwd"}
 _MODELS = {"model", "tokenizer"}
 _CODE = {"rewards", "use", "advantage", "loss", "tools", "agent", "environment"}
@@ -42,7 +41,7 @@ def load(file: str | os.PathLike[str] | None, overrides: Mapping[str, Any], name
     settings: Settings = {}
     if file is not None:
         path = Path(file).expanduser().absolute()
-        settings, name = _anchor(read_toml(path), path.parent), path.stem
+        settings, name = _anchor(documents.read(path), path.parent), path.stem
     return validate(overlay({"out": str(Path.cwd() / "runs" / name)} | settings, overrides))
 
 
@@ -51,21 +50,6 @@ def overlay(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
     if rivals := {"steps", "epochs"} & {key for key, value in overrides.items() if value is not None}:
         settings = {key: value for key, value in settings.items() if key in rivals or key not in ("steps", "epochs")}
     return _merge(settings, _anchor(overrides, Path.cwd()))
-
-
-def read_toml(path: Path) -> Settings:
-    try:
-        if not path.is_file():
-            raise InputError(f"There is no settings file {path}.")
-        if path.stat().st_size > LARGEST_FILE:
-            raise InputError(f"{path} is over 1 MB, too large for a settings file. Is it the data?")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from None
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
 
 
 def validate(settings: Settings) -> Config:
@@ -105,7 +89,9 @@ def _merge(below: Settings, above: Mapping[str, Any]) -> Settings:
     for key, value in above.items():
         under = merged.get(key)
         under = {"name": under} if key in ("algorithm", "sampler") and isinstance(under, str) else under
-        merged[key] = _merge(under, value) if isinstance(value, dict) and isinstance(under, dict) else value
+        merged[key] = (
+            _merge(under, value) if isinstance(value, dict) and isinstance(under, dict) and key != "data" else value
+        )
     return merged
 
 
@@ -115,12 +101,14 @@ def _anchor(value: Any, base: Path, key: str = "") -> Any:
         value = {name: getattr(value, name) for name in value.model_fields_set}
     if isinstance(value, os.PathLike):
         return os.path.abspath(base / Path(value).expanduser())
+    if isinstance(value, Mapping) and key == "data" and all(isinstance(x, int | float) for x in value.values()):
+        return {_anchor(name, base, key): weight for name, weight in value.items()}
     if isinstance(value, Mapping) and key not in (*_OPAQUE, "judge"):  # a judge's model is a name on its server
         value = {"cwd": "."} | dict(value) if key == "mcp" and "command" in value else value
         return {name: _anchor(x, base, "environment" if key == "environments" else name) for name, x in value.items()}
     if isinstance(value, list | tuple) and key in ("rewards", "tools", "mcp", "command"):
         return [_anchor(inner, base, key) for inner in value]
-    if not isinstance(value, str) or not value or value.startswith("<"):
+    if not isinstance(value, str) or not value or value.startswith(("<", "hf:")):
         return value
     source, _, name = value.rpartition(":")
     if key in _CODE and source.endswith(".py"):

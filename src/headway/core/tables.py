@@ -20,11 +20,15 @@ BUILTIN_REWARDS = ("math", "format", "exact", "length")
 def _as_data(value: object) -> object:
     if isinstance(value, str | os.PathLike):
         return os.fspath(value)
+    if isinstance(value, Mapping) and value and all(type(x) in (int, float) and 0 < x <= 1000 for x in value.values()):
+        return {os.fspath(name): weight for name, weight in value.items()}
     if isinstance(value, Mapping):
-        raise ValueError(f"give one list of rows or one split, not a mapping (this one has {list(value)[:5]})")
+        raise ValueError(
+            f"give one split, or files with weights from 0 to 1000, not a mapping (this one has {list(value)[:5]})"
+        )
     if isinstance(value, Iterable) and hasattr(value, "__len__"):
         return value if hasattr(value, "column_names") else _records(value)
-    raise ValueError(f"give a JSONL file, a list of rows or a datasets.Dataset, not a {type(value).__name__}")
+    raise ValueError(f"give a file, a list of rows or a datasets.Dataset, not a {type(value).__name__}")
 
 
 def _records(rows: Any) -> list[object]:
@@ -35,7 +39,7 @@ def _records(rows: Any) -> list[object]:
 Data = Annotated[
     Any,
     PlainValidator(_as_data),
-    PlainSerializer(lambda data: data if isinstance(data, str) else f"<{len(data)} rows from Python>"),
+    PlainSerializer(lambda data: data if isinstance(data, str | dict) else f"<{len(data)} rows from Python>"),
 ]
 
 
@@ -46,6 +50,8 @@ class Reward(Table):
     """`file.py:name`, `module:name`, a built-in (`math`, `format`, `exact`, `length`), or a callable."""
     model: str | None = None
     """A reward model, by hub name or folder, instead of `use`."""
+    dialect: Literal["trl", "verl", "tinyzero", "swift", "trlx", "trlx-metrics"] = "trl"
+    """Whose calling convention the function has."""
     name: Text | None = None
     """Its name in the metrics. Default: the function's or the model's."""
     weight: float = 1.0
@@ -94,6 +100,8 @@ class Reward(Table):
             raise ValueError("give exactly one of use (a function) and model (a reward model)")
         if self.use and (self.label is not None or self.tokenizer or self.logit):
             raise ValueError("label, logit and tokenizer belong to a reward model. Pass a function's options in args")
+        if self.dialect != "trl" and not (self.use and not self.use.spec.isidentifier()):
+            raise ValueError("dialect describes a function of your own. Remove it")
         return self
 
     @property
@@ -140,6 +148,8 @@ class Optimizer(Table):
     """How the rate falls after warm-up."""
     warmup_steps: Whole = 0
     """Steps over which the rate rises to `lr`."""
+    warmup_share: Share = 0.0
+    """Or that share of the run's steps, if it is more."""
     final_lr_share: Share = 0.0
     """The share of `lr` toward which a falling schedule heads."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
@@ -155,12 +165,20 @@ class Optimizer(Table):
 class Eval(Table):
     """Greedy evaluation on held-out prompts: before step 1, every so often, and at the end."""
 
-    data: Data
+    data: Data | None = None
     """Rows like those of `data`."""
+    share: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Instead: hold out this share of the prompts in `data`."""
     every: Count = 10
     """Steps between evaluations."""
     limit: Count | None = None
     """Use only this many first rows."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.data is None) == (self.share is None):
+            raise ValueError("give exactly one of data and share")
+        return self
 
 
 class Checkpoint(Table):

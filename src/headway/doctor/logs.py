@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import IO
 
+from headway.core.encoding import utf16
 from headway.doctor import signs
 from headway.doctor.case import Case
 
@@ -27,13 +28,7 @@ def read(case: Case, stream: IO[bytes], name: str, rank: int | None) -> None:
 
 def _as_utf8(stream: IO[bytes]) -> Iterator[bytes]:
     data = stream.read(_CHUNK)
-    zeros = [data[start:400:2].count(0) > min(len(data), 400) // 4 for start in (0, 1)]
-    if data.startswith(codecs.BOM_UTF16_LE) or zeros == [False, True]:
-        decoder = codecs.getincrementaldecoder("utf-16-le")("replace")
-    elif data.startswith(codecs.BOM_UTF16_BE) or zeros == [True, False]:
-        decoder = codecs.getincrementaldecoder("utf-16-be")("replace")
-    else:
-        decoder = None
+    decoder = codecs.getincrementaldecoder(kind)("replace") if (kind := utf16(data)) else None
     while data:
         yield decoder.decode(data).encode() if decoder else data
         data = stream.read(_CHUNK)

@@ -49,7 +49,8 @@ class Collector:
         optimizer, critic, steps = config.optimizer, config.critic, self._inputs.steps
         plan = Plan(
             step=step,
-            lr=(optimizer.lr or 0.0) * lr_factor(optimizer, step, steps, optimizer.warmup_steps),
+            lr=(optimizer.lr or 0.0)
+            * lr_factor(optimizer, step, steps, max(optimizer.warmup_steps, round(optimizer.warmup_share * steps))),
             critic_lr=(critic.lr or 0.0) * lr_factor(optimizer, step, steps, critic.warmup_steps) if critic else 0.0,
             max_new_tokens=config.sampling.max_new_tokens,
             position=position,
@@ -59,9 +60,9 @@ class Collector:
 
     async def held_out(self, step: int, baseline: list[Group]) -> tuple[list[Group], Metrics]:
         """Return the greedy replies and their measures. A judge compares them with those in `baseline`."""
-        tasks = self._inputs.held_out
-        groups = await self.groups(tasks, [[0]] * len(tasks), step, Counter(), baseline)
-        measured = health.summary(groups)
+        tasks, logged = self._inputs.held_out, Counter[str]()
+        groups = await self.groups(tasks, [[0]] * len(tasks), step, logged, baseline)
+        measured = health.summary(groups) | {name: x for name, x in logged.items() if not name.endswith("seconds")}
         return groups, measured | ({"win_rate": measured.get("rewards/judge")} if self._config.judge else {})
 
     async def groups(
@@ -89,7 +90,7 @@ class Collector:
         await source.rest()
         sampled_at = time.monotonic()
         epoch = done * self._config.prompts_per_step / len(inputs.feed.rows)
-        state = TrainerState(global_step=done, max_steps=inputs.steps, epoch=epoch)
+        state = TrainerState(global_step=done, max_steps=inputs.steps, epoch=epoch, evaluating=greedy)
         groups, logged = await self._scorer.score(attempts, state, baseline)
         measured.update({"sample_seconds": sampled_at - began, "score_seconds": time.monotonic() - sampled_at})
         for name, value in logged.items():  # a step of several rounds adds up counts, and keeps the last of the means

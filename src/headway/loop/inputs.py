@@ -61,8 +61,10 @@ async def gather(order: Order, scorer: Scorer, pinned: Mapping[str, str]) -> Inp
         return await offload(work, what=what, whom=whom, seconds=config.deadlines.startup)
 
     def read() -> tuple[Rows, Rows | None]:
-        held_out = Rows(config.eval.data, config.prompt_column, "eval.data") if config.eval else None
-        return Rows(config.data, config.prompt_column), held_out
+        rows, settings = Rows(config.data, config.prompt_column, "data", config.data_dialect), config.eval
+        if settings and settings.share:
+            return rows.split(settings.share)
+        return rows, Rows(settings.data, config.prompt_column, "eval.data", config.data_dialect) if settings else None
 
     def find_reward_models() -> dict[str, Source]:
         names = {name for reward in config.rewards for name in (reward.model, reward.tokenizer) if name}
@@ -89,7 +91,7 @@ async def gather(order: Order, scorer: Scorer, pinned: Mapping[str, str]) -> Inp
     rows, held_out = await slowly(read, "the data", "the disk")
     sources = await find_sources(config, pinned)
     reward_models = await slowly(find_reward_models, "the reward models' configs", "the hub or the disk")
-    await scorer.start(order.search_path, reward_models)
+    await scorer.start(order.search_path, reward_models, sources.tokenizer)
     for checked in filter(None, (rows, held_out)):
         scorer.check(checked)
     return await slowly(survey, "the tokenizer", "the hub or the disk")

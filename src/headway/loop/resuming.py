@@ -15,7 +15,8 @@ from headway.store.folder import storable
 # What may change: it does not alter how a journalled step is learned from, or the journal records it.
 FREE = (
     "out", "steps", "epochs", "device", "dtype", "fast_path", "trust_remote_code", "max_prompt_tokens", "long_prompts",
-    "optimizer.lr", "optimizer.schedule", "optimizer.warmup_steps", "optimizer.final_lr_share",
+    "optimizer.lr", "optimizer.schedule", "optimizer.warmup_steps", "optimizer.warmup_share",
+    "optimizer.final_lr_share",
     "critic.lr", "critic.warmup_steps", "critic.device", "algorithm.resample",
     "sampling.max_new_tokens", "sampling.top_p", "sampling.top_k", "sampling.stop", "sampling.eos_token_ids",
     "sampling.repetition_penalty",

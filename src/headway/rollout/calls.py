@@ -25,11 +25,22 @@ class RewardModelSpec:
     trust_remote_code: bool
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ForeignSpec:
+    """A reward function in a peer's dialect."""
+
+    function: Function
+    dialect: str
+    args: Mapping[str, Any]
+    tokenizer: Source
+    trust_remote_code: bool
+
+
 @dataclass(frozen=True, slots=True)
 class Setup:
     """Load these. The answer is a Signature for each name, or a Failure."""
 
-    functions: Mapping[str, Function | RewardModelSpec]
+    functions: Mapping[str, Function | ForeignSpec | RewardModelSpec]
     search_path: list[str]
 
 
@@ -47,6 +58,7 @@ class TrainerState:
     global_step: int  # steps finished
     max_steps: int
     epoch: float
+    evaluating: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -57,6 +69,8 @@ class RewardCall:
     prompts: list[Any]
     completions: list[Any]
     completion_ids: list[Any]  # arrays, which take an eighth of the room of lists
+    prompt_ids: list[Any]
+    finishes: list[str]
     columns: Mapping[str, list[Any]]
     args: Mapping[str, Any]
     state: TrainerState

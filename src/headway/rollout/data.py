@@ -1,78 +1,133 @@
-"""Rows of prompts: checked once from end to end, known by their content, and read again only when needed."""
+"""Rows of prompts: checked once from end to end, known by their content, and kept on disk rather than in memory."""
 
 from __future__ import annotations
 
-import codecs
+import bisect
+import copy
 import hashlib
 import json
 import os
+import pickle
 import re
-import zlib
+import tempfile
 from array import array
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from headway.core.errors import InputError, did_you_mean
 from headway.core.progress import tick
 from headway.core.text import shorten
+from headway.rollout import files, shapes
 
-LONGEST_ROW = 64 << 20
 Row = dict[str, Any]
+_DEEPEST = 100
 
 
 class Rows:
-    def __init__(self, data: Any, prompt_column: str, setting: str = "data") -> None:
-        """data: a JSONL path, a list or a datasets.Dataset. Raises InputError, naming the first bad row."""
-        self._prompt_column = prompt_column
-        self._file = _JsonLines(data, setting) if isinstance(data, str) else None
-        self._rows = self._file or data
+    def __init__(self, data: Any, prompt_column: str, setting: str = "data", dialect: str = "plain") -> None:
+        """data: as the setting gives it. Raises InputError, naming the first bad row."""
+        self._column, self._dialect = prompt_column, dialect
         self.name = data if isinstance(data, str) else setting
         self.columns: dict[str, None] = {}  # in order of first appearance
-        self.has_chat = False
-        digest, self._count = hashlib.sha256(), 0
-        for index, raw in enumerate(self._rows):
-            row = self._checked(raw, index)
+        self._spool = tempfile.TemporaryFile()  # noqa: SIM115  (it lasts as long as the process)
+        self._ends, self._numbers, self._hashes = array("q", [0]), array("q"), array("Q")  # by stored row
+        self._sources: list[tuple[int, str]] = []  # each one's first stored row, and how to name a row of it
+        self._order: Any = array("q")  # the stored rows, as often as their weights say
+        digest = hashlib.sha256()
+        for weight, raw in self._read(data, setting):
+            stored, nth = len(self._numbers) - 1, len(self._numbers) - self._sources[-1][0]
+            row, content = self._checked(raw, stored)
+            self._ends.append(self._ends[-1] + self._spool.write(pickle.dumps(row)))
+            self._hashes.append(
+                int.from_bytes(hashlib.blake2b(repr(row[prompt_column]).encode(), digest_size=8).digest())
+            )
             self.columns |= dict.fromkeys(row)
-            self.has_chat |= not isinstance(row[prompt_column], str)
-            try:
-                digest.update(json.dumps(row, sort_keys=True, ensure_ascii=False, default=str).encode())
-            except UnicodeEncodeError:
-                raise InputError(f"{self.where(index)} holds half of a surrogate pair, which is not text.") from None
-            self._count += 1
+            for _ in range(int(nth * weight + 1e-9) - int((nth - 1) * weight + 1e-9)):
+                self._order.append(stored)
+                digest.update(content)
             tick()
-        if not self._count:
+        if not self._order:
             raise InputError(f"{self.name} has no rows. Give one a prompt, such as {self._example}.")
+        self._spool.flush()
         self.digest = digest.hexdigest()[:16]
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._order)
 
     def __getitem__(self, index: int) -> Row:
         """Return a row with every column, None where it has none."""
-        return dict.fromkeys(self.columns) | self._checked(self._rows[index], index)
+        start, end = self._ends[self._order[index] : self._order[index] + 2]
+        return dict.fromkeys(self.columns) | dict(pickle.loads(os.pread(self._spool.fileno(), end - start, start)))
 
     def where(self, index: int) -> str:
-        return f"{self.name}, line {self._file.line_numbers[index]}" if self._file else f"{self.name}[{index}]"
+        return self._place(self._order[index])
+
+    def split(self, share: float) -> tuple[Rows, Rows]:
+        """Return the rows to train on and those to hold out. Rows with the same prompt stay on one side."""
+        order = np.asarray(self._order)
+        hashes = np.asarray(self._hashes)[order]
+        if len(distinct := np.unique(hashes)) < 2:
+            raise InputError(f"{self.name} has only one prompt, so eval.share cannot hold any out. Give eval.data.")
+        held = hashes < distinct[min(max(1, round(share * len(distinct))), len(distinct) - 1)]
+        train, held_out = copy.copy(self), copy.copy(self)
+        train._order, held_out._order = order[~held], np.unique(order[held])
+        train.digest, held_out.digest = f"{self.digest} less {share}", f"{share} of {self.digest}"
+        return train, held_out
+
+    def _read(self, data: Any, setting: str) -> Iterator[tuple[float, object]]:
+        if isinstance(data, str | dict):
+            weights, wanted = (
+                {data: 1} if isinstance(data, str) else data,
+                shapes.prompt_columns(self._dialect, self._column),
+            )
+            named = ((name, weight) for given, weight in weights.items() for name in files.expand(given, setting))
+            sources: Any = ((weight, name, *files.read(name, wanted)) for name, weight in named)
+        else:
+            sources = [(1, setting, "", enumerate(data))]
+        for weight, name, unit, rows in sources:
+            self._sources.append((len(self._numbers), f"{name}, {unit} \0" if unit else f"{name}[\0]"))
+            for number, raw in rows:
+                self._numbers.append(number)
+                yield weight, raw
+
+    def _place(self, stored: int) -> str:
+        source = self._sources[bisect.bisect_right(self._sources, stored, key=lambda entry: entry[0]) - 1]
+        return source[1].replace("\0", str(self._numbers[stored]))
 
     @property
     def _example(self) -> str:
-        return json.dumps({self._prompt_column: "What is 2 + 2?"})
+        return json.dumps({self._column: "What is 2 + 2?"})
 
-    def _checked(self, row: object, index: int) -> Row:
-        column = self._prompt_column
-        if not isinstance(row, dict):
-            if self._file or not isinstance(row, str | list):
-                raise InputError(f"{self.where(index)} is not an object. A row looks like {self._example}.")
-            row = {column: row}
+    def _checked(self, given: object, stored: int) -> tuple[Row, bytes]:
+        """Return the row, and its content in a form that does not depend on the file."""
+        column = self._column
+        if not isinstance(given, dict | str | list):
+            raise InputError(f"{self._place(stored)} is not an object. A row looks like {self._example}.")
+        row = shapes.reshape(given if isinstance(given, dict) else {column: given}, self._dialect, column)
         if column not in row:
+            swift = ' For ms-swift\'s rows, set data_dialect = "swift".' * bool({"messages", "query"} & row.keys())
             raise InputError(
-                f'{self.where(index)} has no column "{column}". Its columns are: {shorten(", ".join(row), 300)}.'
-                f"{did_you_mean(column, row)} Name the one to use with prompt_column."
+                f'{self._place(stored)} has no column "{column}". Its columns are: {shorten(", ".join(row), 300)}.'
+                f"{did_you_mean(column, row)} Name the one to use with prompt_column.{swift}"
             )
         if problem := _problem(row[column]):
-            raise InputError(f'{self.where(index)}: "{column}" {problem}. Give text, or a list of {{role, content}}.')
-        return row
+            raise InputError(f'{self._place(stored)}: "{column}" {problem}. Give text, or a list of {{role, content}}.')
+        try:
+            content = json.dumps(row, sort_keys=True, ensure_ascii=False, default=str).encode()
+        except UnicodeEncodeError:
+            raise InputError(f"{self._place(stored)} holds half of a surrogate pair, which is not text.") from None
+        if content.count(b"[") + content.count(b"{") > _DEEPEST and _depth(row) > _DEEPEST:
+            raise InputError(f"{self._place(stored)} is nested too deeply, over {_DEEPEST} levels.")
+        return row, content
+
+
+def _depth(value: object) -> int:
+    level, depth = [value], 0
+    while level := [x for v in level if isinstance(v, dict | list) for x in (v.values() if isinstance(v, dict) else v)]:
+        depth += 1
+    return depth
 
 
 def _problem(prompt: object) -> str | None:
@@ -88,59 +143,3 @@ def _problem(prompt: object) -> str | None:
         if not (isinstance(message.get("content"), str | list) or message.get("tool_calls")):
             return f"has no text content in message {number}"
     return None
-
-
-class _JsonLines:
-    """Keeps only each row's place in the file, so that memory does not grow with the text."""
-
-    def __init__(self, name: str, setting: str) -> None:
-        self._path = Path(name)
-        if name.startswith("<"):
-            raise InputError(f"{setting} was passed from Python, so it is not on disk. Name a JSONL file.")
-        if not self._path.is_file():
-            siblings = [path.name for path in self._path.parent.glob("*.json*")]
-            what = "is not a file" if self._path.exists() else "does not exist"
-            raise InputError(f"{setting}: {name} {what}.{did_you_mean(self._path.name, siblings)} Give a JSONL file.")
-        try:
-            self._handle = self._path.open("rb")
-        except OSError as error:
-            raise InputError(f"{setting}: {name} cannot be read: {error.strerror}.") from None
-        self.line_numbers, self._starts, self._sizes, self._crcs = (array("q") for _ in range(4))
-
-    def __del__(self) -> None:
-        if hasattr(self, "_handle"):
-            self._handle.close()
-
-    def __iter__(self) -> Iterator[object]:
-        head = self._handle.read(4)
-        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head:
-            raise InputError(f"{self._path} is not UTF-8 text (it may be UTF-16, or compressed). Save it as UTF-8.")
-        start = self._handle.seek(3 if head.startswith(codecs.BOM_UTF8) else 0)
-        for number, raw in enumerate(iter(lambda: self._handle.readline(LONGEST_ROW + 1), b""), 1):
-            if len(raw) > LONGEST_ROW:
-                raise InputError(f"{self._path}, line {number}, is over {LONGEST_ROW >> 20} MB. Put one row on a line.")
-            if raw.strip():
-                self.line_numbers.append(number)
-                self._starts.append(start)
-                self._sizes.append(len(raw))
-                self._crcs.append(zlib.crc32(raw))
-                yield self._parse(raw, number)
-            start += len(raw)
-
-    def __getitem__(self, index: int) -> object:
-        raw = os.pread(self._handle.fileno(), self._sizes[index], self._starts[index])
-        if zlib.crc32(raw) != self._crcs[index]:
-            raise InputError(f"{self._path} was changed while the run was reading it. Put it back, and resume.")
-        return self._parse(raw, self.line_numbers[index])
-
-    def _parse(self, raw: bytes, number: int) -> object:
-        try:
-            return json.loads(raw.decode())
-        except UnicodeDecodeError:
-            problem = "is not UTF-8 text. Save the file as UTF-8"
-        except RecursionError:
-            problem = "is nested too deeply"
-        except ValueError as error:
-            cause = f"{error.msg}, column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-            problem = f"is not valid JSON ({cause}). JSONL has one whole object on each line"
-        raise InputError(f"{self._path}, line {number}, {problem}.")

@@ -93,7 +93,8 @@ class Prompter:
     def _encode(self, prompt: Prompt, where: str) -> list[int]:
         system = self._config.system_prompt
         if isinstance(prompt, str) and not self._chat:
-            ids: list[int] = self.tokenizer(f"{system}\n\n{prompt}" if system else prompt, verbose=False)["input_ids"]
+            text, bare = f"{system}\n\n{prompt}" if system else prompt, self._config.data_dialect == "tinyzero"
+            ids: list[int] = self.tokenizer(text, add_special_tokens=not bare, verbose=False)["input_ids"]
         else:
             messages = self.messages(prompt)
             ids = self.tokenizer(self._render(messages, where), add_special_tokens=False, verbose=False)["input_ids"]

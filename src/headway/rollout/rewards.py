@@ -28,6 +28,13 @@ _ADVICE = {
     "malformed": "Return a list with, for each completion, a number, None, or a list of one number a token.",
     "not-finite": "Return a finite number, also for an empty reply, or None where the reward does not apply.",
 }
+_TELLTALES = {
+    **dict.fromkeys(
+        ("solution_str", "ground_truth", "data_source"),
+        'verl or TinyZero. Set its dialect to "verl" (it gets the reply) or "tinyzero" (it gets the prompt too)',
+    ),
+    **dict.fromkeys(("samples", "outputs"), 'trlX. Set its dialect to "trlx", or for a metric_fn to "trlx-metrics"'),
+}
 _OTHERWISE = "If the signal did not come from outside, the last output shows where the function crashed or exited."
 
 
@@ -90,7 +97,13 @@ class RewardRunner:
             builtins.check(reward.use.spec, reward.args, columns, data)
         offered = [*STANDARD_ARGUMENTS, *(column for column in columns if column != "prompt"), *reward.args]
         offered += ["environments"] * self._environments
+        if reward.dialect in ("verl", "tinyzero") and "reward_model" not in columns:
+            raise InputError(
+                f"The reward {reward.title} reads reward_model.ground_truth, and {data} has no such column."
+            )
         for name in signature.required:
+            if name not in offered and name in _TELLTALES:
+                raise InputError(f"The reward {reward.title} is written for {_TELLTALES[name]}.")
             if name not in offered:
                 raise InputError(
                     f'The reward {reward.title} needs an argument "{name}", which is not a column of {data}.'
@@ -167,6 +180,8 @@ class RewardRunner:
             prompts=[attempt.task.prompt for attempt in attempts],
             completions=[a.text if isinstance(a.task.prompt, str) and not a.history else a.messages for a in attempts],
             completion_ids=[attempt.reply.ids for attempt in attempts],
+            prompt_ids=[attempt.task.prompt_ids for attempt in attempts],
+            finishes=[attempt.reply.finish for attempt in attempts],
             columns=columns,
             args=self.reward.args,
             state=state,

@@ -24,7 +24,16 @@ from headway.core.tables import Reward
 from headway.core.types import Floats, Group, Score
 from headway.rollout.agents import errands
 from headway.rollout.agents.stage import Stage
-from headway.rollout.calls import LARGEST_REWARD, AdvantageCall, Failure, RewardModelSpec, Scores, Setup, TrainerState
+from headway.rollout.calls import (
+    LARGEST_REWARD,
+    AdvantageCall,
+    Failure,
+    ForeignSpec,
+    RewardModelSpec,
+    Scores,
+    Setup,
+    TrainerState,
+)
 from headway.rollout.data import Rows
 from headway.rollout.pool import Pool
 from headway.rollout.rewards import Attempt, RewardRunner, Verdicts
@@ -53,7 +62,7 @@ class Scorer:
         self.runners: list[RewardRunner] = []
         self.code = ""  # a hash of all the code
 
-    async def start(self, search_path: list[str], models: Mapping[str, Source]) -> None:
+    async def start(self, search_path: list[str], models: Mapping[str, Source], tokenizer: Source) -> None:
         """Import every function, load every reward model and try every remote. Raises InputError."""
         config = self._config
         limit = config.user_code.memory_gb * 2**30 if config.user_code.memory_gb else machine.memory_bytes() / 4
@@ -65,18 +74,30 @@ class Scorer:
             memory_limit=limit,
         )
         parts = {_ADVANTAGE: config.algorithm.advantage, _LOSS: config.algorithm.loss}  # the loss is only tried here
-        shared = {name: part for name, part in parts.items() if isinstance(part, Function)}
+        shared: dict[str, Function | ForeignSpec] = {
+            name: part for name, part in parts.items() if isinstance(part, Function)
+        }
         classes = {errands.environment_key(name): factory for name, factory in config.factories.items()}
         for reward in config.rewards:
-            if reward.use and not (reward.workers or reward.device):
-                shared[reward.title] = reward.use
+            function: Function | ForeignSpec | None = reward.use
+            if reward.use and reward.dialect != "trl":
+                trusted = config.trust_remote_code
+                function = ForeignSpec(
+                    function=reward.use,
+                    dialect=reward.dialect,
+                    args=reward.args,
+                    tokenizer=tokenizer,
+                    trust_remote_code=trusted,
+                )
+            if function and not (reward.workers or reward.device):
+                shared[reward.title] = function
                 continue
             own = (
                 replace(launch, environment=_visible(reward.device))
                 if reward.use
                 else replace(launch, memory_limit=None)
             )
-            setup = Setup({reward.title: reward.use or self._model_spec(reward, models)} | classes, search_path)
+            setup = Setup({reward.title: function or self._model_spec(reward, models)} | classes, search_path)
             self._pools[reward.title] = Pool(own, setup, reward.workers or 1, self._reporter)
         if shared:
             size = config.user_code.workers or max(4, min(16, machine.cores()))

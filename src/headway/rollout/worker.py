@@ -18,7 +18,8 @@ from headway.core.errors import InputError, summarize
 from headway.core.functions import Function
 from headway.core.progress import Pace, phase
 from headway.core.sealed import unseal
-from headway.rollout.calls import AdvantageCall, Errand, Failure, RewardCall, Scores, Setup, Signature
+from headway.rollout.calls import AdvantageCall, Errand, Failure, ForeignSpec, RewardCall, Scores, Setup, Signature
+from headway.rollout.dialects import Foreign
 from headway.rollout.values import values_of
 from headway.runtime import waiting, worker
 
@@ -34,6 +35,7 @@ def main(connection: socket.socket) -> None:
 class Host:
     def __init__(self) -> None:
         self._functions: dict[str, Callable[..., Any]] = {}
+        self._foreign: dict[str, Foreign] = {}
         self._signatures: dict[str, Signature] = {}
 
     def answer(self, request: Setup | RewardCall | AdvantageCall | Errand) -> object:
@@ -58,6 +60,11 @@ class Host:
                 if isinstance(spec, Function):
                     function = spec.load()
                     fingerprint = spec.fingerprint(function)
+                elif isinstance(spec, ForeignSpec):
+                    self._foreign[name] = Foreign(spec)
+                    fingerprint = f"{spec.dialect} {spec.function.fingerprint(self._foreign[name].function)}"
+                    self._signatures[name] = Signature(required=[], accepted=None, fingerprint=fingerprint)
+                    continue
                 else:
                     from headway.rollout.reward_model import RewardModel
 
@@ -68,8 +75,9 @@ class Host:
     def _reward(self, call: RewardCall) -> Scores | Failure:
         metrics: list[tuple[str, float]] = []
         extras: dict[str, list[Any]] = {}
-        offered = {
-            **{name: [copy.deepcopy(unseal(value)) for value in values] for name, values in call.columns.items()},
+        columns = {name: [copy.deepcopy(unseal(value)) for value in values] for name, values in call.columns.items()}
+        offered: dict[str, Any] = {
+            **columns,
             "prompts": [copy.deepcopy(prompt) for prompt in call.prompts],
             "completions": call.completions,
             "completion_ids": [ids.tolist() for ids in call.completion_ids],
@@ -79,7 +87,12 @@ class Host:
             **call.args,
         }
         lengths, accepted = [len(ids) for ids in call.completion_ids], self._signatures[call.name].accepted
-        result = self._functions[call.name](**{k: v for k, v in offered.items() if accepted is None or k in accepted})
+        if foreign := self._foreign.get(call.name):
+            result = foreign(call, columns, offered["log_metric"])
+        else:
+            result = self._functions[call.name](
+                **{k: v for k, v in offered.items() if accepted is None or k in accepted}
+            )
         if isinstance(values := values_of(waiting.settle(result), lengths), Failure):
             return values
         return Scores(values=values, metrics=metrics, extras={k: v for k, v in extras.items() if len(v) == len(values)})

@@ -9,6 +9,7 @@ import site
 import socket
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -40,7 +41,7 @@ _STACK_SECONDS = 1.0
 class Child(Supervised):
     def __init__(self, launch: Launch, on_message: Callable[[object], None] = lambda message: None) -> None:
         self.launch, self._on_message, self._mark = launch, on_message, tree.new_mark()
-        self._oom_kills = machine.oom_kills()
+        self._oom_kills = deque([(now(), machine.oom_kills())], maxlen=2)  # the older reading is a few seconds old
         self._output = Output(launch.folder / "logs" / f"{launch.role}.log" if launch.folder else None)
         ours, theirs = socket.socketpair()
         with theirs:
@@ -129,6 +130,8 @@ class Child(Supervised):
         self._channel.deliver()
         if exited or self._channel.closed:
             return self._fault("died")
+        if now() - self._oom_kills[-1][0] > KILL_SECONDS / 2:  # the count is the whole machine's
+            self._oom_kills.append((now(), machine.oom_kills()))
         if self.launch.memory_limit and (used := tree.memory_over(self._process, self.launch.memory_limit)):
             return replace(self._fault("memory"), memory=used)
         trouble = self._vitals.trouble(self._output.total)
@@ -150,7 +153,7 @@ class Child(Supervised):
         if fault.kind == "died":
             await self._await_exit(now() + KILL_SECONDS / 5)
             fault = replace(fault, exit_code=self._popen.poll())
-            fault = replace(fault, oom_killed=fault.killed and machine.oom_kills() > self._oom_kills)
+            fault = replace(fault, oom_killed=fault.killed and machine.oom_kills() > self._oom_kills[0][1])
         output = self._output.tail(self._asked_at)
         return replace(fault, output=output, stack="" if fault.exit_code is not None else await self._stack(fault))
 

@@ -16,6 +16,7 @@ from headway.core.sealed import Sealed, unseal
 from headway.rollout.agents import parsing
 from headway.rollout.agents.parsing import Schema
 from headway.rollout.calls import Errand, Functions, Value
+from headway.rollout.dialects import accepted_by
 from headway.rollout.values import value_of
 from headway.runtime import waiting
 
@@ -93,7 +94,7 @@ class Reset(Errand):
 
     def run(self, functions: Functions) -> str:
         reset = _environment(self.name, functions).reset
-        return str(waiting.settle(reset(**_accepted(reset, _opened(self.row)))) or "")
+        return str(waiting.settle(reset(**accepted_by(reset, _opened(self.row)))) or "")
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class Play(Errand):
 
     def run(self, functions: Functions) -> Value:
         agent = functions[AGENT]
-        return value_of(waiting.settle(agent(**_accepted(agent, {"task": _opened(self.row), **self.endpoint}))))
+        return value_of(waiting.settle(agent(**accepted_by(agent, {"task": _opened(self.row), **self.endpoint}))))
 
 
 def _environment(name: str, functions: Functions) -> Any:
@@ -130,12 +131,6 @@ def _environment(name: str, functions: Functions) -> Any:
 
 def _opened(row: Mapping[str, Any]) -> dict[str, Any]:
     return {name: unseal(value) for name, value in row.items()}
-
-
-def _accepted(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return {name: value for name, value in offered.items() if takes_any or name in parameters}
 
 
 def _snapshot(made: Any) -> Sealed:

@@ -1,0 +1,1 @@
+"""Read the peers' launch scripts and settings, without running any of them."""
