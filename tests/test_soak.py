@@ -28,17 +28,23 @@ def test_fifty_kills_and_freezes_change_nothing(project, tmp_path, tiny):
     whole = Project(tmp_path / "whole", tiny())
     whole.run(**settings)
 
-    # The reward takes a moment, so that the run cannot end between two faults.
-    project.reward("def low(completion_ids): time.sleep(0.03); return plain(completion_ids)")
+    # Each fault lets the run go four steps further, so that it cannot end before the last.
+    project.reward(
+        "def low(completion_ids, trainer_state):\n"
+        "    while trainer_state.global_step >= os.path.getsize('allowed'): time.sleep(0.02)\n"
+        "    return plain(completion_ids)"
+    )
+    (allowed := project.folder / "allowed").touch()
     command = project.start(deadlines={"stall": 2}, **settings)
     chance, struck, victims = random.Random(0), Counter(), set()
     while struck.total() < FAULTS:
+        os.truncate(allowed, 4 * struck.total() + 3)
         if chance.random() < 0.8:  # or else strike while it is still recovering
-            due = step_of(project) + chance.randint(1, 3)
+            due = 4 * struck.total() + chance.randint(0, 1)
             until(lambda due=due: step_of(project) >= due or command.ended_at, f"step {due}")
-            time.sleep(chance.uniform(0, 0.1))
+            time.sleep(chance.uniform(0, 0.05))
         else:
-            time.sleep(chance.uniform(0, 5))
+            time.sleep(chance.uniform(0, 2))
         assert not command.ended_at, command.output
         role = chance.choice(["keeper", "controller", "learner", "learner", "user-code"])
         number = chance.choice([signal.SIGKILL, signal.SIGSTOP])
@@ -50,6 +56,7 @@ def test_fifty_kills_and_freezes_change_nothing(project, tmp_path, tiny):
                     struck[role, number.name] += 1
                     until(lambda pid=process["pid"]: not psutil.pid_exists(pid), "the victim to be cleared away")
                 break
+    os.truncate(allowed, 200)
     command.finish()
     print(f"\n{struck.total()} faults in {command.ended_at - command.started_at:.0f} s: {dict(struck)}")
     assert [line["step"] for line in project.metrics] == list(range(1, 201))

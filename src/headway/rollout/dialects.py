@@ -31,8 +31,9 @@ class Foreign:
             "tinyzero": self._verl,
             "swift": self._swift,
             "trlx": self._trlx,
+            "trlx-metrics": self._trlx_metrics,
         }
-        return dialects.get(self._spec.dialect, self._trlx_metrics)(call, columns, log)
+        return dialects[self._spec.dialect](call, columns, log)
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
