@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         Sampling,
         UserCode,
     )
+    from headway.core.tracking import Tracker
     from headway.core.types import Episode
     from headway.store.run import Run
 
@@ -57,6 +58,7 @@ __all__ = [
     "Sampling",
     "StoppedError",
     "Tool",
+    "Tracker",
     "UserCode",
     "evaluate",
     "export",

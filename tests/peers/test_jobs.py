@@ -160,7 +160,8 @@ def test_ms_swift(project):
         name for heading in ("Carried over", "Not needed here", "Unsupported") for name in listed(page, heading)
     ]
     assert len(everything) == len(set(everything)) == SWIFT.count("--")
-    assert listed(page, "Unsupported") == ["report_to"]
+    assert not listed(page, "Unsupported")
+    assert [tracker["name"] for tracker in found["trackers"]] == ["swanlab"]
 
     (project.folder / "plugin.py").write_text(PLUGIN)
     (project.folder / "swift.json").write_text(

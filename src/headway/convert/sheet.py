@@ -10,6 +10,7 @@ import tomli_w
 
 from headway.core.errors import InputError
 from headway.core.text import printable, shorten
+from headway.core.tracking import CLIENTS
 from headway.store.folder import storable
 
 _NOT_NEEDED = (
@@ -79,6 +80,15 @@ class Sheet:
         if (choice := str(self.get(names, str, default)).lower()) not in options:
             self.unsupported[next(name for name in names.split() if name in self._given)] = f"{default} is used instead"
         return options.get(choice, options[default])
+
+    def trackers(self, names: str, project: str, run_name: str) -> None:
+        self._sources = []
+        asked = [str(name).lower() for name in self.get(names, as_list, [])]
+        if others := [name for name in asked if name not in (*CLIENTS, "console", "none")]:
+            self.unsupported[names] = f"there is no tracker {', '.join(others)}"
+        if known := [name for name in asked if name in CLIENTS]:
+            details = {"project": self.get(project), "run_name": self.get(run_name)}
+            self.put("trackers", [{"name": name} | {key: x for key, x in details.items() if x} for name in known])
 
     def require(self, name: str, value: Any, placeholder: Any, what: str) -> None:
         self.put(name, value or placeholder)

@@ -141,6 +141,7 @@ def _common(sheet: Sheet, default: dict[str, Any]) -> None:
     else:
         sheet.carry("epochs", "num_train_epochs", float, 3.0)
     sheet.carry("out", "output_dir")
+    sheet.trackers("report_to", "swanlab_project project", "swanlab_exp_name run_name")
     sheet.carry("seed", "seed", int)
     sheet.carry("dtype", "torch_dtype dtype")
     sheet.put("dtype", "bfloat16" if sheet.get("bf16", as_flag) else "float16" if sheet.get("fp16", as_flag) else None)

@@ -27,6 +27,7 @@ def trlx(sheet: Sheet) -> None:
     )
     sheet.carry("seed", "train.seed", int)
     sheet.carry("out", "train.checkpoint_dir")
+    sheet.trackers("train.tracker", "train.project_name", "train.run_name")
 
     new = sheet.carry("sampling.max_new_tokens", "method.gen_kwargs.max_new_tokens", int, 40)
     sheet.put("max_prompt_tokens", sheet.get("train.seq_length", int, 1024) - new)

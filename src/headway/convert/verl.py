@@ -26,6 +26,7 @@ def verl(sheet: Sheet) -> None:
     if not sheet.carry("steps", "trainer.total_training_steps", int):
         sheet.carry("epochs", "trainer.total_epochs", float, 30.0)
     sheet.carry("out", "trainer.default_local_dir")
+    sheet.trackers("trainer.logger", "trainer.project_name", "trainer.experiment_name")
     sheet.carry("max_prompt_tokens", "data.max_prompt_length", int, 512)
     sheet.put(
         "long_prompts",

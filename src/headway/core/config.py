@@ -27,6 +27,7 @@ from headway.core.tables import (
     Sampling,
     UserCode,
 )
+from headway.core.tracking import Tracker
 
 
 class Config(Table):
@@ -48,6 +49,8 @@ class Config(Table):
     """Several such factories by name, of which a row's `environment` column picks one."""
     agent: Code | None = None
     """Your own function that plays an episode, through an OpenAI-compatible endpoint."""
+    trackers: Annotated[list[Tracker], BeforeValidator(listed)] = []
+    """Where metrics and sample replies also go: `wandb`, `tensorboard` or `swanlab`."""
     out: Path = Path("runs/run")
     """The run folder. Default: `runs/` and the name of the settings file or script."""
     steps: Count | None = None
@@ -151,6 +154,7 @@ class Config(Table):
             "the names judge, agent and environment are taken. Give that reward another name": (
                 (self.judge or self.multi_turn) and own & {reward.title for reward in self.rewards}
             ),
+            "trackers names one tracker twice. Remove one": len({x.name for x in self.trackers}) < len(self.trackers),
             "steps and epochs both set the run's length. Remove one": self.steps and self.epochs,
             f"{algorithm.name} compares the replies to a prompt, so group_size must be 2 or more. "
             'For single replies use algorithm "ppo" or "reinforce++"': algorithm.grouped and self.group_size == 1,

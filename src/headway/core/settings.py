@@ -31,6 +31,7 @@ _PEER_NAMES = {
     "output_dir": "out",
     "reward_funcs": "rewards",
     "beta": "kl.coef",
+    "report_to": "trackers",
     "environment_factory": "environment",
     "max_tool_calling_iterations": "episodes.max_turns",
 }

@@ -209,6 +209,8 @@ class Deadlines(Table):
     """For a judge, an MCP server or your vLLM servers to come back when down."""
     placement: Positive = 300
     """For Ray to place the workers, and for a lost node to be replaced."""
+    tracker: Positive = 120
+    """For a tracker to take the newest steps, and at the end of the run to finish."""
     stall: Annotated[float, Field(ge=1)] = 30
     """For one of headway's own processes to show any progress."""
     startup: Positive = 900

@@ -13,7 +13,7 @@ from headway.core.errors import InputError
 from headway.core.events import Metrics, Outcome
 from headway.core.orders import Order
 from headway.core.types import Group
-from headway.loop import inputs, resuming
+from headway.loop import inputs, resuming, tracking
 from headway.loop.collecting import Collector
 from headway.loop.controller import Controller
 from headway.loop.keeping import Books
@@ -38,6 +38,7 @@ class Crew:
 
 async def train(crew: Crew) -> Outcome:
     config, scorer, reporter = crew.order.config, crew.scorer, crew.reporter
+    tracking.require_clients(config)
     books = Books(config, crew.learner, reporter)
     folder, settings = books.folder, resuming.settings_of(config)
     earlier = await books.on_disk(folder.record, "run.json") if await books.open() else None
@@ -51,6 +52,7 @@ async def train(crew: Crew) -> Outcome:
     given = await inputs.gather(crew.order, scorer, earlier["revisions"] if earlier else {})
     record, done = resuming.record_of(given, scorer.code), max(books.log.last, 0)
     books.before_writing = functools.partial(folder.describe, settings, record)
+    trackers = tracking.following(config, reporter, lambda: books.log.last)
     if not earlier:
         await books.on_disk(lambda: books.log.rewind(-1), "metrics.jsonl")  # a step 0 from other settings
     elif clashes := resuming.clashes(earlier, record):
@@ -60,9 +62,10 @@ async def train(crew: Crew) -> Outcome:
             f"steps is {given.steps}, but {folder.path} has done {done}. Raise it, or choose another `out`."
         )
     elif given.steps == done == await books.on_disk(folder.final_step, str(folder.final)):
-        return Outcome(
-            0, f"Already finished at step {done}; a larger `steps` extends it. The result is in {folder.final}"
-        )
+        async with trackers:
+            return Outcome(
+                0, f"Already finished at step {done}; a larger `steps` extends it. The result is in {folder.final}"
+            )
     else:
         reporter.notice(f"Resuming after step {done}. {'; '.join(changed)}{'.' * bool(changed)}".strip())
         if earlier["code"] != scorer.code:
@@ -70,7 +73,7 @@ async def train(crew: Crew) -> Outcome:
         for runner in scorer.runners:
             runner.proven = earlier["code"] == scorer.code
 
-    async with contextlib.AsyncExitStack() as stack:
+    async with trackers, contextlib.AsyncExitStack() as stack:
         source: Source = BuiltinSampler(crew.learner, given)
         if config.sampler.name == "vllm":
             from headway.loop.vllm import VllmSampler

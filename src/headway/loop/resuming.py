@@ -21,7 +21,7 @@ FREE = (
     "sampling.max_new_tokens", "sampling.top_p", "sampling.top_k", "sampling.stop", "sampling.eos_token_ids",
     "sampling.repetition_penalty",
     "eval", "checkpoint", "deadlines", "recovery", "user_code", "memory", "notify",
-    "episodes", "mcp", "judge", "cluster", "sampler", "max_lag",
+    "episodes", "mcp", "judge", "cluster", "sampler", "max_lag", "trackers",
 )  # fmt: skip
 _BY_NAME = ("rewards", "algorithm.advantage", "algorithm.loss", "tools", "agent", "environment", "environments")
 _BY_IDENTITY = ("model", "tokenizer", "critic.model", "data", *_BY_NAME)

@@ -12,6 +12,7 @@ from headway.core.events import Metrics
 from headway.store import files
 
 NAME = "metrics.jsonl"
+_TAIL = 1 << 16
 
 
 def read(folder: Path) -> Iterator[Metrics]:
@@ -19,8 +20,16 @@ def read(folder: Path) -> Iterator[Metrics]:
     return (line for _, line in _lines(folder / NAME) if line is not None)
 
 
+def read_from(folder: Path, offset: int) -> tuple[list[Metrics], int]:
+    """Return the whole lines from a byte offset on, and the offset of the next."""
+    found = [(raw, line) for raw, line in _lines(folder / NAME, offset) if raw.endswith(b"\n")]
+    return [line for _, line in found if line is not None], offset + sum(len(raw) for raw, _ in found)
+
+
 def last_step(folder: Path) -> int:
-    return max((line["step"] for line in read(folder)), default=0)
+    path = folder / NAME
+    tail, _ = read_from(folder, max(0, path.stat().st_size - _TAIL) if path.is_file() else 0)
+    return max((line["step"] for line in tail or read(folder)), default=0)
 
 
 def merit(line: Metrics) -> float | None:
@@ -66,10 +75,11 @@ class MetricsLog:
             self.best, self._best_reward = self.last, reward
 
 
-def _lines(path: Path) -> Iterator[tuple[bytes, Metrics | None]]:
+def _lines(path: Path, offset: int = 0) -> Iterator[tuple[bytes, Metrics | None]]:
     if not path.is_file():
         return
     with path.open("rb") as file:
+        file.seek(offset)
         for raw in file:
             try:
                 line = json.loads(raw)

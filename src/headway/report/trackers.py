@@ -1,0 +1,76 @@
+"""A tracker's process: read finished steps from the run folder, and hand them to the client."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import socket
+from typing import Any
+
+from headway.core.errors import InputError
+from headway.core.progress import phase
+from headway.core.text import safe, shorten
+from headway.core.tracking import CatchUp
+from headway.core.types import as_messages
+from headway.report.tracker_clients import OPENERS, Client, Opening
+from headway.runtime import worker
+from headway.store import files, metrics
+from headway.store.run import Run
+
+_LONGEST_TEXT = 4000
+
+
+def main(connection: socket.socket) -> None:
+    worker.serve(connection, Feeder().catch_up)
+
+
+class Feeder:
+    """The mark on disk moves only once the client has closed, since until then it may hold steps in memory.
+
+    After any other end those steps are sent again, and the tracker drops or replaces the ones that it has.
+    """
+
+    _client: Client | None = None
+
+    def catch_up(self, request: CatchUp) -> None:
+        tracker, run = request.tracker, Run(request.run)
+        folder = run.path / "trackers" / tracker.name
+        with phase(f"sending metrics to {tracker.name}"):
+            if self._client is None:
+                self._mark: dict[str, Any] = files.read_json(folder / "mark.json") or {}
+                if not {"id", "step"} <= self._mark.keys():
+                    self._mark = {"id": secrets.token_hex(8), "step": -1}
+                    folder.mkdir(parents=True, exist_ok=True)
+                    files.replace_file(folder / "mark.json", files.json_bytes(self._mark))
+                self._mark["step"], self._offset = min(self._mark["step"], run.step), 0
+                name, first = tracker.run_name or run.path.name, self._mark["step"] + 1
+                self._client = OPENERS[tracker.name](
+                    Opening(tracker, folder, self._mark["id"], name, first, run.config)
+                )
+            lines, self._offset = metrics.read_from(run.path, self._offset)
+            for line in lines:
+                if (step := line["step"]) > self._mark["step"]:
+                    numbers = {name: x for name, x in line.items() if isinstance(x, int | float) and name != "step"}
+                    due = tracker.samples_every and (step == 1 or step % tracker.samples_every == 0)
+                    self._client.log(step, numbers, _samples(run, step) if due else [])
+                    self._mark["step"] = step
+            if request.finish:
+                self._client.finish()
+                files.replace_file(folder / "mark.json", files.json_bytes(self._mark))
+
+
+def _samples(run: Run, step: int) -> list[tuple[str, str, float | None]]:
+    """Return the prompt, reply and reward of each episode in the step's first group, if the journal still has it."""
+    with contextlib.suppress(InputError):
+        return [
+            (_text(as_messages(episode.prompt)), _text(episode.messages), episode.reward)
+            for episode in run.episodes(step)
+            if episode.group == 0
+        ]
+    return []
+
+
+def _text(messages: list[dict[str, Any]]) -> str:
+    said = [" ".join(str(m[key]) for key in ("content", "tool_calls") if m.get(key)) for m in messages]
+    lines = said if len(said) == 1 else [f"{m.get('role')}: {text}" for m, text in zip(messages, said, strict=True)]
+    return safe(shorten("\n".join(lines), _LONGEST_TEXT))
