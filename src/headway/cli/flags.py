@@ -10,6 +10,7 @@ from typing import Any
 from headway.core.errors import InputError
 
 _NAMED = ("algorithm", "sampler")  # tables that may be given as just their name
+_LISTS = ("rewards", "tools", "mcp", "trackers")  # of tables, whose keys are given inline
 
 
 def parse(words: Sequence[str]) -> dict[str, Any]:
@@ -55,12 +56,14 @@ def reference() -> str:
 
     lines = ["settings, each also a key of the TOML file:"]
     for name, info in fields():
-        if info.description and not name.startswith(("rewards.", "tools.", "mcp.")):
+        if info.description:
+            table, dot, key = name.partition(".")
+            flag = f"  {{ {key} = … }}" if dot and table in _LISTS else f"--{name}"
             default = (
                 "" if info.is_required() or info.default in (None, [], {}) or name == "out" else f" [{info.default}]"
             )
             text = textwrap.fill(
                 f"{info.description}{default}", 100, initial_indent=" " * 32, subsequent_indent=" " * 32
             )
-            lines.append(f"  --{name:27} {text.lstrip()}")
+            lines.append(f"  {flag:29} {text.lstrip()}")
     return "\n".join(lines)

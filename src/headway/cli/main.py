@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import headway
-from headway.cli import doctor, flags
+from headway.cli import doctor, flags, report
 from headway.core.errors import HeadwayError
 from headway.core.text import duration, safe
 from headway.report.outlet import Outlet
 
 _EXIT_CODES = "exit codes: 0 finished; 2 bad input; 3 gave up, with a diagnosis; 128 + n stopped by signal n, resumable"
+_RUN = "the folder that `out` named"
 _CHECKPOINT = {"default": "last", "metavar": "WHICH", "help": '"last" (the default), "best" or a step'}
 
 
@@ -87,7 +88,7 @@ def _parser(*, with_settings: bool) -> argparse.ArgumentParser:
     evaluate.add_argument("--json", action="store_true", help="print every measure and reply as JSON")
 
     export = add("export", _export, "write a checkpoint as an adapter or a whole model")
-    export.add_argument("run", metavar="RUN")
+    export.add_argument("run", metavar="RUN", help=_RUN)
     export.add_argument("out", metavar="OUT", help="a new folder")
     export.add_argument("--merge", action="store_true", help="merge the adapter into its base model")
     export.add_argument("--checkpoint", **_CHECKPOINT)  # type: ignore[arg-type]
@@ -96,8 +97,18 @@ def _parser(*, with_settings: bool) -> argparse.ArgumentParser:
     )
 
     status = add("status", _status, "show what each process of a run is doing")
-    status.add_argument("run", metavar="RUN")
-    status.add_argument("--json", action="store_true")
+    status.add_argument("run", metavar="RUN", help=_RUN)
+    status.add_argument("--json", action="store_true", help="print state, step, processes and incidents as JSON")
+
+    show = add("report", report.report, "write one offline page with the curves, incidents and replies of runs")
+    show.add_argument("runs", nargs="+", metavar="RUN", help="several are compared")
+    where = show.add_mutually_exclusive_group()
+    where.add_argument(
+        "--out", type=Path, metavar="FILE", help="default: report.html in the run, or here if there are several"
+    )
+    where.add_argument("--serve", action="store_true", help="keep the page live, with every step's replies")
+    show.add_argument("--host", default="127.0.0.1", help="to serve on; the page has no password (default: 127.0.0.1)")
+    show.add_argument("--port", type=int, default=0, help="to serve on (default: any free one)")
 
     convert = add("convert", _convert, "turn a TRL, verl, TinyZero, ms-swift or trlX job into headway's settings")
     convert.add_argument(
@@ -121,23 +132,27 @@ def _parser(*, with_settings: bool) -> argparse.ArgumentParser:
     examine.add_argument("--pid", type=int, help="examine this running process and all below it, changing nothing")
     examine.add_argument("--seconds", type=_positive, default=3.0, help="between the two looks at it (default: 3)")
     form = examine.add_mutually_exclusive_group()
-    form.add_argument("--json", action="store_true")
+    form.add_argument("--json", action="store_true", help="print verdict, confidence, suspects, evidence and advice")
     form.add_argument("--markdown", action="store_true", help="a redacted report for a bug tracker")
 
     watch = add("watch", doctor.watch, "run any training command, and explain, end and restart it when it hangs")
     watch.add_argument(
         "--stall", type=_positive, default=120.0, metavar="SECONDS", help="with no progress (default: 120)"
     )
-    watch.add_argument("--restarts", type=int, default=3, metavar="N", help="(default: 3)")
+    watch.add_argument("--restarts", type=int, default=3, metavar="N", help="before giving up (default: 3)")
     watch.add_argument(
         "--resume-args", default="", metavar="WORDS", help="added at a restart: --resume-args='--resume last'"
     )
     watch.add_argument("--progress", metavar="REGEX", help="only a new match of this in the output is progress")
     watch.add_argument("--progress-file", type=Path, metavar="PATH", help="only a change to this file is progress")
     watch.add_argument(
-        "--reports", type=Path, default=Path("headway-watch"), metavar="FOLDER", help="(default: headway-watch)"
+        "--reports",
+        type=Path,
+        default=Path("headway-watch"),
+        metavar="FOLDER",
+        help="where diagnoses go (default: headway-watch)",
     )
-    watch.add_argument("words_to_run", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+    watch.add_argument("words_to_run", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="the training command")
     return parser
 
 

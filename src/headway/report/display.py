@@ -1,4 +1,4 @@
-"""Progress as it happens: a live panel on a terminal, plain lines anywhere else."""
+"""Progress as it happens: a live panel on a terminal or in a notebook, plain lines anywhere else."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any, TextIO, cast
 
 from headway.core.events import Metrics, Notice, Pulse, Started, StepDone
 from headway.core.text import duration, safe
+from headway.report import notebook
 from headway.report.outlet import Outlet
 
 _QUIET_SECONDS = 60.0  # after which plain output says what is being waited for
@@ -31,6 +32,7 @@ class Display:
         self._seconds, self._rewards = deque[float](maxlen=10), deque[float](maxlen=40)
         self._doing, self._since, self._printed_at = "starting", time.time(), time.monotonic()
         self._live: Any = None
+        self._cell = notebook.Cell() if notebook.in_notebook() and not quiet else None
         if self._outlet.isatty() and not quiet:
             from rich.console import Console
             from rich.live import Live
@@ -50,13 +52,15 @@ class Display:
             self._step, self._steps = message.step, message.steps
         elif isinstance(message, StepDone):
             self._note(message)
-            if not self._live or "eval_reward" in message.metrics or self._step == self._steps:
+            if not (self._live or self._cell) or "eval_reward" in message.metrics or self._step == self._steps:
                 self.say(self._line(message.metrics))
         elif isinstance(message, Pulse):
             for process in message.below:
                 if process.role == "controller":
                     self._doing, self._since = process.doing, process.since
-            if self._live and not self._outlet.busy:
+            if self._cell:
+                self._draw_cell(self._cell, last=False)
+            elif self._live and not self._outlet.busy:
                 self._live.update(self._panel(), refresh=True)
             elif not self._live and time.monotonic() - self._printed_at > _QUIET_SECONDS:
                 self.say(self._waiting())
@@ -71,6 +75,8 @@ class Display:
             self._outlet.write(f"{safe(text)}\n")
 
     def close(self, last_words: str = "") -> None:
+        if self._cell:
+            self._draw_cell(self._cell, last=True)
         if self._live:
             self._live.stop()
             self._live = None
@@ -97,6 +103,12 @@ class Display:
 
     def _waiting(self) -> str:
         return f"{self._doing} ({duration(max(0.0, time.time() - self._since))})"
+
+    def _draw_cell(self, cell: notebook.Cell, *, last: bool) -> None:
+        if last or cell.stale:
+            rows = {"prompt": self._latest.prompt, "reply": self._latest.reply, "now": "" if last else self._waiting()}
+            line = self._line(self._latest.metrics) if self._steps else ""
+            cell.draw(self._step, self._steps, line, self._rewards, {name: x for name, x in rows.items() if x})
 
     def _panel(self) -> object:
         from rich.console import Group

@@ -1,0 +1,29 @@
+"""`headway report`."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import headway
+from headway.core.text import safe
+
+
+def report(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
+    runs = list({run.path: run for run in map(headway.open_run, arguments.runs)}.values())
+    if arguments.serve:
+        from headway.report.serving import serve
+        from headway.runtime import waiting
+
+        waiting.run(serve(runs, arguments.host, arguments.port, _announce))
+        return
+    from headway.report import page
+
+    path = arguments.out or (runs[0].path if len(runs) == 1 else Path.cwd()) / "report.html"
+    page.write(runs, path)
+    print(safe(f"Wrote {path}"))
+
+
+def _announce(url: str) -> None:
+    print(f"The report is live at {url} until Ctrl-C.", flush=True)

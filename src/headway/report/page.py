@@ -1,0 +1,51 @@
+"""The report as one HTML file, which loads nothing and may run only its own scripts."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import html
+import json
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from string import Template
+
+from headway.core.errors import InputError
+from headway.report import digest
+from headway.store import files
+from headway.store.run import Run
+
+_SCRIPTS = ("dom.js", "charts.js", "groups.js", "main.js")
+_CHARACTERS = 16_000_000  # of replies, over all runs
+_STEPS = 100  # whose replies one run brings
+
+
+def write(runs: Sequence[Run], path: Path) -> None:
+    overviews = [digest.overview(run, name) for run, name in zip(runs, digest.names(runs), strict=True)]
+    for run, overview in zip(runs, overviews, strict=True):
+        overview["groups"] = digest.some_groups(
+            run, overview["kept"], steps=_STEPS, characters=_CHARACTERS // len(runs)
+        )
+    try:
+        files.replace_file(path, render(overviews, live=False).encode(), durable=False)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}. Choose another --out.") from None
+
+
+def render(overviews: list[digest.Json], *, live: bool) -> str:
+    assets = resources.files("headway.report") / "assets"
+    scripts = [
+        (resources.files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"),
+        "\n".join(['"use strict";', *((assets / name).read_text(encoding="utf-8") for name in _SCRIPTS)]),
+    ]
+    hashes = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)
+    allowed = " ".join(f"'sha256-{value}'" for value in hashes)
+    policy = f"default-src 'none'; script-src {allowed}; style-src 'unsafe-inline'; img-src data: blob:"
+    return Template((assets / "page.html").read_text(encoding="utf-8")).substitute(
+        policy=policy + "; connect-src 'self'" * live,
+        title=html.escape(", ".join(overview["name"] for overview in overviews)),
+        style=(assets / "page.css").read_text(encoding="utf-8"),
+        data=json.dumps({"live": live, "runs": overviews}, separators=(",", ":")).replace("<", "\\u003c"),
+        scripts="\n".join(f"<script>{script}</script>" for script in scripts),
+    )

@@ -1,0 +1,77 @@
+"""The report, kept live. The server only reads."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import json
+from collections.abc import Callable, Sequence
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from headway.core.errors import HeadwayError, InputError
+from headway.report import digest, page
+from headway.runtime.waiting import offload, pause, wait
+from headway.store.run import Run
+
+_SECONDS = 60.0
+
+
+async def serve(runs: Sequence[Run], host: str, port: int, announce: Callable[[str], None]) -> None:
+    """Serve until cancelled."""
+    runner = web.AppRunner(_application(runs, host), access_log=None, shutdown_timeout=0.1)
+    await runner.setup()
+    try:
+        try:
+            await wait(web.TCPSite(runner, host, port).start(), what="a port", whom=host, seconds=_SECONDS)
+        except (OSError, OverflowError) as error:
+            raise InputError(f"Cannot listen on {host}, port {port}: {error}. Change --host or --port.") from None
+        address, port = runner.addresses[0][:2]
+        announce(f"http://{f'[{address}]' if ':' in address else address}:{port}/")
+        while True:
+            await pause(_SECONDS)
+    finally:
+        await runner.cleanup()
+
+
+def _application(runs: Sequence[Run], host: str) -> web.Application:
+    def overviews() -> list[digest.Json]:
+        return [digest.overview(run, name) for run, name in zip(runs, digest.names(runs), strict=True)]
+
+    async def respond(make: Callable[[], str], kind: str = "application/json") -> web.Response:
+        try:
+            text = await offload(make, what="the run's files", seconds=_SECONDS)
+        except (HeadwayError, OSError) as error:
+            raise web.HTTPServiceUnavailable(text=str(error)) from None
+        headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+        return web.Response(text=text, content_type=kind, headers=headers)
+
+    async def front(_: web.Request) -> web.Response:
+        return await respond(lambda: page.render(overviews(), live=True), "text/html")
+
+    async def news(_: web.Request) -> web.Response:
+        return await respond(lambda: json.dumps(overviews()))
+
+    async def groups(request: web.Request) -> web.Response:
+        number, step = (int(request.match_info[name]) for name in ("run", "step"))
+        if number >= len(runs):
+            raise web.HTTPNotFound
+        held_out = request.match_info["kind"] == "eval"
+        return await respond(lambda: json.dumps(digest.groups(runs[number], step, held_out=held_out)))
+
+    @web.middleware
+    async def only_our_names(request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Another site could point a name of its own at this machine, and so read the run through a browser."""
+        name = request.url.host or ""
+        with contextlib.suppress(ValueError):
+            ipaddress.ip_address(name)
+            name = host
+        if name not in ("localhost", host):
+            raise web.HTTPForbidden(text="Open this page by its address, or give this name as --host.")
+        return await handler(request)
+
+    application = web.Application(middlewares=[only_our_names])
+    one_step = r"/groups/{run:\d{1,4}}/{kind:train|eval}/{step:\d{1,12}}"
+    application.add_routes([web.get("/", front), web.get("/runs", news), web.get(one_step, groups)])
+    return application
