@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import peft
@@ -22,9 +24,19 @@ from headway.model.network import Network, blocks_of
 
 
 def stay_quiet() -> None:
-    """Keep progress bars out of the logs, and stop bitsandbytes from asking the hub for a kernel when imported."""
     transformers.logging.disable_progress_bar()
-    sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def _no_hub_kernels() -> Iterator[None]:
+    """PEFT imports bitsandbytes if it is there, and that would ask the hub for a kernel."""
+    real = sys.modules.pop("kernels", None)
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": real} if real else {})
 
 
 def load(
@@ -67,6 +79,8 @@ def _load_base(source: Source, config: Config, device: torch.device, dtype: torc
     if config.quantize and device.type != "meta":
         if importlib.util.find_spec("bitsandbytes") is None:
             raise InputError('quantize = "4bit" needs bitsandbytes. Install it with `pip install bitsandbytes`.')
+        with _no_hub_kernels():
+            importlib.import_module("bitsandbytes")
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
         )
@@ -97,6 +111,7 @@ def _first_trained_layer(model: Any, config: Config) -> int:
     return layers - (config.train_layers or layers)
 
 
+@_no_hub_kernels()
 def _new_adapter(model: Any, config: Config, first: int) -> Any:
     blocks = blocks_of(model)
     prefix = next((name for name, module in model.named_modules() if module is blocks), "")
@@ -131,6 +146,7 @@ def _new_adapter(model: Any, config: Config, first: int) -> Any:
         ) from None
 
 
+@_no_hub_kernels()
 def _continue_adapter(model: Any, source: Source, config: Config) -> Any:
     if not config.lora.rank or config.train_layers:
         raise InputError(
