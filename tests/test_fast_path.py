@@ -23,12 +23,12 @@ def own_logprobs(local, prompt, ids, temperature=1.0):
     return (logits / temperature).log_softmax(-1)[range(len(ids)), list(ids)]
 
 
-def own_gradient(local, groups):
+def own_gradient(local, groups, temperature=1.0):
     tokens, loss = sum(len(r.ids) for g in groups for r in g.replies), 0
     for g in groups:
         rewards = np.array([score.total for score in g.scores])
         for r, advantage in zip(g.replies, rewards - rewards.mean(), strict=True):
-            loss = loss - advantage * own_logprobs(local, g.task.prompt_ids, r.ids).sum() / tokens
+            loss = loss - advantage * own_logprobs(local, g.task.prompt_ids, r.ids, temperature).sum() / tokens
     parameters = local.learner.parameters
     gradients = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
     return {name: gradient for name, gradient in zip(parameters, gradients, strict=True) if gradient is not None}
@@ -97,7 +97,57 @@ def test_a_prompt_is_computed_once_for_its_group(tiny):
     (replies,) = local.sample([prompt], count=8, eos=())
     assert sum(seen) == 200 + 8 * 11
     local.teach([group(prompt, replies, list(range(8)))])
-    assert sum(seen) == 2 * (200 + 8 * 11)
+    assert sum(seen) == 2 * 200 + 8 * 11 + len({tuple(r.ids[:end]) for r in replies for end in range(1, 12)})
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "mistral"])
+def test_common_beginnings_are_computed_once_and_give_the_models_own_gradient(tiny, kind):
+    given = {"algorithm": {"importance_cap": 0}}
+    ours, plain, seen = Local(tiny(kind), **given).perturb(), Local(tiny(kind), fast_path=False, **given).perturb(), []
+    ours.learner.policy.model.get_input_embeddings().register_forward_hook(lambda _, x, y: seen.append(x[0].numel()))
+    system, replies = (
+        list(range(3, 253)),
+        [reply(x) for x in ([7, 8, 9, 0], [7, 8, 9, 0], [7, 8, 5, 5, 0], [7], [6, 0])],
+    )
+    groups = [group([*system, last], replies, [0.0, 0.5, 1.0, 3.0, 2.0]) for last in (11, 12)]
+    assert_same_gradient(ours.teach(groups)[1], own_gradient(plain, groups))
+    assert sum(seen) == 250 + 2 * (1 + 6)
+
+
+@pytest.mark.parametrize("given", [{}, {"lora": {"rank": 0}}, {"algorithm": "ppo", "train_layers": 1}], ids=str)
+def test_the_samplers_pass_over_a_long_prompt_serves_the_update_and_changes_no_bit(tiny, given):
+    given, seen = given | {"kl": {"coef": 0.1}}, []
+    kept, replayed = (Local(tiny(), **given).perturb().limit(micro_batch_tokens=260, kept_tokens=450) for _ in range(2))
+    plain, prompts = Local(tiny(), fast_path=False, **given).perturb(), [list(range(n, n + 200)) for n in (3, 4, 5)]
+    embeddings = kept.learner.policy.model.get_input_embeddings()
+    embeddings.register_forward_hook(lambda _, x, y: seen.append(x[0].numel() if torch.is_grad_enabled() else 0))
+    for lengths in (12, 1):  # the second round would meet any pass that the first update had left stale
+        sampled = kept.sample(prompts, max_new_tokens=lengths)
+        groups = [group(p, replies, [0.0, 1.0, 3.0, 2.0]) for p, replies in zip(prompts, sampled, strict=True)]
+        assert seen.count(200) == 2  # all that there is room for
+        ours, again, truth = (local.teach(groups, lr=1e-3)[1] for local in (kept, replayed, plain))
+        assert seen.count(200) == 3 * kept.config.algorithm.epochs
+        assert all(torch.equal(ours[name], again[name]) for name in again)
+        assert_same_gradient(ours, truth, tolerance=2e-3)
+        seen.clear()
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_attention_in_blocks_gives_nearly_the_gradient_in_bfloat16(tiny, kind):
+    random = np.random.default_rng(0)
+    replies = [reply(random.integers(3, 250, n)) for n in (250, 30, 40)]
+    groups, given = (
+        [group(random.integers(3, 250, 420), replies, [0.0, 1.0, 3.0])],
+        {"algorithm": {"importance_cap": 0}},
+    )
+    half, plain = Local(tiny(kind), dtype="bfloat16", **given), Local(tiny(kind), fast_path=False, **given).perturb()
+    assert_same_gradient(half.perturb().teach(groups)[1], own_gradient(plain, groups), tolerance=0.15)
+
+
+def test_the_gradient_follows_the_temperature_and_a_soft_cap(tiny):
+    given = {"sampling": {"temperature": 0.6}, "algorithm": {"importance_cap": 0}}
+    ours, plain = (Local(tiny("gemma2"), fast_path=fast, **given).perturb() for fast in (True, False))
+    assert_same_gradient(ours.teach(uneven_groups())[1], own_gradient(plain, uneven_groups(), 0.6))
 
 
 @pytest.mark.parametrize("rank", [4, 0])

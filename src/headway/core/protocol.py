@@ -12,6 +12,7 @@ from headway.core.tables import Sampling
 from headway.core.types import Flags, Floats, Ids, Part, Reply
 
 R = TypeVar("R", covariant=True)
+LONG_PROMPT = 128  # tokens from which a prompt is worth a pass of its own
 
 
 class Request(Generic[R]):
@@ -27,6 +28,7 @@ class Limits:
     activation_checkpointing: bool
     merge: bool  # whether the sampler may hold a second copy of the weights
     sequence_parallel: bool = False  # whether all learners share each micro-batch
+    kept_tokens: int = 0  # of long prompts, whose activations the sampler may keep for the update that follows
 
 
 @dataclass(frozen=True)

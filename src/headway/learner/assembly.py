@@ -15,11 +15,14 @@ from headway.model.network import Network
 from headway.model.team import Team
 
 
-def check_fast_path(networks: dict[str, Network], config: Config, *, merge: bool, centre: bool) -> list[str]:
+def check_fast_path(networks: dict[str, Network], config: Config, *, merge: bool, to_shard: bool) -> list[str]:
     notices = []
     with phase("checking the fast path", Pace.OPAQUE):
         for name, network in networks.items():
-            found = fastpath.enable(network, wanted=config.fast_path, merge=merge and name == "policy", centre=centre)
+            decodes = name == "policy" and config.sampler.name == "builtin" and not to_shard
+            found = fastpath.enable(
+                network, wanted=config.fast_path, decodes=decodes, merge=merge and name == "policy", centre=not to_shard
+            )
             notices += [notice if name == "policy" else f"The critic: {notice}" for notice in found]
     return notices
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,19 +15,24 @@ from headway.core.errors import summarize
 from headway.core.protocol import Batch, Item, Limits, Query, Sample
 from headway.core.tables import Sampling
 from headway.core.types import Ids
-from headway.model import attention
-from headway.model.attention import Packed, UnsupportedError
+from headway.model import attention, norms
+from headway.model.attention import UnsupportedError
 from headway.model.devices import is_out_of_memory
 from headway.model.head import Head
+from headway.model.layouts import Pieces
+from headway.model.native import Native, Target
 from headway.model.network import Network, blocks_of
-from headway.sampler import builtin
+from headway.runtime import programs, waiting
+from headway.sampler import builtin, merged
 
 _SHAPES = ((7, (4, 2)), (3, (1, 5)))  # prompt length, reply lengths
+_WORTH_BUILDING = 10_000_000  # parameters; below that, the kernels would never repay their second of compiling
+_BUILD_SECONDS = 60.0
 _FAR_FROM_ZERO = 24  # GPT-2's logits lie around −100, where bfloat16 moves in steps of 0.5
 
 
 @torch.no_grad()
-def enable(network: Network, *, wanted: bool, merge: bool, centre: bool) -> list[str]:
+def enable(network: Network, *, wanted: bool, decodes: bool, merge: bool, centre: bool) -> list[str]:
     """Turn on as much of the fast path as this model allows, and return a notice for each part left off."""
     notices, batch = [], _tiny_batch(network.config.vocab_size)
     truth = _own_logits(network, batch)
@@ -39,8 +46,13 @@ def enable(network: Network, *, wanted: bool, merge: bool, centre: bool) -> list
     if wanted:
         plain = network.model.config._attn_implementation
         if reason := _objection(lambda: _try_sharing(network, batch, truth, merge)):
-            network.shared, network.model.config._attn_implementation = False, plain
+            network.shared, network.siblings, network.model.config._attn_implementation = False, [], plain
             notices.append(f"Using the plain path, which is slower, because {reason}.")
+    on_cpu = network.device.type == "cpu" and network.dtype != torch.float16
+    worth_it = decodes and network.shared and on_cpu and network.model.num_parameters() >= _WORTH_BUILDING
+    if worth_it and (reason := _objection(lambda: _try_native(network, batch, merge))):
+        network.native = None
+        notices.append(f"Decoding with torch's kernels, which are slower on a CPU, because {reason}.")
     if centre and network.head and network.dtype != torch.float32 and truth.mean(-1).abs().mean() > _FAR_FROM_ZERO:
         network.head = network.head.centred()
     return notices
@@ -61,12 +73,13 @@ def _objection(check: Any) -> str | None:
 def _try_sharing(network: Network, batch: Batch, truth: Tensor, merge: bool) -> None:
     windows = _read_config(network.config, len(blocks_of(network.model)))
     network.shared, network.model.config._attn_implementation = True, attention.NAME
-    layout, ids = Packed([[2]]), network.tensor([batch[0].prompt_ids[:2]])
+    layout, ids = Pieces([2]), network.tensor([batch[0].prompt_ids[:2]])
     network.run(ids, network.tensor([[0, 1]]), layout, slice(None))
     if len(layout.rules) < len(windows):
         raise UnsupportedError("not all its layers use transformers' attention interface")
     if any(windows) and [rule.window for rule in layout.rules] != windows:
         raise UnsupportedError("it applies its sliding window through a mask alone")
+    norms.fuse(network.model)
     _compare(network, batch, truth)
 
     # Rounding could hide a small leak from the comparison, but not from the same pass with one reply changed.
@@ -74,6 +87,28 @@ def _try_sharing(network: Network, batch: Batch, truth: Tensor, merge: bool) -> 
     before, after = (network.features(items).hidden[len(batch[0].ids) :] for items in (batch, other))
     if _distance(before, after) > (1e-4 if network.dtype == torch.float32 else 0.02):
         raise UnsupportedError("some of its layers carry state from one reply into the next")
+    network.siblings = merged.find_siblings(network.model, lambda: network.features(batch[:1]))
+    if _objection(lambda: _compare_sampler(network, batch, merge)):  # a model may need their outputs to lie apart
+        network.siblings = []
+        _compare_sampler(network, batch, merge)
+
+
+def _try_native(network: Network, batch: Batch, merge: bool) -> None:
+    config, heads = network.config, network.config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    if width % 16:
+        raise UnsupportedError(f"headway's own need a head width that is a multiple of 16, not {width}")
+    target = Target(network.dtype, width, heads // (getattr(config, "num_key_value_heads", None) or heads))
+    with tempfile.TemporaryDirectory() as folder:  # no cache, which another machine with another CPU might read
+        library = Path(folder) / "decoding.so"
+        try:
+            for command in target.commands(library):
+                code, output = waiting.run(programs.run(command, what="the decoding kernels", seconds=_BUILD_SECONDS))
+                if code:
+                    raise OSError(output.strip().partition("\n")[0])
+            network.native = Native(target, library)
+        except (OSError, waiting.OverdueError) as error:
+            raise UnsupportedError(f"gcc did not build headway's own ({summarize(error)})") from None
     _compare_sampler(network, batch, merge)
 
 

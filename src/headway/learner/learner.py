@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from headway.core.config import Config
 from headway.core.errors import InputError
-from headway.core.protocol import Batch, Estimate, Estimates, Item, Limits, Update, Updated
+from headway.core.protocol import LONG_PROMPT, Batch, Estimate, Estimates, Item, Limits, Sample, Update, Updated
 from headway.learner import tensors
 from headway.learner.objective import Objective
 from headway.learner.optimizer import Optimizer
@@ -54,6 +54,16 @@ class Learner:
         for network in filter(None, (self.policy, self._critic)):
             network.release()
 
+    def prefill(self, request: Sample) -> None:
+        """Run long prompts as the update would, so that one pass serves both the sampler and the gradient."""
+        self._heed(request.limits)
+        room = request.limits.kept_tokens * (self.policy.prompts_apart and not request.greedy)
+        for key, prompt in {query.prompt_ids.tobytes(): query.prompt_ids for query in request.queries}.items():
+            if LONG_PROMPT <= len(prompt) <= room:
+                with torch.enable_grad():
+                    self.policy.prefilled[key] = self.policy.prefill(prompt)
+                room -= len(prompt)
+
     @torch.no_grad()
     def estimate(self, request: Estimate) -> list[Estimates]:
         self._heed(request.limits)
@@ -94,6 +104,7 @@ class Learner:
                     (loss * self._optimizer.loss_scale).backward()
                 total += float(loss.detach())
         self.release()
+        self.policy.prefilled.clear()
         for name, parameter in self._sharded.items():
             if parameter.grad is not None:  # FSDP has averaged it, and our shares add up
                 self.parameters[name].grad, parameter.grad = local(parameter.grad).mul_(self._team.size), None
@@ -115,6 +126,8 @@ class Learner:
         return {"weights": weights, "optimizer": self._optimizer.state()}
 
     def _heed(self, limits: Limits) -> None:
+        simple = not (limits.activation_checkpointing or limits.sequence_parallel or self.policy.shards)
+        self.policy.prompts_apart = bool(limits.kept_tokens and simple and self.policy.shared and self.policy.head)
         for network in filter(None, (self.policy, self._critic)):
             network.activation_checkpointing = limits.activation_checkpointing
             network.split_between = self._team if limits.sequence_parallel else None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from headway.core.config import Config
-from headway.core.protocol import DevicePlan, Limits, MemoryPlan
+from headway.core.protocol import LONG_PROMPT, DevicePlan, Limits, MemoryPlan
 from headway.model.head import CHUNK_LOGITS
 from headway.model.network import Network, blocks_of
 
@@ -104,15 +104,19 @@ class Planner:
         row *= 2 if config.multi_turn else 1  # episodes between turns are parked
         room = (free - merge * policy.linear - 2 * sequence * policy.layer_per_token) * 0.8
         rows = given.sampling_rows or max(1, min(_MOST_ROWS[self._kind], int(room // row)))
+        # Where a group has a micro-batch to itself, spare memory keeps prompts' activations from sampling to learning.
+        alone = prompt_tokens >= LONG_PROMPT and 2 * group > tokens and config.sampler.name == "builtin"
+        kept = max(0, min(2 * tokens, (self.tokens_that_fit(False) - tokens) // 4)) * (alone and not checkpointing)
         limits = Limits(
             micro_batch_tokens=tokens,
             sampling_rows=rows,
             activation_checkpointing=checkpointing,
             merge=merge,
             sequence_parallel=given.sequence_parallel,
+            kept_tokens=kept,
         )
 
-        devices, batch = [], max(sequence, min(tokens, config.prompts_per_step * group))
+        devices, batch = [], max(sequence, min(tokens + kept, config.prompts_per_step * group))
         for device, held in self._held.items():
             phases = [{"activations": batch * self._activations(device, checkpointing), "logits": self._logits}]
             if device == self._home and config.sampler.name == "builtin":

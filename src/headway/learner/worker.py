@@ -60,6 +60,7 @@ class Host:
                         block(lambda: False, what="news of another rank", whom="the controller", seconds=_ECHO_SECONDS)
                 raise
         self._end_session()
+        self._forget_prompts()
         gc.collect()  # the traceback held the activations
         _give_back_memory()
         return refusal
@@ -67,6 +68,8 @@ class Host:
     def _carry_out(self, request: protocol.Request[Any]) -> object:
         if not isinstance(request, protocol.Advance) or request.anew:
             self._end_session()
+        if not isinstance(request, protocol.Estimate | protocol.Update):
+            self._forget_prompts()
         if self._learner and not isinstance(request, protocol.Sample | protocol.Advance):
             self._learner.release()
         match request:
@@ -94,6 +97,8 @@ class Host:
                     return assembly.plan_from_shapes(request, self.team)
             case protocol.Sample():
                 with phase("sampling"):
+                    if self._learner:
+                        self._learner.prefill(request)
                     return builtin.sample(self._policy, request, self._decode)
             case protocol.Estimate() if self._learner:
                 with phase("computing log-probs and values"):
@@ -142,14 +147,14 @@ class Host:
                 networks = assembly.load_networks(config, sources, homes, dtype)
         policy = self._policy = networks["policy"]
         if request.shard:  # checked first, since a check that fails half-way would leave the ranks out of step
-            notices += assembly.check_fast_path(networks, config, merge=False, centre=False)
+            notices += assembly.check_fast_path(networks, config, merge=False, to_shard=True)
             with phase("sharding the model", Pace.OPAQUE):
                 for network in networks.values():
                     network.shard(self.team, dtype, offload=config.cluster.offload)
         planner = assembly.planner_for(config, networks, homes, None, self.team, self.team.size if request.shard else 1)
         limits = planner.plan(request.prompt_tokens).limits
         if request.purpose != "export" and not request.shard:
-            notices += assembly.check_fast_path(networks, config, merge=limits.merge, centre=True)
+            notices += assembly.check_fast_path(networks, config, merge=limits.merge, to_shard=False)
         if request.purpose == "train":
             with phase("setting up the optimizer", Pace.PATIENT):
                 if config.kl.coef and (sources.policy.base or not policy.adapter):
@@ -174,6 +179,10 @@ class Host:
         if self._session:
             self._session.close()
         self._session = None
+
+    def _forget_prompts(self) -> None:
+        if self._learner:
+            self._learner.policy.prefilled.clear()
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))

@@ -14,6 +14,11 @@ _FEW_ROWS = 8
 
 def lower(limits: Limits, request: Divisible, *, shared: bool, boldly: bool) -> Limits | None:
     """Return limits under which the request needs less, or None at the bottom. Be bold if each try costs a restart."""
+    smaller = _cut_finer(limits, request, shared, boldly)
+    return replace(smaller or limits, kept_tokens=0) if smaller or limits.kept_tokens else None
+
+
+def _cut_finer(limits: Limits, request: Divisible, shared: bool, boldly: bool) -> Limits | None:
     divisor = 4 if boldly else 2
     if isinstance(request, Sample | Advance):
         rows = limits.sampling_rows

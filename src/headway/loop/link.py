@@ -25,7 +25,8 @@ from headway.runtime.waiting import together, wait
 
 R = TypeVar("R")
 
-_ALLOCATORS = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # huge pages: far fewer faults on fresh activations
+# Huge pages mean far fewer faults on fresh activations. With no caches of small blocks, freed tensors coalesce.
+ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
 _KILLS_THAT_MEAN_MEMORY = 3  # a monitor in user space leaves no trace, but kills at the same point every time
 _TRANSPORT = ("NCCL_", "GLOO_", "TORCH_NCCL_")
 
@@ -50,7 +51,7 @@ class LearnerLink:
             module="headway.learner.worker",
             patience=job.patience,
             folder=job.folder,
-            environment={name: os.environ.get(name, value) for name, value in _ALLOCATORS.items()},
+            environment={name: os.environ.get(name, value) for name, value in ALLOCATOR.items()},
         )
         self._config, self._launcher = config, launcher
         self._reporter, self._restarts = reporter, Restarts(job.patience.restarts, reporter)

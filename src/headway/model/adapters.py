@@ -7,6 +7,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
@@ -39,10 +40,35 @@ def switched_off(model: nn.Module) -> Iterator[None]:
 
 
 def _forward(layer: Any, x: Tensor) -> Tensor:
-    """Scale the narrow product rather than the wide one, and add the wide one as it is made."""
-    rows = x.reshape(-1, x.shape[-1])
-    output: Tensor = layer.base_layer(rows)
-    if not layer.disable_adapters:
-        narrow = F.linear(rows, layer.lora_A["default"].weight) * layer.scaling["default"]
-        output.addmm_(narrow.to(output.dtype), layer.lora_B["default"].weight.to(output.dtype).T)
+    base, rows = layer.base_layer, x.reshape(-1, x.shape[-1])
+    if layer.disable_adapters:
+        return base(x)  # type: ignore[no-any-return]
+    down, up, scale = layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"]
+    if type(base) is nn.Linear and not any(parameter.requires_grad for parameter in base.parameters()):
+        inputs = rows.to(base.weight.dtype), base.weight, base.bias, down, up, scale
+        output: Tensor = _Adapted.apply(*inputs)  # type: ignore[no-untyped-call]
+    else:
+        output = base(rows)
+        output.addmm_(F.linear(rows, down).to(output.dtype), up.to(output.dtype).T, alpha=scale)
     return output.view(*x.shape[:-1], -1)
+
+
+class _Adapted(torch.autograd.Function):
+    """A frozen layer and its adapter. Each way, the adapter's wide product is added to the other as it is made."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
+    ) -> Tensor:
+        down, up = down.to(x.dtype), up.to(x.dtype)
+        narrow = x @ down.T
+        ctx.save_for_backward(x, weight, down, up, narrow)
+        ctx.scale = scale
+        return F.linear(x, weight, bias).addmm_(narrow, up.T, alpha=scale)
+
+    @staticmethod
+    def backward(ctx: Any, wide: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, down, up, narrow = ctx.saved_tensors
+        back = (wide @ up).mul_(ctx.scale)
+        for_x = (wide @ weight).addmm_(back, down) if ctx.needs_input_grad[0] else None
+        return for_x, None, None, back.T @ x, (narrow.T @ wide).mul_(ctx.scale).T, None

@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from headway.core.progress import tick
 
-CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 27}
+CHUNK_LOGITS = {"cpu": 7 << 20, "cuda": 1 << 27}
+_CACHED_LOGITS = 1 << 19  # that stay in a CPU's cache from one pass over them to the next
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,34 +41,28 @@ class Head:
         return replace(self, layer=twin)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self.layer(hidden).float()
-        logits = logits * self.scale if self.scale != 1 else logits
-        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+        return self._finished(self.layer(hidden))
 
     def logprobs(
         self, hidden: Tensor, targets: Tensor, temperature: float, *, entropy_gradient: bool = False
     ) -> tuple[Tensor, Tensor]:
         """Return the targets' log-probs and the entropies, both float32 [tokens]. hidden: [tokens, width]."""
 
-        def tempered(rows: Tensor) -> Tensor:
-            return self.logits(rows) / temperature if temperature != 1 else self.logits(rows)
-
         def score(rows: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
             tick()
-            everything = tempered(rows).log_softmax(-1)
+            everything = self._finished(self.layer(rows), temperature).log_softmax(-1)
             spread = everything if entropy_gradient else everything.detach()
             return everything.gather(1, ids[:, None])[:, 0], -spread.exp().mul(spread).nansum(-1)
 
         def score_with_slope(rows: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
             """A log-prob depends on its own row alone, so its gradient can be taken now and merely scaled later."""
             tick()
-            leaf = rows.detach().requires_grad_()
-            logits = tempered(leaf)
-            everything = logits.detach().log_softmax(-1)
-            logprobs, probabilities = everything.gather(1, ids[:, None])[:, 0], everything.exp()
-            entropy = -everything.mul_(probabilities).nansum(-1)
-            probabilities.scatter_(1, ids[:, None], logprobs.expm1()[:, None])  # now −∂ log-prob / ∂ logits
-            slope = -torch.autograd.grad(logits, leaf, probabilities)[0]
+            raw = self.layer(leaf := rows.detach().requires_grad_())
+            slopes, few = torch.empty_like(raw), max(1, _CACHED_LOGITS // raw.shape[1]) if raw.is_cpu else len(raw) or 1
+            parts = zip(*(tensor.split(few) for tensor in (raw.detach(), ids[:, None], slopes)), strict=True)
+            found = [self._slopes(some, own, out, temperature) for some, own, out in parts]
+            logprobs, entropy = map(torch.cat, zip(*found, strict=True))
+            slope = torch.autograd.grad(raw, leaf, slopes)[0].float() * (-self.scale / temperature)
             return logprobs + ((rows - rows.detach()).float() * slope).sum(-1), entropy
 
         def score_again_later(rows: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -79,8 +74,24 @@ class Head:
         else:
             method = score_again_later if trained or entropy_gradient else score_with_slope
         size = max(16, CHUNK_LOGITS.get(hidden.device.type, 1 << 24) // self.vocabulary)
+        size *= 4 // hidden.dtype.itemsize if method is score_with_slope else 1  # it widens only a few rows at a time
         logprobs, entropies = zip(*map(method, hidden.split(size), targets.split(size)), strict=True)
         return torch.cat(logprobs), torch.cat(entropies)
+
+    def _finished(self, raw: Tensor, temperature: float = 1.0) -> Tensor:
+        logits = raw.float() * self.scale if self.scale != 1 else raw.float()
+        logits = torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+        return logits / temperature if temperature != 1 else logits
+
+    def _slopes(self, raw: Tensor, ids: Tensor, out: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        """Return log-probs and entropies. `out` gets −∂ log-prob / ∂ raw, but for the scale and the temperature."""
+        logits = self._finished(raw, temperature)
+        everything = logits.log_softmax(-1)
+        logprobs, slopes = everything.gather(1, ids), everything.softmax(-1)  # which is faster than exp
+        entropy = -everything.mul_(slopes).nansum(-1)
+        slopes.scatter_(1, ids, logprobs.expm1())
+        out.copy_(slopes * (1 - (logits * (temperature / self.softcap)) ** 2) if self.softcap else slopes)
+        return logprobs[:, 0], entropy
 
 
 class ValueHead(nn.Module):

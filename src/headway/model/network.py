@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +14,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from headway.core.progress import tick
-from headway.core.protocol import Batch
+from headway.core.protocol import LONG_PROMPT, Batch
+from headway.core.types import Ids
 from headway.model import adapters, attention
-from headway.model.attention import Layout, Packed, Split
+from headway.model.attention import Layout, Pair
+from headway.model.forest import Forest
 from headway.model.head import Head
+from headway.model.layouts import Packed, Pieces, Split
+from headway.model.native import Native
 from headway.model.sharding import Shards, local
 from headway.model.team import Team
 
@@ -31,6 +34,14 @@ class Features:
     head_input: Tensor  # the same, unless the model must compute its own logits: then those
 
 
+@dataclass(frozen=True, slots=True)
+class Prefilled:
+    """The pass over a prompt by itself."""
+
+    layers: list[Pair]
+    last: Features
+
+
 class Network:
     """Always in eval mode: dropout would make two passes over the same tokens disagree."""
 
@@ -40,9 +51,13 @@ class Network:
         self.config = model.config.get_text_config()
         self.device: torch.device = model.device
         self.trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        self.shared = False  # these two are set by the load-time check
+        self.shared = False  # these four are set by the load-time check
         self.head: Head | None = None
+        self.siblings: list[list[nn.Module]] = []  # linear layers that read the same input
+        self.native: Native | None = None
         self.activation_checkpointing = False
+        self.prompts_apart = False  # whether a long prompt gets a pass of its own, which sampling may have made
+        self.prefilled: dict[bytes, Prefilled] = {}  # with their graphs; stale once the weights change
         self.split_between: Team | None = None  # for sequence parallelism
         self.shards: Shards | None = None
         self._frozen: dict[str, Tensor] | None = None
@@ -75,29 +90,40 @@ class Network:
         """Run a micro-batch, and return the positions that predict its trained tokens, in order."""
         if not self.shared:
             return self._plain_features(batch)
-        ids, positions, wanted, families, start = [], [], [], [], 0
-        for _, members in itertools.groupby(batch, key=lambda item: item.group):
-            items = list(members)
-            prompt = items[0].prompt_ids
-            families.append([len(prompt), *(len(item.ids[:-1]) for item in items)])
-            ids.append(prompt)
-            positions.append(np.arange(len(prompt)))
-            start += len(prompt)
-            prompt_end = start - 1
-            for item in items:
-                fed = item.ids[:-1]  # the last token predicts nothing
-                ids.append(fed)
-                positions.append(len(prompt) + np.arange(len(fed)))
-                wanted.append(np.append(prompt_end, start + np.arange(len(fed)))[: len(item.ids)][item.trained])
-                start += len(fed)
-        row, places, index = (self.tensor(np.concatenate(parts)) for parts in (ids, positions, wanted))
+        sequences, prompt = [np.concatenate([x.prompt_ids, x.ids[:-1]]) for x in batch], batch[0].prompt_ids
+        apart = self.prompts_apart and torch.is_grad_enabled() and len(prompt) >= LONG_PROMPT
+        apart = apart and all(np.array_equal(item.prompt_ids, prompt) for item in batch)
+        forest = Forest.of(sequences + [prompt] * apart)
+        wanted = [
+            path[len(item.prompt_ids) - 1 :][: len(item.ids)][item.trained]
+            for item, path in zip(batch, forest.paths, strict=False)
+        ]
+        row, places, index = map(self.tensor, (forest.ids, forest.positions, np.concatenate(wanted)))
+        if apart:  # the arithmetic is the same whether or not the pass was kept, so a replay gives the same bits
+            start, known = len(prompt), self.prefilled.pop(prompt.tobytes(), None) or self.prefill(prompt)
+            hidden = known.last.hidden
+            if len(row) > start:
+                rest = self.run(row[None, start:], places[None, start:], Packed(forest, known.layers), slice(None))
+                hidden = torch.cat([hidden, rest.hidden])
+            hidden = hidden[index - (start - 1)]
+            return Features(hidden, hidden)
         if not (team := self.split_between):
-            return self.run(row[None], places[None], Packed(families), index)
+            return self.run(row[None], places[None], Packed(forest), index)
         padding = -len(row) % team.size
         row, places = (nn.functional.pad(tensor, (0, padding)).chunk(team.size)[team.rank] for tensor in (row, places))
-        own = self.run(row[None], places[None], Split([*families, [padding]], team), slice(None))
+        own = self.run(row[None], places[None], Split(forest, team), slice(None))
         hidden = team.concatenate(own.hidden, 0)[index]
         return Features(hidden, hidden)
+
+    def prefill(self, prompt: Ids) -> Prefilled:
+        layers: list[Pair] = []
+
+        def keep(_layer: int, _piece: int, keys: Tensor, values: Tensor) -> Pair:
+            layers.append((keys, values))
+            return keys, values
+
+        ids, positions = self.tensor([prompt]), self.tensor([range(len(prompt))])
+        return Prefilled(layers, self.run(ids, positions, Pieces([len(prompt)], keep), positions[0, -1:]))
 
     def run(self, ids: Tensor, positions: Tensor, layout: Layout, wanted: Tensor | slice) -> Features:
         """Run the fast path. `wanted` indexes the flattened tokens."""

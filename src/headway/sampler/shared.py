@@ -12,9 +12,10 @@ from torch import Tensor
 
 from headway.core.protocol import Limits
 from headway.core.types import common_length
-from headway.model.attention import Keep, Packed
+from headway.model.attention import Pair
+from headway.model.layouts import Keep, Pieces
 from headway.model.network import Network
-from headway.sampler.cache import Pair, Shelf, Step
+from headway.sampler.cache import Shelf, Step
 from headway.sampler.drawing import Draft, Drawer
 
 
@@ -51,7 +52,7 @@ class SharedSampler:
         if everyone := [*self._waiting, *(draft for draft, _ in self._live)]:
             slots = min(self._most_slots, len({draft.prompt_ids.tobytes() for draft in everyone}))
             self._prompts.reserve(slots, max(len(draft.prompt_ids) for draft in everyone))
-            longest = max(len(draft.earlier) + draft.max_new_tokens for draft in everyone)
+            longest = max(len(draft.earlier) + 1 for draft in everyone)
             self._replies.reserve(min(self._limits.sampling_rows, len(everyone)), longest)
 
     def forget(self, episode: int) -> None:
@@ -102,17 +103,25 @@ class SharedSampler:
         return common_length(parked.ids, draft.earlier[:-1])
 
     def _prefill(self) -> None:
-        new = {slot: draft.prompt_ids.tolist() for draft, slot in self._live if self._slots[slot].logits is None}
-        slots = list(new)
+        network = self._network
+        new = {slot: draft.prompt_ids for draft, slot in self._live if self._slots[slot].logits is None}
+        slots = [slot for slot, prompt in new.items() if prompt.tobytes() not in network.prefilled]
 
-        def keep(layer: int, piece: int, keys: Tensor, values: Tensor) -> Pair:
-            self._prompts.write(layer, slots[piece], 0, keys, values)
+        def shelve(layer: int, slot: int, keys: Tensor, values: Tensor) -> Pair:
+            self._prompts.write(layer, slot, 0, keys, values)
             if layer == len(self._replies.layers):
                 self._replies.allocate(keys, values)
             return keys, values
 
-        if new:
-            for slot, logits in zip(slots, self._run([(0, ids) for ids in new.values()], keep), strict=True):
+        for slot, prompt in new.items():
+            if known := network.prefilled.get(prompt.tobytes()):
+                self._slots[slot].logits = network.logits(known.last)[0]
+                for layer, pair in enumerate(known.layers):
+                    shelve(layer, slot, *pair)
+        if slots:
+            pieces = [(0, new[slot].tolist()) for slot in slots]
+            found = self._run(pieces, lambda layer, piece, keys, values: shelve(layer, slots[piece], keys, values))
+            for slot, logits in zip(slots, found, strict=True):
                 self._slots[slot].logits = logits
 
     def _begin(self, rows: list[int]) -> None:
@@ -144,13 +153,14 @@ class SharedSampler:
         network, lengths = self._network, [len(ids) for _, ids in pieces]
         ids = network.tensor(np.concatenate([ids for _, ids in pieces]))
         positions = network.tensor(np.concatenate([start + np.arange(len(ids)) for start, ids in pieces]))
-        layout, ends = Packed([[length] for length in lengths], keep), network.tensor(np.cumsum(lengths) - 1)
+        layout, ends = Pieces(lengths, keep), network.tensor(np.cumsum(lengths) - 1)
         return network.logits(network.run(ids[None], positions[None], layout, ends))
 
     def _decode(self) -> None:
         network, drafts = self._network, [draft for draft, _ in self._live]
         seats = [(slot, len(draft.prompt_ids), draft.cached) for draft, slot in self._live]
-        step = Step(self._prompts, self._replies, seats, network.device)
+        self._replies.reserve(0, max(cached for _, _, cached in seats) + 1)
+        step = Step(self._prompts, self._replies, seats, network.device, network.native)
         ids = network.tensor([draft.ids[-1:] for draft in drafts])
         self._drawer.extend(drafts, network.logits(network.run(ids, step.positions[:, None], step, slice(None))))
 

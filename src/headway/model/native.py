@@ -1,0 +1,78 @@
+"""decoding.c, built for this CPU and this model. C trusts the shapes that it is given, so they are checked here."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from headway.model.attention import Pair, Rule
+
+_PANEL = 32
+_FLAGS = ["-O3", "-march=native", "-fPIC", "-fopenmp"]
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    dtype: torch.dtype
+    width: int  # of a head
+    repeats: int  # query heads for each key head
+
+    def commands(self, library: Path) -> list[list[str]]:
+        """OpenMP is left unlinked, so that the kernels run on torch's threads and not on a second set."""
+        source, compiled = resources.files("headway.model") / "decoding.c", library.with_suffix(".o")
+        shape = [f"-DHALF={self.dtype == torch.bfloat16:d}", f"-DWIDTH={self.width:d}", f"-DREPEATS={self.repeats:d}"]
+        return [
+            ["gcc", *_FLAGS, *shape, "-c", str(source), "-o", str(compiled)],
+            ["gcc", "-shared", str(compiled), "-o", str(library)],
+        ]
+
+
+class Native:
+    def __init__(self, target: Target, library: Path) -> None:
+        self._target, loaded = target, ctypes.CDLL(str(library))
+        self._attend, self._multiply = loaded.attend, getattr(loaded, "multiply", None)
+        self._attend.argtypes = [*[ctypes.c_void_p] * 9, *[ctypes.c_int64] * 6, ctypes.c_float]
+        if self._multiply:
+            self._pack = loaded.pack
+            self._pack.argtypes = [*[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3]
+            self._multiply.argtypes = [*[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 4]
+
+    def attend(
+        self, query: Tensor, new: Pair, prompts: Pair, replies: Pair, seats: Tensor, rule: Rule
+    ) -> Tensor | None:
+        """Cache the new keys and values and attend, or return None for a kind of layer that it was not built for."""
+        target, (rows, heads, _, width) = self._target, new[0].shape
+        fits = width == new[1].shape[3] == target.width and query.shape == (rows, heads * target.repeats, 1, width)
+        if rule.softcap or not fits or not query.dtype == prompts[0].dtype == replies[0].dtype == target.dtype:
+            return None
+        output = query.new_empty(rows, 1, heads * target.repeats, width)
+        tensors = output, query.contiguous(), new[0].contiguous(), new[1].contiguous(), *prompts, *replies, seats
+        sizes = rows, heads, prompts[0].shape[2], replies[0].shape[2], rule.window or 0, torch.get_num_threads()
+        self._attend(*(tensor.data_ptr() for tensor in tensors), *sizes, rule.scale)
+        return output
+
+    def product(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
+        """Return a linear layer with a packed copy of this weight, if there is a kernel for it."""
+        (outputs, inputs), multiply = weight.shape, self._multiply
+        if multiply is None or outputs % _PANEL or inputs % 2 or weight.dtype != torch.bfloat16:
+            return None
+        packed = torch.empty_like(weight := weight.contiguous())
+        self._pack(packed.data_ptr(), weight.data_ptr(), inputs // 2, outputs, torch.get_num_threads())
+        offsets = torch.zeros(outputs) if bias is None else bias.float()
+
+        def linear(x: Tensor) -> Tensor:
+            if x.shape[-1] != inputs:
+                raise ValueError(f"A layer with {inputs} inputs was given {x.shape[-1]}.")
+            x = x.to(torch.bfloat16).contiguous()
+            output = x.new_empty(*x.shape[:-1], outputs)
+            pointers = output.data_ptr(), x.data_ptr(), packed.data_ptr(), offsets.data_ptr()
+            multiply(*pointers, x.numel() // inputs, inputs // 2, outputs, torch.get_num_threads())
+            return output
+
+        return linear
