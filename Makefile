@@ -30,7 +30,11 @@ lint: setup
 
 bench: setup
 	$(BIN)/python -m bench.speed
-	$(BIN)/python -m bench.turns
+	$(BIN)/python -m bench.learning
+	$(BIN)/python -m bench.plain
+	$(BIN)/python -m bench.growth
+	$(BIN)/python -m bench.samplers
+	$(BIN)/python -m bench.speed --model HuggingFaceTB/SmolLM2-360M-Instruct --steps 2
 
 drills: setup
 	$(BIN)/pytest tests/drills -m '' --drill-table
@@ -61,6 +65,7 @@ test-vllm: setup
 bench-scale: setup
 	$(BIN)/python -m bench.long
 	$(BIN)/python -m bench.controller
+	$(BIN)/python -m bench.turns
 
 test-gpu: setup
 	$(BIN)/pytest -m gpu

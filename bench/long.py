@@ -7,7 +7,7 @@ from pathlib import Path
 
 import headway
 from bench import rewards
-from bench.speed import measure
+from bench.measuring import measure
 from tests.kit import models
 
 print("| prompt tokens | seconds a step | GB, all processes |\n|---|---|---|")
@@ -20,9 +20,9 @@ with tempfile.TemporaryDirectory() as scratch:
         data.write_text(json.dumps({"prompt": [{"role": "user", "content": "x" * (tokens - 19)}]}))  # a token a byte
         settings = {"model": model, "data": data, "rewards": f"{rewards.__file__}:varied", "out": out, "steps": 4}
         settings |= {"prompts_per_step": 1, "sampling.max_new_tokens": 128}
-        _, memory = measure(
+        memory = measure(
             [sys.executable, "-m", "headway", "train", *(f"--{k}={v}" for k, v in settings.items())], 0.2
-        )
+        ).memory
         run = headway.open_run(out)
         print(
             f"| {run.episodes(1)[0].trained.index(True):,} | {run.metrics()[-1]['seconds']:.1f} | {memory:.2f} |",
