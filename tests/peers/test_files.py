@@ -42,6 +42,7 @@ TEXTS = {
     "semicolons.csv": table(";"),
     "title.csv": "Questions, round 2\n,\n" + table() + ",\n\n",
     "hint.csv": "sep=;\n" + table(";"),
+    "spaced.csv": table().replace(",right", ", right").replace('",', '", ').replace(",NA", ", NA"),
     "headers.csv": table(header=(" Prompt", "Right Answer ")),
 }
 SAVED = {
@@ -97,6 +98,8 @@ def test_a_held_out_share_shares_no_prompt():
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
+        ("a.csv", b"prompt,answer\nOne,1\nTwo\n", 'line 3, has no cell for "answer"'),
+        ("a.csv", b"\n", "is empty"),
         ("a.csv", b"prompt,answer\nOne,1\nTwo, or three,2\n", "line 3, has 3 cells under 2 headers"),
         ("a.csv", b'prompt\nfine\n"never closed\nmore\n', "line 3: unexpected end of data"),
         ("a.csv", b"Question;Answer\na;b\n", "Its columns are: question, answer"),
@@ -110,7 +113,7 @@ def test_a_held_out_share_shares_no_prompt():
         ("a.jsonl", b'{"prompt": "a", "x": ' + b"[" * 200 + b"]" * 200 + b"}", "nested too deeply"),
         ("a.jsonl", b'{"messages": []}', 'data_dialect = "swift"'),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_an_ambiguous_file_is_explained(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)

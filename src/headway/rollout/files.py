@@ -141,8 +141,12 @@ def _table(lines: Iterator[str], path: Path, prompt_columns: Collection[str]) ->
     """Every value stays text, so that 007 is not 7."""
     csv.field_size_limit(LONGEST_ROW)
     top = list(itertools.islice(lines, _TITLE_LINES))
+    if not any(map(str.strip, top)):
+        raise InputError(f"{path} is empty. Give a header, and a row for each prompt.")
     skipped, delimiter, names = _header(top, path, prompt_columns)
-    reader = csv.reader(itertools.chain(top[skipped:], lines), delimiter=delimiter, strict=True)
+    spaced = 0 < top[skipped - 1].count(delimiter) == top[skipped - 1].count(f"{delimiter} ")  # as people type them
+    rest = itertools.chain(top[skipped:], lines)
+    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     while True:
         number = skipped + reader.line_num + 1
         try:
@@ -159,7 +163,9 @@ def _table(lines: Iterator[str], path: Path, prompt_columns: Collection[str]) ->
                 f"a {delimiter!r}."
             )
         if any(map(str.strip, cells)):
-            row = {name: cell for name, cell in itertools.zip_longest(names, cells) if name}
+            if missing := next(filter(None, names[len(cells) :]), None):
+                raise InputError(f'{path}, line {number}, has no cell for "{missing}". Add one, even if it is empty.')
+            row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
             yield number, row | {name: _messages(row[name]) for name in row.keys() & prompt_columns}
 
 
@@ -189,7 +195,7 @@ def _header(top: list[str], path: Path, prompt_columns: Collection[str]) -> tupl
     return number, delimiter, names
 
 
-def _messages(cell: str | None) -> object:
-    if cell and re.match(r'\s*\[\s*\{\s*"(role|content)"', cell):
+def _messages(cell: str) -> object:
+    if re.match(r'\s*\[\s*\{\s*"(role|content)"', cell):
         return json.loads(cell)
     return cell
