@@ -105,8 +105,9 @@ class Planner:
         room = (free - merge * policy.linear - 2 * sequence * policy.layer_per_token) * 0.8
         rows = given.sampling_rows or max(1, min(_MOST_ROWS[self._kind], int(room // row)))
         # Where a group has a micro-batch to itself, spare memory keeps prompts' activations from sampling to learning.
-        alone = prompt_tokens >= LONG_PROMPT and 2 * group > tokens and config.sampler.name == "builtin"
-        kept = max(0, min(2 * tokens, (self.tokens_that_fit(False) - tokens) // 4)) * (alone and not checkpointing)
+        alone = prompt_tokens >= LONG_PROMPT and 2 * group > tokens
+        usable = alone and config.sampler.name == "builtin" and not (config.multi_turn or checkpointing)
+        kept = max(0, min(2 * tokens, (self.tokens_that_fit(False) - tokens) // 4)) * usable
         limits = Limits(
             micro_batch_tokens=tokens,
             sampling_rows=rows,

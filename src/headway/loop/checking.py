@@ -15,7 +15,7 @@ from headway.core.events import Outcome
 from headway.core.sources import Sources
 from headway.core.text import duration, gigabytes, shorten
 from headway.core.types import Position
-from headway.loop import inputs
+from headway.loop import inputs, tracking
 from headway.loop.collecting import Collector
 from headway.loop.commands import Crew
 from headway.loop.limits import SMALLER
@@ -28,6 +28,7 @@ _USUAL_PROMPT = 512
 
 async def check(crew: Crew) -> Outcome:
     config, say = crew.order.config, crew.reporter.notice
+    tracking.require_clients(config)
     if crew.order.card_gb:
         sources = await inputs.find_sources(config, {})
         plan = await _plan_memory(crew, sources, config.max_prompt_tokens or _USUAL_PROMPT)

@@ -73,7 +73,7 @@ async def _follow(
             while not finishing:
                 if (finishing := ending.done()) or sent != last_step():
                     sent, request = last_step(), CatchUp(tracker, config.out, finishing)
-                    await child.ask(request, what="its receipt", seconds=config.deadlines.tracker)
+                    await child.ask(request, what="its receipt", seconds=config.deadlines.tracker, idle=True)
                 await pause(_LOOK_SECONDS, unless=ending)
             return
         except ChildLostError as error:

@@ -44,7 +44,8 @@ def _forward(layer: Any, x: Tensor) -> Tensor:
     if layer.disable_adapters:
         return base(x)  # type: ignore[no-any-return]
     down, up, scale = layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"]
-    if type(base) is nn.Linear and not any(parameter.requires_grad for parameter in base.parameters()):
+    frozen = type(base) is nn.Linear and not any(parameter.requires_grad for parameter in base.parameters())
+    if frozen and (base.weight.dtype.itemsize == 2 or not torch.is_autocast_enabled(x.device.type)):  # one precision
         inputs = rows.to(base.weight.dtype), base.weight, base.bias, down, up, scale
         output: Tensor = _Adapted.apply(*inputs)  # type: ignore[no-untyped-call]
     else:

@@ -75,7 +75,9 @@ class Kernels:
         """A block skips the keys after it. Where scores are large, recomputing them keeps memory linear."""
 
         def attend(block: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            return _explicit(block, keys, values, rule, self._mask(block, keys.shape[2], rule.window))
+            return _explicit(
+                block, keys, values, rule, self._mask(block, keys.shape[2], rule.window, keep=not recompute)
+            )
 
         if query.shape[2] <= BLOCK and not recompute:
             return attend(query, key, value)
@@ -91,12 +93,12 @@ class Kernels:
             tick()
         return torch.cat(outputs, dim=2)
 
-    def _mask(self, query: Tensor, length: int, window: int | None) -> Tensor:
+    def _mask(self, query: Tensor, length: int, window: int | None, *, keep: bool = True) -> Tensor:
         count = query.shape[2]
         if (mask := self._masks.get((count, length, window))) is None:
             positions = torch.arange(length, device=query.device)
             mask = additive(visible(positions[length - count :, None] - positions, window), query.dtype)
-            if sum(kept.numel() for kept in self._masks.values()) < 8 * _LARGEST_MASK:  # all together could be square
+            if keep or count * length <= SMALL:  # all the blocks' masks together would be square
                 self._masks[count, length, window] = mask
         return mask
 

@@ -59,16 +59,17 @@ class Supervised(ABC):
         """Whether the last request is unanswered."""
         return self._answer is not None and not self._answer.done()
 
-    async def ask(self, request: object, *, what: str, seconds: float | None = None) -> Any:
+    async def ask(self, request: object, *, what: str, seconds: float | None = None, idle: bool = False) -> Any:
         """Return a worker's answer, or raise ChildLostError.
 
         With `seconds` the worker may stay silent for that long; otherwise it must keep showing progress.
+        An `idle` request holds nothing up.
         """
         answer = self._answer = asyncio.get_running_loop().create_future()
         self._request(request, seconds)
         either = asyncio.wait([answer, self.ended], return_when=asyncio.FIRST_COMPLETED)
         limit = self.launch.patience.stall + _AUTOPSY_SECONDS  # a backstop: the watch acts first
-        await wait(either, what=what, whom=str(self), seconds=limit, moved=lambda: self.moved)
+        await wait(either, what=what, whom=str(self), seconds=limit, moved=lambda: self.moved, idle=idle)
         if answer.done():
             return answer.result()
         doing = self.states()[0].doing  # with no fault of its own, it was closed along with its gang or pool

@@ -149,7 +149,7 @@ class Charts {
     const fill = (at) => colour(at < 5 ? at : 7);
     const shares = split.map(([title, seconds], at) =>
       make("span", "", swatch(fill(at)), `${title} ${Math.round((100 * sum(seconds)) / total)}%`));
-    key.replaceChildren(...shares, make("span", "", parts[0]?.length > 1 ? `seconds, mean of ${parts[0].length} steps` : "seconds"));
+    key.replaceChildren(...shares, make("span", "", parts[0]?.length > 1 ? `(in seconds, mean of ${parts[0].length} steps)` : "(in seconds)"));
     const shape = parts.length > 100 ? { stackgroup: "time", mode: "none", line: { shape: "hvh" } } : { type: "bar" };
     const layers = split.map(([title, seconds], at) => ({
       ...shape,

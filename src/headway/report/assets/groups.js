@@ -15,7 +15,7 @@ function episodeView(episode, mean) {
     make("div", "extra", make("div", "role", name === "judge" ? "the judge's reason" : name), make("pre", "", text)));
   return make(
     "div", "card episode",
-    make("div", "", make("b", "", figure(episode.reward)), standing, make("div", "hint", facts.join(" · "))),
+    make("div", "", make("span", "hint", "reward "), make("b", "", figure(episode.reward)), standing, make("div", "hint", facts.join(" · "))),
     episode.failure && make("pre", "bad", episode.failure),
     make("div", "messages", ...episode.messages.map((message) => messageView(message, episode.messages.length > 1))),
     ...extras,
