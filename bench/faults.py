@@ -75,7 +75,7 @@ def trl(folder: Path) -> None:
         try:
             outcome = f"exits with code {trainer.wait(max(0.1, struck_at + TRL_SECONDS - time.monotonic()))}"
         except subprocess.TimeoutExpired:
-            outcome = f"still waiting after {TRL_SECONDS} s"
+            outcome = f"still running after {TRL_SECONDS} s"
             trainer.kill()
         last = (folder / fault).read_text().rpartition(rewards.STRUCK)[2].strip().rpartition("\n")[2]
         print(f"| {fault} | {outcome}; last output: {last[:80]!r} |", flush=True)
