@@ -34,7 +34,7 @@ bench: setup
 	$(BIN)/python -m bench.plain
 	$(BIN)/python -m bench.growth
 	$(BIN)/python -m bench.samplers
-	$(BIN)/python -m bench.speed --model HuggingFaceTB/SmolLM2-360M-Instruct --steps 2
+	$(BIN)/python -m bench.speed short --model HuggingFaceTB/SmolLM2-360M-Instruct --steps 2
 
 drills: setup
 	$(BIN)/pytest tests/drills -m '' --drill-table
