@@ -48,7 +48,7 @@ class Layout(Protocol):
 
 
 class Kernels:
-    """Attention for a stretch of queries, in the way that suits its size and device. All are [1, heads, time, width]."""
+    """Attention for a stretch of queries, as suits its size and device. All are [1, heads, time, width]."""
 
     def __init__(self) -> None:
         self._masks: dict[tuple[int, int, int | None], Tensor] = {}  # shared by all layers
