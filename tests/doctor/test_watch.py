@@ -77,6 +77,7 @@ def test_what_counts_as_progress(line, pattern, progress):
     assert [novelty.hear(line.format(n=n).encode()) for n in range(11, 15)] == [True, *[progress] * 3]
 
 
+@pytest.mark.slow
 def test_a_real_trl_run_is_taken_through_a_hang_to_its_end(tmp_path, tiny):
     job = ("--", sys.executable, Path(__file__).with_name("trl_job.py"), tiny(), "regex")
     done = watch(tmp_path, "--stall", 15, "--resume-args=--resume", *job, env=os.environ | {"HF_HUB_OFFLINE": "1"})

@@ -34,6 +34,7 @@ def test_the_culprit_is_named(project, unbroken, drill, fault, do):
     drill(f"One of two ranks {fault}", command, "rank 1", within=1 if do == KILL else 6)
 
 
+@pytest.mark.slow
 def test_a_rank_that_waits_for_a_slow_one_is_no_alarm(project):
     slow = on_rank_1("headway.model.network:_tick_both_ways", "time.sleep(1)", call=200, times=10)
     project.run(cluster={"learners": 2}, steps=3, faults=slow)

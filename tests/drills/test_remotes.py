@@ -47,6 +47,7 @@ def test_a_judges_outage_is_waited_out(project, judge, drill, fault):
     drill(f"The judge is {fault}, then recovers", command, f"judge at {judge.settings['url']}", struck_at=struck_at)
 
 
+@pytest.mark.slow
 def test_a_long_outage_exits_3_and_the_run_resumes(project, judge, drill):
     command, struck_at = break_after_step_1(project, judge.stop, judge=judge.settings, steps=3, deadlines={"outage": 3})
     drill("The judge stays dead (`outage = 3`)", command.finish(3), "Waiting up to", struck_at=struck_at)
@@ -103,6 +104,7 @@ def test_an_mcp_server_that_fails_is_named_and_reconnected(calling, http_server,
 
 
 @pytest.mark.parametrize("retry", sample_of([False, True], True))
+@pytest.mark.slow
 def test_a_lost_call_is_made_again_only_if_allowed(calling, retry):
     project = calling(ADD)
     (project.folder / "mcp-mode").write_text("stuck once")
@@ -126,6 +128,7 @@ def once(fault):
 @pytest.mark.parametrize(
     ("fault", "statement"), sample_of([SLEEPS := ("sleeps", "time.sleep(999)"), ("exits", "os._exit(1)")], SLEEPS)
 )
+@pytest.mark.slow
 def test_a_python_tool_that_is_lost_costs_its_episode(calling, drill, fault, statement):
     project = calling(ADD)
     (project.folder / "tools.py").write_text(f"{ONCE}def add(a, b): once(lambda: {statement}); return a + b")

@@ -90,6 +90,7 @@ def test_an_async_reward_on_a_silent_socket_shows_where_it_waits(project, drill)
     drill("Every reward call waits on a silent socket", command, "did not finish", within=4)
 
 
+@pytest.mark.slow
 def test_a_prompt_that_always_fails_is_set_aside_across_a_resume(project, drill):
     project.reward(
         "def low(completion_ids, n):\n    if 3 in n: struck(); raise ValueError\n    return plain(completion_ids)"

@@ -18,6 +18,7 @@ import safetensors.numpy
 import tomli_w
 
 import headway
+from headway.store import lock
 
 PATIENCE = 240
 KILL, STOP = "os.kill(os.getpid(), signal.SIGKILL)", "os.kill(os.getpid(), signal.SIGSTOP)"
@@ -204,5 +205,7 @@ class Command:
         assert "Traceback" not in self.output or code == 3, self.output
         if code < 0:  # killed: the keeper clears up behind it
             until(lambda: not self.left(), "the run's processes to go", 30)
+            # A process that is exiting loses its environment, by which it is found, before it closes its files.
+            until(lambda: not lock.is_held(self._project.out), "the lock to be freed", 30)
         assert not self.left()
         return self

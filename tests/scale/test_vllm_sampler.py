@@ -61,6 +61,7 @@ def test_trap_3_adapters_reach_every_replica_and_a_lost_ones_requests_go_to_anot
 
 
 @pytest.mark.parametrize("mode", sample_of(["dies while loading", "loses an acknowledgement", "aborts"], "aborts"))
+@pytest.mark.slow
 def test_no_reply_comes_from_a_server_in_doubt(project, mode):
     project.run(sampler=OWN, deadlines={"stall": 4}, steps=3, faults=from_version(1, mode))
     assert [name.partition("-")[0] for name in project.incidents] == ["sampler"]
@@ -68,6 +69,7 @@ def test_no_reply_comes_from_a_server_in_doubt(project, mode):
     assert all(sum(e.trained) == 8 or e.finish == "eos" for e in headway.open_run(project.out).episodes(2))
 
 
+@pytest.mark.slow
 def test_a_server_that_ignores_its_weights_or_the_temperature_is_found_out(project, users_server):
     warm = {"max_new_tokens": 8, "temperature": 0.5}
     assert "--logprobs-mode processed_logprobs" in project.run(code=2, sampler=users_server, sampling=warm).output

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import signal
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ def report(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
         from headway.report.serving import serve
         from headway.runtime import waiting
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's background jobs start with it ignored
         waiting.run(serve(runs, arguments.host, arguments.port, _announce))
         return
     from headway.report import page
