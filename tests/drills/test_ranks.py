@@ -44,12 +44,11 @@ def test_a_rank_that_waits_for_a_slow_one_is_no_alarm(project):
 @pytest.mark.slow
 def test_a_rank_that_blocks_in_the_trial_is_named_before_any_model_loads(project, drill):
     faults = on_rank_1("headway.model.team:Team.sum", "time.sleep(999)")
-    faults.append({"at": "headway.model.loading:load", "do": "open('loaded', 'w')"})
+    faults.append({"at": "headway.model.loading:load", "do": "pass", "never": True})
     command = project.run(
         code=3, cluster=CLUSTER, recovery={"restarts": 0}, faults=faults, env={"NCCL_P2P_DISABLE": "1"}
     )
     assert "NCCL_P2P_DISABLE=1" in project.incident("gave-up-learner")
-    assert not (project.folder / "loaded").exists()
     drill("A rank blocks in the trial collective (`restarts = 0`)", command, "rank 1.* a first collective", within=6)
 
 

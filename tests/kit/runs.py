@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import pkgutil
 import re
 import socket
 import subprocess
@@ -133,11 +134,16 @@ class Project:
             for process in command.left():
                 with contextlib.suppress(psutil.Error):
                     process.kill()
+        for command in self.commands:
+            command.assert_faults_fired()
 
 
 class Command:
     def __init__(self, command, project, faults, environment, stdout):
         self._project, self._mark, self._log = project, uuid.uuid4().hex, project.folder / "faults.log"
+        self._faults, self._firings_before = list(faults), len(self._firings())
+        for fault in faults:
+            assert callable(pkgutil.resolve_name(fault["at"]))
         paths = [str(Path(__file__).parent / "hooks"), os.environ.get("PYTHONPATH")]
         environment = environment | {
             "TEST_MARK": self._mark,
@@ -174,6 +180,15 @@ class Command:
         """When the first injected fault fired."""
         return float(self._log.read_text().split()[1])
 
+    def _firings(self):
+        return [line.split()[0] for line in self._log.read_text().splitlines()] if self._log.exists() else []
+
+    def assert_faults_fired(self):
+        """A fault that never fired tests nothing. One marked `never` guards a place that must not be reached."""
+        fired, faults, self._faults = self._firings()[self._firings_before :], self._faults, []
+        for number, fault in enumerate(faults):
+            assert (f"#{number}" in fired) != fault.get("never", False), f"{fault} in:\n{self.output}"
+
     def when(self, pattern, after=0.0):
         return next((at for at, line in self.lines if at >= after and re.search(pattern, line)), None)
 
@@ -208,4 +223,5 @@ class Command:
             # A process that is exiting loses its environment, by which it is found, before it closes its files.
             until(lambda: not lock.is_held(self._project.out), "the lock to be freed", 30)
         assert not self.left()
+        self.assert_faults_fired()
         return self

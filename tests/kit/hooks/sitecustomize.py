@@ -1,7 +1,7 @@
 """Put a fault into a real process at an exact moment. FAULTS is JSON: a list of {at, call, do, times, after, rank}.
 
 `at` is "module:function". Its `call`-th call in a process, and those after, run the statement `do`, up to `times`
-times in the whole run. Each firing leaves its time in FAULT_LOG.
+times in the whole run. Each firing leaves its time in FAULT_LOG, and `kit.runs` fails a test whose fault never fired.
 """
 
 import functools
