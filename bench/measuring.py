@@ -18,7 +18,7 @@ import torch
 import headway
 from bench import workloads
 from headway.loop.link import ALLOCATOR
-from headway.model.devices import choose_dtype
+from headway.models.devices import choose_dtype
 
 LONGEST_RUN = 3600
 # TRL gets the same allocator settings that headway gives its learner.

@@ -19,7 +19,7 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """tiny("llama") is the folder of a tiny random model."""
-    from headway.model.loading import stay_quiet
+    from headway.models.loading import stay_quiet
     from kit import models
 
     stay_quiet()

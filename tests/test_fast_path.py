@@ -6,7 +6,7 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from headway.model import head
+from headway.models import head
 from kit import models
 from kit.local import Local, assert_same_gradient, group, reply, uneven_groups
 from kit.models import VOCABULARY

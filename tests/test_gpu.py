@@ -32,7 +32,7 @@ def test_the_sampler_draws_the_cpus_tokens(tiny):
 def test_ppo_survives_a_kill_and_running_out_of_memory(project):
     hoard = "import torch\nif torch.is_grad_enabled(): torch.empty(2**42, device='cuda')"
     faults = [
-        {"at": "headway.model.network:Network.features", "do": hoard, "call": 8, "times": 3},
+        {"at": "headway.models.policy:PolicyModel.features", "do": hoard, "call": 8, "times": 3},
         {"at": "headway.learner.optimizer:Optimizer.step", "do": KILL, "call": 5},
     ]
     project.run(device="cuda", dtype="auto", algorithm="ppo", kl={"coef": 0.05}, faults=faults)

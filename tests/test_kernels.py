@@ -13,11 +13,12 @@ from hypothesis import strategies as st
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
+from headway.inference.builtin.cache import Shelf, Step
 from headway.learner import fastpath
-from headway.model import adapters, native, norms
-from headway.model.attention import Rule
-from headway.model.forest import Forest
-from headway.sampler.cache import Shelf, Step
+from headway.models import adapters, norms
+from headway.models.attention import AttentionSpec
+from headway.models.kernels.cpu import native
+from headway.models.prefix_tree import PrefixTree
 from kit.local import Local
 
 needs_gcc = pytest.mark.skipif(not shutil.which("gcc"), reason="gcc is not installed")
@@ -31,7 +32,7 @@ def build(monkeypatch):
 
 @given(st.lists(st.lists(st.sampled_from([1, 2, 256]), min_size=1, max_size=6), min_size=1, max_size=8))
 def test_a_forest_holds_each_beginning_once_and_a_token_follows_just_its_own(sequences):
-    forest = Forest.of([np.array(sequence, np.int32) for sequence in sequences])
+    forest = PrefixTree.of([np.array(sequence, np.int32) for sequence in sequences])
     assert len(forest.ids) == len({tuple(x[: n + 1]) for x in sequences for n in range(len(x))})
     pasts = {i: [j for span in (*b.past, b.own) for j in span if j <= i] for b in forest.branches for i in b.own}
     for sequence, path in zip(sequences, forest.paths, strict=True):
@@ -100,7 +101,7 @@ def test_attention_in_bfloat16_is_within_rounding_and_keeps_a_nan(tiny, build, m
             shelf.reserve(5, 48)
             shelf.layers.append(tuple(x.to(dtype, copy=True) for x in pair))
         step = Step(*shelves, [(4, 48, 0), (0, 1, 47), (4, 48, 16)], torch.device("cpu"), by)
-        outputs.append(step.attend(*(x.to(dtype) for x in new), Rule(0.2)).float())
+        outputs.append(step.attend(*(x.to(dtype) for x in new), AttentionSpec(0.2)).float())
     torch.testing.assert_close(*outputs, rtol=2**-8, atol=1e-4, equal_nan=True)
     assert outputs[0].isnan().sum() == 32
 

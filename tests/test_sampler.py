@@ -3,7 +3,7 @@ import pytest
 import torch
 import transformers
 
-from headway.sampler import drawing
+from headway.inference.builtin import drawing
 from kit import models
 from kit.local import Local, group
 

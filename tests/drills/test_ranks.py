@@ -36,15 +36,15 @@ def test_the_culprit_is_named(project, unbroken, drill, fault, do):
 
 @pytest.mark.slow
 def test_a_rank_that_waits_for_a_slow_one_is_no_alarm(project):
-    slow = on_rank_1("headway.model.network:_tick_both_ways", "time.sleep(1)", call=200, times=10)
+    slow = on_rank_1("headway.models.policy:_tick_both_ways", "time.sleep(1)", call=200, times=10)
     project.run(cluster={"learners": 2}, steps=3, faults=slow)
     assert project.incidents == []
 
 
 @pytest.mark.slow
 def test_a_rank_that_blocks_in_the_trial_is_named_before_any_model_loads(project, drill):
-    faults = on_rank_1("headway.model.team:Team.sum", "time.sleep(999)")
-    faults.append({"at": "headway.model.loading:load", "do": "pass", "never": True})
+    faults = on_rank_1("headway.distributed.process_group:ProcessGroup.sum", "time.sleep(999)")
+    faults.append({"at": "headway.models.loading:load", "do": "pass", "never": True})
     command = project.run(
         code=3, cluster=CLUSTER, recovery={"restarts": 0}, faults=faults, env={"NCCL_P2P_DISABLE": "1"}
     )

@@ -146,7 +146,7 @@ def test_an_agent_is_timed_only_outside_the_sampler(project, drill):
         "    headers = {'Authorization': f'Bearer {api_key}'}\n"
         "    return len(httpx.post(f'{base_url}/chat/completions', json=body, headers=headers, timeout=99).text)"
     )
-    slow = {"at": "headway.sampler.builtin:Session.advance", "do": "time.sleep(5)"}
+    slow = {"at": "headway.inference.builtin.session:Session.advance", "do": "time.sleep(5)"}
     command = project.run(
         agent="agent.py:run", steps=2, deadlines={"episode": 3}, episodes={"concurrency": 2}, faults=[slow]
     )
@@ -159,7 +159,7 @@ def test_an_agent_is_timed_only_outside_the_sampler(project, drill):
 def test_a_learner_lost_between_turns_repeats_only_that_step(calling, drill):
     project = calling(ADD)
     hoard = "import torch; torch.empty(2**60, dtype=torch.uint8)"
-    at = "headway.sampler.shared:SharedSampler._resume"
+    at = "headway.inference.builtin.shared:SharedSampler._resume"
     command = project.run(
         mcp=[{"command": SERVER}], faults=[{"at": at, "do": KILL, "call": 5}, {"at": at, "do": hoard, "call": 7}]
     )

@@ -8,12 +8,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from headway.model.devices import describe_holders
+from headway.models.devices import describe_holders
 from kit.runs import KILL, Project, history, sample_of, weights
 
 # The allocator really fails: no machine has this much.
 TOO_MUCH = "import torch\nif {}: torch.empty(2**60, dtype=torch.uint8)"
-LEARN = "headway.model.network:Network.features"
+LEARN = "headway.models.policy:PolicyModel.features"
 
 
 def assert_same_learning(project, unbroken):
@@ -28,7 +28,7 @@ def test_out_of_memory_shrinks_the_work_and_keeps_the_gradient(project, unbroken
     command = project.run(
         faults=[
             {"at": LEARN, "do": learning, "call": 6, "times": 999},
-            {"at": "headway.sampler.drawing:Drawer.extend", "do": sampling, "call": 5, "times": 999},
+            {"at": "headway.inference.builtin.drawing:Drawer.extend", "do": sampling, "call": 5, "times": 999},
         ]
     )
     assert_same_learning(project, unbroken)

@@ -1,4 +1,4 @@
-"""Network namespaces with no route out, in which Ray and vLLM cannot reach anything but each other."""
+"""PolicyModel namespaces with no route out, in which Ray and vLLM cannot reach anything but each other."""
 
 import contextlib
 import os

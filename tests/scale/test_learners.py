@@ -104,7 +104,7 @@ def test_a_run_resumes_on_any_number(project, alone):
 def test_trap_15_a_rank_with_only_empty_replies_keeps_step(project, tmp_path, tiny, shard):
     empty = "if args[0].prompt_ids[4] % 2: args[0].ids.clear(); args[0].logprobs.clear()"  # those to every other row
     settings = COMMON | {
-        "faults": [{"at": "headway.sampler.drawing:Draft.reply", "do": empty, "times": 9999}],
+        "faults": [{"at": "headway.inference.builtin.drawing:Draft.reply", "do": empty, "times": 9999}],
         "shuffle": False,
     }
     expected = Project(tmp_path / "alone", tiny())
@@ -120,8 +120,8 @@ def test_no_rank_allocates_the_whole_model_to_load_it(project):
     model = models.write(project.folder / "big", hidden_size=1024, intermediate_size=4096, num_hidden_layers=8)
     size = (project.folder / "big" / "model.safetensors").stat().st_size
     note = "print(open('/proc/self/status').read().split('RssAnon:')[1].split()[0], file=open('memory', 'a'))"
-    moments = [("loading:load", False), ("network:Network.shard", False), ("network:Network.shard", True)]
-    faults = [{"at": f"headway.model.{at}", "after": after, "do": note, "rank": "1"} for at, after in moments]
+    moments = [("loading:load", False), ("policy:PolicyModel.shard", False), ("policy:PolicyModel.shard", True)]
+    faults = [{"at": f"headway.models.{at}", "after": after, "do": note, "rank": "1"} for at, after in moments]
     project.run(model=model, cluster={"learners": 3, "shard": True}, steps=1, faults=faults)
     before, loaded, sharded = (1024 * int(line) for line in (project.folder / "memory").read_text().split())
     assert loaded - before < 0.2 * size

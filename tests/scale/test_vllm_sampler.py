@@ -27,7 +27,7 @@ def from_version(version, mode):
     """Put the server in this mode once that version has been published."""
     do = f"if args[1].version == {version} and not os.path.exists('told'):\n"
     do += f"    open('told', 'w'); open('vllm-mode', 'w').write({mode!r})"
-    return [{"at": "headway.sampler.vllm.replicas:Replicas.use", "do": do, "times": 99}]
+    return [{"at": "headway.inference.vllm.replicas:Replicas.use", "do": do, "times": 99}]
 
 
 @pytest.fixture

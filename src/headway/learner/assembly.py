@@ -8,14 +8,14 @@ from headway.core import protocol
 from headway.core.config import Config
 from headway.core.progress import Pace, phase
 from headway.core.sources import Sources
+from headway.distributed.process_group import ProcessGroup
 from headway.learner import fastpath
 from headway.learner.memory import Planner, Shape
-from headway.model import devices, loading
-from headway.model.network import Network
-from headway.model.team import Team
+from headway.models import devices, loading
+from headway.models.policy import PolicyModel
 
 
-def check_fast_path(networks: dict[str, Network], config: Config, *, merge: bool, to_shard: bool) -> list[str]:
+def check_fast_path(networks: dict[str, PolicyModel], config: Config, *, merge: bool, to_shard: bool) -> list[str]:
     notices = []
     with phase("checking the fast path", Pace.OPAQUE):
         for name, network in networks.items():
@@ -27,8 +27,8 @@ def check_fast_path(networks: dict[str, Network], config: Config, *, merge: bool
     return notices
 
 
-def homes_of(config: Config, sources: Sources, team: Team) -> dict[str, torch.device]:
-    homes = {"policy": team.device or devices.choose_device(config.device)}
+def homes_of(config: Config, sources: Sources, ranks: ProcessGroup) -> dict[str, torch.device]:
+    homes = {"policy": ranks.device or devices.choose_device(config.device)}
     if sources.critic and config.critic:
         homes["critic"] = devices.choose_device(config.critic.device or str(homes["policy"]), "critic.device")
     return homes
@@ -36,7 +36,7 @@ def homes_of(config: Config, sources: Sources, team: Team) -> dict[str, torch.de
 
 def load_networks(
     config: Config, sources: Sources, homes: dict[str, torch.device], dtype: torch.dtype | None
-) -> dict[str, Network]:
+) -> dict[str, PolicyModel]:
     torch.manual_seed(config.seed)
     networks = {"policy": loading.load(sources.policy, config, homes["policy"], dtype)}
     if sources.critic and "critic" in homes:
@@ -46,21 +46,21 @@ def load_networks(
 
 def planner_for(
     config: Config,
-    networks: dict[str, Network],
+    networks: dict[str, PolicyModel],
     homes: dict[str, torch.device],
     card: int | None,
-    team: Team,
+    ranks: ProcessGroup,
     shards: int,
 ) -> Planner:
     models = {name: (Shape.of(network, config), str(homes[name])) for name, network in networks.items()}
     capacity = {
-        str(device): card or devices.capacity(device) // (team.neighbours if device.type == "cpu" else 1)
+        str(device): card or devices.capacity(device) // (ranks.neighbours if device.type == "cpu" else 1)
         for device in homes.values()
     }
     return Planner(config, models, capacity, networks["policy"].dtype.itemsize, shards)
 
 
-def plan_from_shapes(request: protocol.PlanMemory, team: Team) -> protocol.MemoryPlan:
+def plan_from_shapes(request: protocol.PlanMemory, ranks: ProcessGroup) -> protocol.MemoryPlan:
     config, sources = request.config, request.sources
     if request.card_bytes:
         named = {"policy": config.device} | (
@@ -69,7 +69,7 @@ def plan_from_shapes(request: protocol.PlanMemory, team: Team) -> protocol.Memor
         homes = {name: torch.device(device if ":" in device else "cuda:0") for name, device in named.items()}
         dtype = torch.bfloat16 if config.dtype == "auto" else devices.choose_dtype(config.dtype, homes["policy"])
     else:
-        homes = homes_of(config, sources, team)
+        homes = homes_of(config, sources, ranks)
         dtype = devices.choose_dtype(config.dtype, homes["policy"])
     networks = load_networks(config, sources, dict.fromkeys(homes, torch.device("meta")), dtype)
-    return planner_for(config, networks, homes, request.card_bytes, team, request.shards).plan(request.prompt_tokens)
+    return planner_for(config, networks, homes, request.card_bytes, ranks, request.shards).plan(request.prompt_tokens)

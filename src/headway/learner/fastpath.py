@@ -15,15 +15,15 @@ from headway.core.errors import summarize
 from headway.core.protocol import Batch, Item, Limits, Query, Sample
 from headway.core.tables import Sampling
 from headway.core.types import Ids
-from headway.model import attention, norms
-from headway.model.attention import UnsupportedError
-from headway.model.devices import is_out_of_memory
-from headway.model.head import Head
-from headway.model.layouts import Pieces
-from headway.model.native import Native, Target
-from headway.model.network import Network, blocks_of
+from headway.inference.builtin import merged, session
+from headway.models import attention, norms
+from headway.models.attention import UnsupportedError
+from headway.models.devices import is_out_of_memory
+from headway.models.head import Head
+from headway.models.kernels.cpu.native import Native, Target
+from headway.models.layouts import Pieces
+from headway.models.policy import PolicyModel, blocks_of
 from headway.runtime import programs, waiting
-from headway.sampler import builtin, merged
 
 _SHAPES = ((7, (4, 2)), (3, (1, 5)))  # prompt length, reply lengths
 _WORTH_BUILDING = 10_000_000  # parameters; below that, the kernels would never repay their second of compiling
@@ -32,7 +32,7 @@ _FAR_FROM_ZERO = 24  # GPT-2's logits lie around −100, where bfloat16 moves in
 
 
 @torch.no_grad()
-def enable(network: Network, *, wanted: bool, decodes: bool, merge: bool, centre: bool) -> list[str]:
+def enable(network: PolicyModel, *, wanted: bool, decodes: bool, merge: bool, centre: bool) -> list[str]:
     """Turn on as much of the fast path as this model allows, and return a notice for each part left off."""
     notices, batch = [], _tiny_batch(network.config.vocab_size)
     truth = _own_logits(network, batch)
@@ -70,7 +70,7 @@ def _objection(check: Any) -> str | None:
     return None
 
 
-def _try_sharing(network: Network, batch: Batch, truth: Tensor, merge: bool) -> None:
+def _try_sharing(network: PolicyModel, batch: Batch, truth: Tensor, merge: bool) -> None:
     windows = _read_config(network.config, len(blocks_of(network.model)))
     network.shared, network.model.config._attn_implementation = True, attention.NAME
     layout, ids = Pieces([2]), network.tensor([batch[0].prompt_ids[:2]])
@@ -93,7 +93,7 @@ def _try_sharing(network: Network, batch: Batch, truth: Tensor, merge: bool) -> 
         _compare_sampler(network, batch, merge)
 
 
-def _try_native(network: Network, batch: Batch, merge: bool) -> None:
+def _try_native(network: PolicyModel, batch: Batch, merge: bool) -> None:
     config, heads = network.config, network.config.num_attention_heads
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     if width % 16:
@@ -125,18 +125,18 @@ def _read_config(config: Any, layers: int) -> list[int | None]:
     return [window if kind == "sliding_attention" else None for kind in kinds] if kinds else [window] * layers
 
 
-def _compare(network: Network, batch: Batch, truth: Tensor) -> None:
+def _compare(network: PolicyModel, batch: Batch, truth: Tensor) -> None:
     logits = network.logits(network.features(batch))
     gap = _distance(logits - logits.mean(-1, keepdim=True), truth - truth.mean(-1, keepdim=True))
     if gap > (1e-3 if network.dtype == torch.float32 else 0.15):
         raise UnsupportedError(f"its logits differ by {gap:.1%} when prompts are shared")
 
 
-def _compare_sampler(network: Network, batch: Batch, merge: bool) -> None:
+def _compare_sampler(network: PolicyModel, batch: Batch, merge: bool) -> None:
     queries = [Query(prompt_ids=item.prompt_ids, seeds=[1, 2]) for item in batch[::2]]
     limits = Limits(micro_batch_tokens=64, sampling_rows=4, activation_checkpointing=False, merge=merge)
     request = Sample(queries=queries, sampling=Sampling(max_new_tokens=4), eos_ids=frozenset(), limits=limits)
-    groups = builtin.sample(network, request, decode=str)
+    groups = session.sample(network, request, decode=str)
     items = [
         replace(_item(number, query.prompt_ids, reply.ids), sampler_logprobs=reply.logprobs)
         for number, (query, replies) in enumerate(zip(queries, groups, strict=True))
@@ -148,7 +148,7 @@ def _compare_sampler(network: Network, batch: Batch, merge: bool) -> None:
         raise UnsupportedError(f"its log-probs differ by {gap:.3f} when decoded against a shared prompt")
 
 
-def _own_logits(network: Network, batch: Batch) -> Tensor:
+def _own_logits(network: PolicyModel, batch: Batch) -> Tensor:
     """Return the logits that predict the replies, from the model run in the ordinary way on each by itself."""
     rows = []
     for item in batch:

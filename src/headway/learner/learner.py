@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from headway.core.config import Config
 from headway.core.errors import InputError
 from headway.core.protocol import LONG_PROMPT, Batch, Estimate, Estimates, Item, Limits, Sample, Update, Updated
+from headway.distributed.fsdp import local
+from headway.distributed.process_group import ProcessGroup
 from headway.learner import tensors
 from headway.learner.objective import Objective
 from headway.learner.optimizer import Optimizer
 from headway.learner.tensors import Held
-from headway.model.head import ValueHead
-from headway.model.network import Network
-from headway.model.sharding import local
-from headway.model.team import Team
+from headway.models.head import ValueHead
+from headway.models.policy import PolicyModel
 
 _FILLER = Item(
     group=0,
@@ -32,8 +32,10 @@ _FILLER = Item(
 
 
 class Learner:
-    def __init__(self, config: Config, team: Team, policy: Network, critic: Network | None = None) -> None:
-        self._config, self._team, self.policy, self._critic = config, team, policy, critic
+    def __init__(
+        self, config: Config, ranks: ProcessGroup, policy: PolicyModel, critic: PolicyModel | None = None
+    ) -> None:
+        self._config, self._ranks, self.policy, self._critic = config, ranks, policy, critic
         self._objective = Objective(config.algorithm, config.kl.estimator)
         named: dict[str, nn.Parameter] = {f"policy.{name}": p for name, p in policy.trained.items()}
         self._value_head: ValueHead | None = None
@@ -47,7 +49,7 @@ class Learner:
         self._rows = {name: len(p) for name, p in self._sharded.items()}
         self.parameters = named | {name: nn.Parameter(local(p)) for name, p in self._sharded.items()}
         self._optimizer = Optimizer(
-            self.parameters, self._rows, config.optimizer, team, scaled=policy.dtype == torch.float16
+            self.parameters, self._rows, config.optimizer, ranks, scaled=policy.dtype == torch.float16
         )
 
     def release(self) -> None:
@@ -96,7 +98,10 @@ class Learner:
             shares.append(self._policy_share)
         if self._critic:
             shares.append(self._critic_share)
-        total, part = 0.0, 1 / self._team.size if request.limits.sequence_parallel else 1  # then all have the same loss
+        total, part = (
+            0.0,
+            1 / self._ranks.size if request.limits.sequence_parallel else 1,
+        )  # then all have the same loss
         for batch in request.batches:
             for share in shares:
                 loss = part * share(batch, request)
@@ -107,19 +112,19 @@ class Learner:
         self.policy.prefilled.clear()
         for name, parameter in self._sharded.items():
             if parameter.grad is not None:  # FSDP has averaged it, and our shares add up
-                self.parameters[name].grad, parameter.grad = local(parameter.grad).mul_(self._team.size), None
-        self._team.sum_gradients([p for name, p in self.parameters.items() if name not in self._sharded])
-        return float(self._team.sum(torch.tensor([total], dtype=torch.float64)))
+                self.parameters[name].grad, parameter.grad = local(parameter.grad).mul_(self._ranks.size), None
+        self._ranks.sum_gradients([p for name, p in self.parameters.items() if name not in self._sharded])
+        return float(self._ranks.sum(torch.tensor([total], dtype=torch.float64)))
 
     def save(self, folder: Path) -> dict[str, int]:
         checksums: dict[str, int] = {}
         for stem, held in self._state().items():
-            checksums |= tensors.save(held, folder, tensors.layout(held, stem), self._team)
+            checksums |= tensors.save(held, folder, tensors.layout(held, stem), self._ranks)
         return checksums
 
     def restore(self, folder: Path) -> None:
         for stem, held in self._state().items():
-            tensors.load_into(held, folder, stem, self._team)
+            tensors.load_into(held, folder, stem, self._ranks)
 
     def _state(self) -> dict[str, dict[str, Held]]:
         weights = {name: Held(parameter, self._rows.get(name)) for name, parameter in self.parameters.items()}
@@ -130,7 +135,7 @@ class Learner:
         self.policy.prompts_apart = bool(limits.kept_tokens and simple and self.policy.shared and self.policy.head)
         for network in filter(None, (self.policy, self._critic)):
             network.activation_checkpointing = limits.activation_checkpointing
-            network.split_between = self._team if limits.sequence_parallel else None
+            network.split_between = self._ranks if limits.sequence_parallel else None
             if limits.sequence_parallel and not (network.shared and network.head):
                 raise InputError(
                     "Sequence parallelism needs the fast path, which this model cannot use. Use shorter sequences."

@@ -9,8 +9,8 @@ import torch
 
 from headway.core.config import Config
 from headway.core.protocol import LONG_PROMPT, DevicePlan, Limits, MemoryPlan
-from headway.model.head import CHUNK_LOGITS
-from headway.model.network import Network, blocks_of
+from headway.models.head import CHUNK_LOGITS
+from headway.models.policy import PolicyModel, blocks_of
 
 _USABLE = 0.9  # the rest is for the allocator's gaps and the runtime itself
 _ENOUGH_TOKENS = {"cpu": 1024, "cuda": 16_384}  # larger micro-batches are no faster
@@ -30,7 +30,7 @@ class Shape:
     trained_layers: int
 
     @classmethod
-    def of(cls, network: Network, config: Config) -> Shape:
+    def of(cls, network: PolicyModel, config: Config) -> Shape:
         shape, blocks, size = network.config, blocks_of(network.model), network.dtype.itemsize
         inside = {id(parameter) for parameter in blocks.parameters()}
         frozen, matrices = 0.0, 0

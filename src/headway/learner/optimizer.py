@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from headway.core import tables
+from headway.distributed.process_group import ProcessGroup
 from headway.learner.tensors import Held
-from headway.model.team import Team
 
 _FIRST_SCALE, _GROWTH_INTERVAL = 2.0**14, 200
 
@@ -21,7 +21,7 @@ class Optimizer:
         parameters: Mapping[str, nn.Parameter],
         sharded: Mapping[str, int],
         settings: tables.Optimizer,
-        team: Team,
+        ranks: ProcessGroup,
         *,
         scaled: bool,
     ) -> None:
@@ -29,7 +29,7 @@ class Optimizer:
 
         sharded: for each parameter that is only this learner's rows, how many rows there are in all.
         """
-        self._sharded, self._team = sharded, team
+        self._sharded, self._ranks = sharded, ranks
         self._parameters, self._max_norm, self._scaled = parameters, settings.max_grad_norm, scaled
         groups = [
             {"params": members, "policy": policy, "weight_decay": settings.weight_decay * matrix}
@@ -80,10 +80,10 @@ class Optimizer:
         parts = [[p for name, p in graded.items() if name.startswith(apart) == critic] for critic in (False, True)]
         gradients = [[p.grad for p in part if p.grad is not None] for part in parts]
         # Every learner has all of a replicated gradient, so only the first counts it.
-        counted = {id(p) for name, p in graded.items() if name in self._sharded or not self._team.rank}
+        counted = {id(p) for name, p in graded.items() if name in self._sharded or not self._ranks.rank}
         own = [[p.grad for p in part if id(p) in counted and p.grad is not None] for part in parts]
         squares = torch.tensor([_square_norm(part) for part in own], dtype=torch.float64)
-        norms = (self._team.sum(squares).sqrt() / self.loss_scale).tolist()
+        norms = (self._ranks.sum(squares).sqrt() / self.loss_scale).tolist()
         for part, norm in zip(gradients, norms, strict=True):  # a separate critic is clipped by itself
             factor = min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
             if part and factor / self.loss_scale != 1:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
+from headway.distributed.fsdp import local
+from headway.distributed.process_group import ProcessGroup
 from headway.learner import tensors
 from headway.learner.tensors import Held
-from headway.model.network import Network
-from headway.model.sharding import local
-from headway.model.team import Team
+from headway.models.policy import PolicyModel
 from headway.store import files
 
 
@@ -19,20 +19,20 @@ def held(tensor: torch.Tensor) -> Held:
     return Held(local(tensor), len(tensor) if hasattr(tensor, "to_local") else None)
 
 
-def write(policy: Network, folder: Path, team: Team, dtype: torch.dtype) -> None:
+def write(policy: PolicyModel, folder: Path, ranks: ProcessGroup, dtype: torch.dtype) -> None:
     """An adapter is always written in float32."""
     folder.mkdir(parents=True, exist_ok=True)
     if policy.adapter:
         named = {f"base_model.model.{name.replace('.default', '')}": held(p) for name, p in policy.trained.items()}
-        tensors.save(named, folder, {"adapter_model.safetensors": list(named)}, team)
-        if not team.rank:
+        tensors.save(named, folder, {"adapter_model.safetensors": list(named)}, ranks)
+        if not ranks.rank:
             policy.adapter.peft_config["default"].save_pretrained(folder)
         return
     model = policy.model
     stored = model.state_dict().keys()
     named = {name: held(x) for name, x in (*model.named_parameters(), *model.named_buffers()) if name in stored}
-    tensors.save(named, folder, layout := tensors.layout(named, "model"), team, dtype)
-    if not team.rank:
+    tensors.save(named, folder, layout := tensors.layout(named, "model"), ranks, dtype)
+    if not ranks.rank:
         index = {"metadata": {}, "weight_map": {name: file for file, names in layout.items() for name in names}}
         files.write_durably(folder / "model.safetensors.index.json", files.json_bytes(index))
         shape = copy.deepcopy(model.config)

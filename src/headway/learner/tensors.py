@@ -15,7 +15,7 @@ from torch import Tensor
 
 from headway.core.errors import InputError
 from headway.core.progress import tick
-from headway.model.team import Team
+from headway.distributed.process_group import ProcessGroup
 from headway.store.files import write_durably
 
 _FILE_BYTES = 256 << 20
@@ -47,16 +47,16 @@ def save(
     tensors: Mapping[str, Held],
     folder: Path,
     files: Mapping[str, list[str]],
-    team: Team,
+    ranks: ProcessGroup,
     dtype: torch.dtype | None = None,
 ) -> dict[str, int]:
     """The learners take the files in turn. Return the CRC-32 of each that this one wrote."""
     checksums = {}
     for number, (file, names) in enumerate(files.items()):
-        ours, content = number % team.size == team.rank, {}
+        ours, content = number % ranks.size == ranks.rank, {}
         for name in names:
             tensor, rows = tensors[name]
-            whole = tensor if rows is None else team.whole(tensor, rows)
+            whole = tensor if rows is None else ranks.whole(tensor, rows)
             if ours:
                 content[name] = whole.detach().to("cpu", dtype if whole.is_floating_point() else None).contiguous()
         if ours:
@@ -67,7 +67,7 @@ def save(
 
 
 @torch.no_grad()
-def load_into(tensors: Mapping[str, Held], folder: Path, stem: str, team: Team) -> None:
+def load_into(tensors: Mapping[str, Held], folder: Path, stem: str, ranks: ProcessGroup) -> None:
     """Fill every one of the tensors. Raises InputError rather than leave any as it was."""
     missing = set(tensors)
     for path in sorted(folder.glob(f"{stem}-*.safetensors")):
@@ -75,7 +75,7 @@ def load_into(tensors: Mapping[str, Held], folder: Path, stem: str, team: Team) 
             for name in missing & set(file.keys()):
                 (tensor, rows), stored = tensors[name], file.get_tensor(name)
                 if stored.shape == (tensor.shape if rows is None else (rows, *tensor.shape[1:])):
-                    tensor.copy_(stored if rows is None else stored[team.rows(rows)])
+                    tensor.copy_(stored if rows is None else stored[ranks.rows(rows)])
                     missing.remove(name)
                 tick()
     if missing:

@@ -19,15 +19,15 @@ from headway.core import machine, protocol
 from headway.core.errors import InputError, summarize
 from headway.core.progress import Pace, phase
 from headway.core.protocol import Refusal
+from headway.distributed.process_group import ProcessGroup
+from headway.inference.builtin import session
+from headway.inference.builtin.drawing import NotFiniteError
 from headway.learner import assembly, publishing, tensors
 from headway.learner.learner import Learner
-from headway.model import devices, loading
-from headway.model.network import Network
-from headway.model.team import Team
+from headway.models import devices, loading
+from headway.models.policy import PolicyModel
 from headway.runtime import worker
 from headway.runtime.waiting import OverdueError, block
-from headway.sampler import builtin
-from headway.sampler.drawing import NotFiniteError
 from headway.store import files
 
 _ECHO = re.compile("by peer|[Cc]onnection (reset|closed)|Broken pipe|remote process exited")
@@ -38,24 +38,24 @@ def main(connection: socket.socket) -> None:
     _keep_freed_memory()
     loading.stay_quiet()
     host = Host()
-    worker.serve(connection, host.answer, host.team.collectives if "HEADWAY_RANK" in os.environ else None)
+    worker.serve(connection, host.answer, host.ranks.collectives if "HEADWAY_RANK" in os.environ else None)
 
 
 class Host:
-    _policy: Network
+    _policy: PolicyModel
     _tokenizer: Any
     _learner: Learner | None = None
-    _session: builtin.Session | None = None
+    _session: session.Session | None = None
 
     def __init__(self) -> None:
-        self.team = Team()
+        self.ranks = ProcessGroup()
 
     def answer(self, request: protocol.Request[Any]) -> object:
         try:
             return self._carry_out(request)
         except Exception as error:
             if (refusal := _refusal(error)) is None:
-                if self.team.size > 1 and _ECHO.search(str(error)):
+                if self.ranks.size > 1 and _ECHO.search(str(error)):
                     with contextlib.suppress(OverdueError):  # so that the first cause is heard of first
                         block(lambda: False, what="news of another rank", whom="the controller", seconds=_ECHO_SECONDS)
                 raise
@@ -74,7 +74,7 @@ class Host:
             self._learner.release()
         match request:
             case protocol.Listen():
-                return self.team.listen(request.host)
+                return self.ranks.listen(request.host)
             case protocol.Join():
                 with phase("trying a first collective"):
                     self._join(request)
@@ -83,23 +83,23 @@ class Host:
                     self._policy.shards.gather()
             case protocol.Publish():
                 with phase("writing the weights for the sampler"):
-                    publishing.write(self._policy, request.folder, self.team, self._policy.dtype)
+                    publishing.write(self._policy, request.folder, self.ranks, self._policy.dtype)
                 _give_back_memory()  # vLLM may share this GPU
             case protocol.Advance():
                 with phase("sampling"):
                     slots = request.limits.sampling_rows
-                    self._session = self._session or builtin.Session(self._policy, request, self._decode, slots)
+                    self._session = self._session or session.Session(self._policy, request, self._decode, slots)
                     return self._session.advance(request)
             case protocol.Load():
                 return self._load(request)
             case protocol.PlanMemory():
                 with phase("planning memory", Pace.OPAQUE):
-                    return assembly.plan_from_shapes(request, self.team)
+                    return assembly.plan_from_shapes(request, self.ranks)
             case protocol.Sample():
                 with phase("sampling"):
                     if self._learner:
                         self._learner.prefill(request)
-                    return builtin.sample(self._policy, request, self._decode)
+                    return session.sample(self._policy, request, self._decode)
             case protocol.Estimate() if self._learner:
                 with phase("computing log-probs and values"):
                     return self._learner.estimate(request)
@@ -119,17 +119,17 @@ class Host:
         return None
 
     def _join(self, request: protocol.Join) -> None:
-        device, self.team.neighbours = devices.choose_device(request.device), request.neighbours
+        device, self.ranks.neighbours = devices.choose_device(request.device), request.neighbours
         if device.type == "cuda":
             torch.cuda.set_device(device)
         torch.set_num_threads(max(1, min(torch.get_num_threads(), machine.cores() // request.neighbours)))
-        self.team.join(request.rank, request.size, (request.host, request.port), device)
+        self.ranks.join(request.rank, request.size, (request.host, request.port), device)
 
     def _load(self, request: protocol.Load) -> protocol.Loaded:
         config, sources = request.config, request.sources
         sys.path[:0] = request.search_path
         homes = (
-            assembly.homes_of(config, sources, self.team)
+            assembly.homes_of(config, sources, self.ranks)
             if request.purpose == "train"
             else {"policy": devices.choose_device(config.device)}
         )
@@ -150,8 +150,10 @@ class Host:
             notices += assembly.check_fast_path(networks, config, merge=False, to_shard=True)
             with phase("sharding the model", Pace.OPAQUE):
                 for network in networks.values():
-                    network.shard(self.team, dtype, offload=config.cluster.offload)
-        planner = assembly.planner_for(config, networks, homes, None, self.team, self.team.size if request.shard else 1)
+                    network.shard(self.ranks, dtype, offload=config.cluster.offload)
+        planner = assembly.planner_for(
+            config, networks, homes, None, self.ranks, self.ranks.size if request.shard else 1
+        )
         limits = planner.plan(request.prompt_tokens).limits
         if request.purpose != "export" and not request.shard:
             notices += assembly.check_fast_path(networks, config, merge=limits.merge, to_shard=False)
@@ -159,12 +161,12 @@ class Host:
             with phase("setting up the optimizer", Pace.PATIENT):
                 if config.kl.coef and (sources.policy.base or not policy.adapter):
                     policy.keep_reference()
-                self._learner = Learner(config, self.team, policy, networks.get("critic"))
+                self._learner = Learner(config, self.ranks, policy, networks.get("critic"))
         trained = sum(parameter.numel() for parameter in policy.trained.values())
         description = (
             f"{sources.policy.name} on {policy.device} in {str(dtype).removeprefix('torch.')}, "
             f"{'fast' if policy.shared else 'plain'} path"
-            + f", {self.team.size} learners ({'sharded' if request.shard else 'replicated'})" * (self.team.size > 1)
+            + f", {self.ranks.size} learners ({'sharded' if request.shard else 'replicated'})" * (self.ranks.size > 1)
             + (f", {trained:,} trained parameters{' (LoRA)' * bool(policy.adapter)}" if self._learner else "")
         )
         return protocol.Loaded(
@@ -192,19 +194,19 @@ class Host:
             self._learner.restore(request.folder)
         else:
             weights = {f"policy.{name}": tensors.Held(p) for name, p in self._policy.trained.items()}
-            tensors.load_into(weights, request.folder, "weights", self.team)
+            tensors.load_into(weights, request.folder, "weights", self.ranks)
 
     def _export(self, request: protocol.Export) -> None:
         with phase("writing the model", Pace.OPAQUE):
             self._write_model(request)
         with phase("flushing the model to disk", Pace.PATIENT):
-            for path in request.folder.iterdir() if not self.team.rank else ():
+            for path in request.folder.iterdir() if not self.ranks.rank else ():
                 files.sync(path)
 
     def _write_model(self, request: protocol.Export) -> None:
         model, adapter = self._policy.model, self._policy.adapter
-        if self.team.size > 1:
-            publishing.write(self._policy, request.folder, self.team, getattr(torch, request.dtype))
+        if self.ranks.size > 1:
+            publishing.write(self._policy, request.folder, self.ranks, getattr(torch, request.dtype))
         elif adapter and not request.merge:
             adapter.save_pretrained(request.folder, save_embedding_layers=False)
             (request.folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
@@ -213,7 +215,7 @@ class Host:
             if not model.generation_config.do_sample:  # transformers loads this mix but refuses to save it
                 model.generation_config.update(temperature=None, top_p=None, top_k=None)
             model.save_pretrained(request.folder, max_shard_size="5GB")
-        if not self.team.rank:
+        if not self.ranks.rank:
             self._tokenizer.save_pretrained(request.folder)
 
 

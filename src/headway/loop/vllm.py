@@ -12,15 +12,15 @@ import numpy as np
 
 from headway.core.protocol import Item, Publish, Query, Turn
 from headway.core.types import Position, Reply
+from headway.inference.vllm.client import Weights
+from headway.inference.vllm.replicas import Replicas
+from headway.inference.vllm.server import Starter
 from headway.loop.inputs import Inputs
 from headway.loop.learning import estimate
 from headway.loop.link import LearnerLink
 from headway.loop.sampling import Play
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import each, offload
-from headway.sampler.vllm.client import Weights
-from headway.sampler.vllm.replicas import Replicas
-from headway.sampler.vllm.server import Starter
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from headway.core.errors import InputError, summarize
 from headway.core.progress import tick
 from headway.core.types import as_messages
-from headway.model import devices
-from headway.model.network import blocks_of
+from headway.models import devices
+from headway.models.policy import blocks_of
 from headway.rollout.calls import RewardModelSpec
 
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headway.model.attention import BLOCK, SMALL, Kernels, Pair, Rule, additive, visible
-from headway.model.forest import Branch, Forest, Indices, runs
-from headway.model.team import Team
+from headway.distributed.process_group import ProcessGroup
+from headway.models.attention import BLOCK, SMALL, AttentionSpec, Kernels, Pair, additive, visible
+from headway.models.prefix_tree import Branch, Indices, PrefixTree, runs
 
 # Given a layer, a piece and its keys and values: cache them, and return them after any that came before.
 Keep = Callable[[int, int, Tensor, Tensor], Pair]
@@ -24,9 +24,9 @@ class Pieces:
 
     def __init__(self, sizes: list[int], keep: Keep = lambda layer, piece, keys, values: (keys, values)) -> None:
         self._sizes, self._keep, self._kernels = sizes, keep, Kernels()
-        self.rules: list[Rule] = []  # one for each layer so far
+        self.rules: list[AttentionSpec] = []  # one for each layer so far
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionSpec) -> Tensor:
         pieces = zip(*(tensor.split(self._sizes, dim=2) for tensor in (query, key, value)), strict=True)
         outputs = [
             self._kernels.causal(q, *self._keep(len(self.rules), number, k, v), rule)
@@ -47,7 +47,7 @@ class _Call:
 class Packed:
     """A forest's row. A branch attends to itself and its past, so no mask is as wide and as high as the row."""
 
-    def __init__(self, forest: Forest, known: Sequence[Pair] = ()) -> None:
+    def __init__(self, forest: PrefixTree, known: Sequence[Pair] = ()) -> None:
         """known: each layer's keys and values for the first branch, which the row then leaves out."""
         self._forest, self._known, self._kernels = forest, iter(known), Kernels()
         self._calls = _calls(forest.branches[bool(known) :])
@@ -64,7 +64,7 @@ class Packed:
             for own in spans
         ]
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionSpec) -> Tensor:
         if known := next(self._known, None):
             key, value = torch.cat([known[0], key], dim=2), torch.cat([known[1], value], dim=2)
         queries = query.split([len(call.queries) for call in self._calls], dim=2)
@@ -103,14 +103,14 @@ def _calls(branches: list[Branch]) -> list[_Call]:
 class Split:
     """A forest's row, of which each learner holds an equal stretch. Only keys and values are exchanged."""
 
-    def __init__(self, forest: Forest, team: Team) -> None:
-        """The row must be padded to a multiple of the team's size."""
-        size, self._team, self._kernels = len(forest.ids), team, Kernels()
-        self._branches = [*forest.branches, Branch(range(size, size + -size % team.size), ())]
+    def __init__(self, forest: PrefixTree, ranks: ProcessGroup) -> None:
+        """The row must be padded to a multiple of the number of ranks."""
+        size, self._ranks, self._kernels = len(forest.ids), ranks, Kernels()
+        self._branches = [*forest.branches, Branch(range(size, size + -size % ranks.size), ())]
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-        key, value = (self._team.concatenate(tensor, 2) for tensor in (key, value))
-        low, outputs = self._team.rank * query.shape[2], []
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionSpec) -> Tensor:
+        key, value = (self._ranks.concatenate(tensor, 2) for tensor in (key, value))
+        low, outputs = self._ranks.rank * query.shape[2], []
         for branch in self._branches:
             first, end = max(branch.own.start, low), min(branch.own.stop, low + query.shape[2])
             if first < end:

@@ -23,7 +23,7 @@ class Branch:
 
 
 @dataclass(frozen=True, slots=True)
-class Forest:
+class PrefixTree:
     """The sequences' prefix trees, depth first. So token i follows token j just when j <= i < ends[j]."""
 
     ids: Ids
@@ -33,7 +33,7 @@ class Forest:
     paths: list[Indices]  # for each sequence as given, where its tokens lie
 
     @classmethod
-    def of(cls, sequences: Sequence[Ids]) -> Forest:
+    def of(cls, sequences: Sequence[Ids]) -> PrefixTree:
         room = sum(map(len, sequences))
         ids, positions, ends = np.zeros(room, np.int32), np.zeros(room, np.int64), np.zeros(room, np.int64)
         branches, paths, path, size = [], {}, np.zeros(0, np.int64), 0

@@ -1,4 +1,4 @@
-"""From a source to a Network, with the right parameters trained in float32 and the rest frozen."""
+"""From a source to a PolicyModel, with the right parameters trained in float32 and the rest frozen."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from transformers.pytorch_utils import Conv1D
 from headway.core.config import Config
 from headway.core.errors import InputError, summarize
 from headway.core.sources import Source
-from headway.model import adapters
-from headway.model.devices import is_out_of_memory
-from headway.model.network import Network, blocks_of
+from headway.models import adapters
+from headway.models.devices import is_out_of_memory
+from headway.models.policy import PolicyModel, blocks_of
 
 
 def stay_quiet() -> None:
@@ -41,7 +41,7 @@ def _no_hub_kernels() -> Iterator[None]:
 
 def load(
     source: Source, config: Config, device: torch.device, dtype: torch.dtype | None, *, trunk: bool = False
-) -> Network:
+) -> PolicyModel:
     """Load a model for training. On the meta device only its shape is read. A `trunk` needs no output layer.
 
     With no dtype its weights stay as they are stored, mapped from their files, until they are sharded.
@@ -64,14 +64,14 @@ def load(
     for parameter in model.parameters():
         if parameter.requires_grad and dtype:
             parameter.data = parameter.data.float()
-    return Network(model, adapter, dtype or model.dtype)
+    return PolicyModel(model, adapter, dtype or model.dtype)
 
 
-def load_frozen(source: Source, config: Config, device: torch.device, dtype: torch.dtype) -> Network:
+def load_frozen(source: Source, config: Config, device: torch.device, dtype: torch.dtype) -> PolicyModel:
     """Load a model, or an adapter on its base, only to sample from it."""
     model = _load_base(source.root, config, device, dtype, trunk=False)
     adapter = _continue_adapter(model, source, config) if source.base else None
-    return Network(model.requires_grad_(False), adapter, dtype)
+    return PolicyModel(model.requires_grad_(False), adapter, dtype)
 
 
 def _load_base(source: Source, config: Config, device: torch.device, dtype: torch.dtype | None, trunk: bool) -> Any:

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
 from headway.core.progress import tick
-from headway.model.team import Team
+from headway.distributed.process_group import ProcessGroup
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -19,11 +19,13 @@ def local(tensor: Tensor) -> Tensor:
 
 
 class Shards:
-    def __init__(self, model: Any, blocks: nn.ModuleList, team: Team, dtype: torch.dtype, *, offload: bool) -> None:
+    def __init__(
+        self, model: Any, blocks: nn.ModuleList, ranks: ProcessGroup, dtype: torch.dtype, *, offload: bool
+    ) -> None:
         """Take a model that is still mapped from its files, a layer at a time, so that no rank ever holds all of it."""
-        assert team.device
-        mesh = init_device_mesh(team.device.type, (team.size,))
-        policy = CPUOffloadPolicy(pin_memory=team.device.type == "cuda") if offload else OffloadPolicy()
+        assert ranks.device
+        mesh = init_device_mesh(ranks.device.type, (ranks.size,))
+        policy = CPUOffloadPolicy(pin_memory=ranks.device.type == "cuda") if offload else OffloadPolicy()
         self._root, self._blocks = model, list[Any](blocks)
         for module in (*blocks, model):
             for parameter in module.parameters():

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headway.model.attention import Pair, Rule, additive, visible
-from headway.model.native import Native
+from headway.models.attention import AttentionSpec, Pair, additive, visible
+from headway.models.kernels.cpu.native import Native
 
 _ROUNDING = 16  # lengths are rounded up, so that kernels see few distinct shapes
 
@@ -100,7 +100,7 @@ class Step:
         self._orders: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # by the number of key heads
         self._masks: dict[int | None, Tensor] = {}
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionSpec) -> Tensor:
         self._layer += 1
         cached = self._prompts.layers[self._layer], self._replies.layers[self._layer]
         if (

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from headway.model.attention import Pair, Rule
+from headway.models.attention import AttentionSpec, Pair
 
 _PANEL = 32
 _FLAGS = ["-O3", "-march=native", "-fPIC", "-fopenmp"]
@@ -25,7 +25,7 @@ class Target:
 
     def commands(self, library: Path) -> list[list[str]]:
         """OpenMP is left unlinked, so that the kernels run on torch's threads and not on a second set."""
-        source, compiled = resources.files("headway.model") / "decoding.c", library.with_suffix(".o")
+        source, compiled = resources.files("headway.models.kernels.cpu") / "decoding.c", library.with_suffix(".o")
         shape = [f"-DHALF={self.dtype == torch.bfloat16:d}", f"-DWIDTH={self.width:d}", f"-DREPEATS={self.repeats:d}"]
         return [
             ["gcc", *_FLAGS, *shape, "-c", str(source), "-o", str(compiled)],
@@ -44,7 +44,7 @@ class Native:
             self._multiply.argtypes = [*[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 4]
 
     def attend(
-        self, query: Tensor, new: Pair, prompts: Pair, replies: Pair, seats: Tensor, rule: Rule
+        self, query: Tensor, new: Pair, prompts: Pair, replies: Pair, seats: Tensor, rule: AttentionSpec
     ) -> Tensor | None:
         """Cache the new keys and values and attend, or return None for a kind of layer that it was not built for."""
         target, (rows, heads, _, width) = self._target, new[0].shape

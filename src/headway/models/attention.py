@@ -31,7 +31,7 @@ class UnsupportedError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Rule:
+class AttentionSpec:
     """How one layer attends."""
 
     scale: float
@@ -43,7 +43,7 @@ class Rule:
 
 
 class Layout(Protocol):
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionSpec) -> Tensor:
         """Map [batch, heads, time, width] inputs to [batch, time, heads, width]."""
 
 
@@ -53,7 +53,7 @@ class Kernels:
     def __init__(self) -> None:
         self._masks: dict[tuple[int, int, int | None], Tensor] = {}  # shared by all layers
 
-    def causal(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+    def causal(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionSpec) -> Tensor:
         """Attend from queries that are the last positions of the keys."""
         count, length = query.shape[2], key.shape[2]
         window = rule.window if rule.window and rule.window < length else None
@@ -67,11 +67,11 @@ class Kernels:
         mask = self._mask(query, length, None) if on_cpu else causal_lower_right(count, length)
         return _fused(query, key, value, rule, mask)
 
-    def masked(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule, mask: Tensor) -> Tensor:
+    def masked(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionSpec, mask: Tensor) -> Tensor:
         explicit = rule.softcap or _plain_is_faster(query, key.shape[2])
         return (_explicit if explicit else _fused)(query, key, value, rule, mask)
 
-    def _in_blocks(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule, *, recompute: bool) -> Tensor:
+    def _in_blocks(self, query: Tensor, key: Tensor, value: Tensor, rule: AttentionSpec, *, recompute: bool) -> Tensor:
         """A block skips the keys after it. Where scores are large, recomputing them keeps memory linear."""
 
         def attend(block: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -107,14 +107,14 @@ def _plain_is_faster(query: Tensor, length: int) -> bool:
     return query.device.type == "cpu" and query.dtype != torch.float32 and query.shape[2] * length <= SMALL
 
 
-def _explicit(query: Tensor, key: Tensor, value: Tensor, rule: Rule, mask: Tensor) -> Tensor:
+def _explicit(query: Tensor, key: Tensor, value: Tensor, rule: AttentionSpec, mask: Tensor) -> Tensor:
     (_, heads, count, width), (_, key_heads, length, _) = query.shape, key.shape
     scores = rule.capped((query * rule.scale).reshape(1, key_heads, -1, width) @ key.mT)
     scores.detach().view(heads, count, length).add_(mask)  # a constant term leaves the gradient as it is
     return (scores.softmax(-1).to(value.dtype) @ value).view(1, heads, count, -1)
 
 
-def _fused(query: Tensor, key: Tensor, value: Tensor, rule: Rule, mask: Tensor | None) -> Tensor:
+def _fused(query: Tensor, key: Tensor, value: Tensor, rule: AttentionSpec, mask: Tensor | None) -> Tensor:
     if not (on_cpu := query.device.type == "cpu"):  # the memory-efficient CUDA kernel wants a key head for each
         key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
     return F.scaled_dot_product_attention(
@@ -141,7 +141,7 @@ def _attention(
     if extras or attention_mask is not None:
         what = "attention sinks" if "s_aux" in extras else ", ".join(extras) or "a mask of its own"
         raise UnsupportedError(f"its attention uses {what}")
-    rule = Rule(
+    rule = AttentionSpec(
         options.get("scaling") or query.shape[-1] ** -0.5, options.get("sliding_window"), options.get("softcap")
     )
     return layout.attend(query.to(value.dtype), key.to(value.dtype), value, rule), None

@@ -16,14 +16,14 @@ from torch.utils.checkpoint import checkpoint
 from headway.core.progress import tick
 from headway.core.protocol import LONG_PROMPT, Batch
 from headway.core.types import Ids
-from headway.model import adapters, attention
-from headway.model.attention import Layout, Pair
-from headway.model.forest import Forest
-from headway.model.head import Head
-from headway.model.layouts import Packed, Pieces, Split
-from headway.model.native import Native
-from headway.model.sharding import Shards, local
-from headway.model.team import Team
+from headway.distributed.fsdp import Shards, local
+from headway.distributed.process_group import ProcessGroup
+from headway.models import adapters, attention
+from headway.models.attention import Layout, Pair
+from headway.models.head import Head
+from headway.models.kernels.cpu.native import Native
+from headway.models.layouts import Packed, Pieces, Split
+from headway.models.prefix_tree import PrefixTree
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,7 @@ class Prefilled:
     last: Features
 
 
-class Network:
+class PolicyModel:
     """Always in eval mode: dropout would make two passes over the same tokens disagree."""
 
     def __init__(self, model: Any, adapter: Any, dtype: torch.dtype) -> None:
@@ -58,7 +58,7 @@ class Network:
         self.activation_checkpointing = False
         self.prompts_apart = False  # whether a long prompt gets a pass of its own, which sampling may have made
         self.prefilled: dict[bytes, Prefilled] = {}  # with their graphs; stale once the weights change
-        self.split_between: Team | None = None  # for sequence parallelism
+        self.split_between: ProcessGroup | None = None  # for sequence parallelism
         self.shards: Shards | None = None
         self._frozen: dict[str, Tensor] | None = None
         for block in blocks_of(model):
@@ -73,10 +73,10 @@ class Network:
         layer = self.model.get_output_embeddings()
         return int(getattr(layer, "in_features", None) or self.config.vocab_size)
 
-    def shard(self, team: Team, dtype: torch.dtype, *, offload: bool) -> None:
-        assert team.device
-        self.shards = Shards(self.model, blocks_of(self.model), team, dtype, offload=offload)
-        self.device, self.dtype = team.device, dtype
+    def shard(self, ranks: ProcessGroup, dtype: torch.dtype, *, offload: bool) -> None:
+        assert ranks.device
+        self.shards = Shards(self.model, blocks_of(self.model), ranks, dtype, offload=offload)
+        self.device, self.dtype = ranks.device, dtype
         self.trained = {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
     def release(self) -> None:
@@ -93,7 +93,7 @@ class Network:
         sequences, prompt = [np.concatenate([x.prompt_ids, x.ids[:-1]]) for x in batch], batch[0].prompt_ids
         apart = self.prompts_apart and torch.is_grad_enabled() and len(prompt) >= LONG_PROMPT
         apart = apart and all(np.array_equal(item.prompt_ids, prompt) for item in batch)
-        forest = Forest.of(sequences + [prompt] * apart)
+        forest = PrefixTree.of(sequences + [prompt] * apart)
         wanted = [
             path[len(item.prompt_ids) - 1 :][: len(item.ids)][item.trained]
             for item, path in zip(batch, forest.paths, strict=False)
@@ -107,12 +107,14 @@ class Network:
                 hidden = torch.cat([hidden, rest.hidden])
             hidden = hidden[index - (start - 1)]
             return Features(hidden, hidden)
-        if not (team := self.split_between):
+        if not (ranks := self.split_between):
             return self.run(row[None], places[None], Packed(forest), index)
-        padding = -len(row) % team.size
-        row, places = (nn.functional.pad(tensor, (0, padding)).chunk(team.size)[team.rank] for tensor in (row, places))
-        own = self.run(row[None], places[None], Split(forest, team), slice(None))
-        hidden = team.concatenate(own.hidden, 0)[index]
+        padding = -len(row) % ranks.size
+        row, places = (
+            nn.functional.pad(tensor, (0, padding)).chunk(ranks.size)[ranks.rank] for tensor in (row, places)
+        )
+        own = self.run(row[None], places[None], Split(forest, ranks), slice(None))
+        hidden = ranks.concatenate(own.hidden, 0)[index]
         return Features(hidden, hidden)
 
     def prefill(self, prompt: Ids) -> Prefilled:

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from headway.core.protocol import Limits
 from headway.core.types import common_length
-from headway.model.attention import Pair
-from headway.model.layouts import Keep, Pieces
-from headway.model.network import Network
-from headway.sampler.cache import Shelf, Step
-from headway.sampler.drawing import Draft, Drawer
+from headway.inference.builtin.cache import Shelf, Step
+from headway.inference.builtin.drawing import Draft, Drawer
+from headway.models.attention import Pair
+from headway.models.layouts import Keep, Pieces
+from headway.models.policy import PolicyModel
 
 
 @dataclass(slots=True)
@@ -37,7 +37,7 @@ class _Parked:
 class SharedSampler:
     """Live drafts fill rows 0 to n − 1 of the replies' shelf."""
 
-    def __init__(self, network: Network, drawer: Drawer, limits: Limits, most_slots: int) -> None:
+    def __init__(self, network: PolicyModel, drawer: Drawer, limits: Limits, most_slots: int) -> None:
         self._network, self._drawer, self._limits, self._most_slots = network, drawer, limits, most_slots
         self._prompts, self._replies = Shelf(), Shelf()
         self._slots: list[_Slot] = []

@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from headway.core.progress import tick
-from headway.model import adapters
-from headway.model.network import Network
+from headway.models import adapters
+from headway.models.policy import PolicyModel
 
 Product = Callable[[Tensor], Tensor]
 
 
 @contextlib.contextmanager
-def merged_weights(network: Network, rows: int) -> Iterator[None]:
+def merged_weights(network: PolicyModel, rows: int) -> Iterator[None]:
     """Run the linear layers from the copy. It is made anew each time, so it is never stale and no error builds up."""
     changed = []
     try:
@@ -76,7 +76,7 @@ def _weight(module: Any, dtype: torch.dtype) -> Tensor:
     return weight.to(dtype)
 
 
-def _products(family: list[nn.Module], network: Network, rows: int) -> list[Product]:
+def _products(family: list[nn.Module], network: PolicyModel, rows: int) -> list[Product]:
     """One product serves a family: the first member to be called computes for all."""
     dtype = network.dtype
     weights, biases = [_weight(module, dtype) for module in family], [_base(module).bias for module in family]

@@ -14,11 +14,11 @@ from headway.core.errors import HeadwayError, InputError
 from headway.core.events import Incident
 from headway.core.text import duration
 from headway.core.types import Reply
+from headway.inference.vllm.client import Client, ReplicaError, SilentError, Weights
+from headway.inference.vllm.server import Starter
 from headway.runtime.child import Child
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import now, pause, together, wait
-from headway.sampler.vllm.client import Client, ReplicaError, SilentError, Weights
-from headway.sampler.vllm.server import Starter
 
 T = TypeVar("T")
 

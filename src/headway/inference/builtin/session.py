@@ -9,16 +9,16 @@ import torch
 
 from headway.core.protocol import Advance, Sample
 from headway.core.types import Reply
-from headway.model.network import Network
-from headway.sampler.drawing import Decode, Draft, Drawer
-from headway.sampler.merged import merged_weights
-from headway.sampler.plain import PlainSampler
-from headway.sampler.shared import SharedSampler
+from headway.inference.builtin.drawing import Decode, Draft, Drawer
+from headway.inference.builtin.merged import merged_weights
+from headway.inference.builtin.plain import PlainSampler
+from headway.inference.builtin.shared import SharedSampler
+from headway.models.policy import PolicyModel
 
 _SLICE_SECONDS = 0.1  # how long a turn that has just arrived may have to wait to join
 
 
-def sample(network: Network, request: Sample, decode: Decode) -> list[list[Reply]]:
+def sample(network: PolicyModel, request: Sample, decode: Decode) -> list[list[Reply]]:
     """Return each query's replies."""
     sampling, rows = request.sampling, request.limits.sampling_rows
     groups = [
@@ -40,7 +40,7 @@ class Session:
     """Sampling under one version of the weights. It must be closed before they change, so no cache can be stale."""
 
     @torch.no_grad()
-    def __init__(self, network: Network, request: Sample | Advance, decode: Decode, slots: int) -> None:
+    def __init__(self, network: PolicyModel, request: Sample | Advance, decode: Decode, slots: int) -> None:
         limits, drawer = request.limits, Drawer(request, decode)
         self._drafts: dict[int, Draft] = {}
         self._cleanup = contextlib.ExitStack()

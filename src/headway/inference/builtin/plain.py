@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from headway.model.network import Network
-from headway.sampler.drawing import Draft, Drawer
+from headway.inference.builtin.drawing import Draft, Drawer
+from headway.models.policy import PolicyModel
 
 
 class PlainSampler:
-    def __init__(self, network: Network, drawer: Drawer, rows: int) -> None:
+    def __init__(self, network: PolicyModel, drawer: Drawer, rows: int) -> None:
         self._network, self._drawer, self._rows = network, drawer, rows
         self._waiting: list[Draft] = []
 
@@ -33,7 +33,7 @@ class PlainSampler:
         self._waiting = [draft for draft in self._waiting if not draft.finish]
 
 
-def _finish(network: Network, drawer: Drawer, drafts: list[Draft]) -> None:
+def _finish(network: PolicyModel, drawer: Drawer, drafts: list[Draft]) -> None:
     def choose(_: Tensor, scores: Tensor) -> Tensor:
         live = [row for row, draft in enumerate(drafts) if not draft.finish]
         if live:

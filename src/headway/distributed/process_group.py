@@ -18,7 +18,7 @@ _FOREVER = timedelta(days=7)  # the controller times the ranks, and can say whic
 _BUCKET = 16 << 20  # elements
 
 
-class Team:
+class ProcessGroup:
     def __init__(self) -> None:
         self.rank, self.size, self.neighbours = 0, 1, 1
         self.device: torch.device | None = None
@@ -95,14 +95,14 @@ class Team:
 
 class _Concatenate(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, tensor: Tensor, dim: int, team: Team) -> Tensor:
-        context.dim, context.team, tensor = dim, team, tensor.contiguous()
-        pieces = [torch.empty_like(tensor) for _ in range(team.size)]
+    def forward(context: Any, tensor: Tensor, dim: int, ranks: ProcessGroup) -> Tensor:
+        context.dim, context.ranks, tensor = dim, ranks, tensor.contiguous()
+        pieces = [torch.empty_like(tensor) for _ in range(ranks.size)]
         dist.all_gather(pieces, tensor)
         tick()
         return torch.cat(pieces, dim)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        total = context.team.sum(gradient.clone(memory_format=torch.contiguous_format))
-        return total.chunk(context.team.size, context.dim)[context.team.rank], None, None
+        total = context.ranks.sum(gradient.clone(memory_format=torch.contiguous_format))
+        return total.chunk(context.ranks.size, context.dim)[context.ranks.rank], None, None

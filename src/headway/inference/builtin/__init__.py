@@ -1,0 +1,1 @@
+"""The built-in sampler, which runs in the learner, on its weights."""
