@@ -2,7 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 GSM8K ?= ../shared/data/gsm8k
 
-.PHONY: setup demo test lint bench bench-scale drills soak examples test-install test-all test-ray test-vllm test-gpu docs data
+PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
+SIMULATED := SIMCUDA=1 PYTHONPATH=$(CURDIR)/tests/kit/hooks
+# The GPU targets install nothing. They use .venv if it is there, or else a Python that has headway's dependencies.
+GPU_PYTHON := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard .venv/ready),$(BIN)/python,$(PYTHON))
+FLOOR := torch==2.11.0 transformers==5.17.0 huggingface-hub==1.33.0 peft==0.21.0 accelerate==1.15.0
+
+.PHONY: setup demo test lint bench bench-scale drills soak examples docs data
+.PHONY: test-install test-all test-ray test-vllm test-sim test-gpu test-floor bench-gpu bench-sim
 
 setup: .venv/ready
 
@@ -20,7 +27,17 @@ demo: data
 	$(BIN)/python examples/sums/demo.py
 
 test: setup
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest $(PARALLEL)
+	$(MAKE) --no-print-directory test-sim
+
+# The GPU tests, on a simulated GPU. MARKS=gpu adds the slow ones.
+MARKS ?= gpu and not slow
+test-sim: setup
+	@if PYTHONPATH=tests $(BIN)/python -c 'import simcuda; exit(not simcuda.can_run())'; then \
+		$(SIMULATED) $(BIN)/pytest tests/gpu -m '$(MARKS)' $(PARALLEL); \
+	else \
+		echo 'The simulator needs a CPU build of torch, and this one has CUDA. Run `make test-gpu` instead.'; \
+	fi
 
 lint: setup
 	$(BIN)/ruff check .
@@ -53,8 +70,9 @@ test-install: setup
 
 # Every test that needs no cluster, vLLM, GPU or soak, including those of which `test` runs only a sample.
 test-all: setup
-	$(BIN)/pytest -m 'not gpu' --numprocesses auto --maxprocesses 8 --dist worksteal \
+	$(BIN)/pytest -m 'not gpu' $(PARALLEL) \
 		$(addprefix --ignore tests/,test_soak.py test_install.py scale/test_ray.py scale/test_real_vllm.py)
+	$(MAKE) --no-print-directory test-sim MARKS=gpu
 
 test-ray: setup
 	$(BIN)/pytest tests/scale/test_ray.py -m slow -s
@@ -67,8 +85,26 @@ bench-scale: setup
 	$(BIN)/python -m bench.controller
 	$(BIN)/python -m bench.turns
 
-test-gpu: setup
-	$(BIN)/pytest -m gpu
+test-gpu:
+	$(GPU_PYTHON) -m pytest tests/gpu -m gpu --numprocesses 4 --dist loadgroup --junitxml gpu-tests.xml -o junit_logging=all
+
+bench-gpu:
+	$(GPU_PYTHON) -m bench.gpu
+
+bench-sim: setup
+	$(SIMULATED) $(BIN)/python -m bench.gpu --tiny
+
+# The oldest versions that pyproject.toml allows.
+.venv-floor/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-floor
+	.venv-floor/bin/pip install --quiet $(FLOOR) --editable '.[bitsandbytes]' hypothesis pytest pytest-xdist
+	touch $@
+
+test-floor: .venv-floor/ready
+	.venv-floor/bin/pytest $(PARALLEL) $(addprefix tests/,test_fast_path.py test_kernels.py test_sampler.py \
+		test_learning.py test_load_check.py test_formats.py agents/test_turn_sampling.py scale/test_learners.py \
+		scale/test_placing.py)
+	.venv-floor/bin/python tests/kit/compile_triton.py
 
 docs: setup
 	$(BIN)/python docs/write_settings.py

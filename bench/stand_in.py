@@ -6,7 +6,9 @@ from headway.core import protocol
 from headway.core.types import Reply
 from headway.runtime import worker
 
-LIMITS = protocol.Limits(micro_batch_tokens=16_384, sampling_rows=512, activation_checkpointing=False, merge=True)
+LIMITS = protocol.Limits(
+    micro_batch_tokens=16_384, sampling_rows=512, cache_tokens=1, activation_checkpointing=False, merge=True
+)
 
 
 def reply(seed: int, tokens: int) -> Reply:
@@ -20,6 +22,8 @@ def answer(request: protocol.Request) -> object:
         case protocol.Listen():
             return 0
         case protocol.Load():
+            return protocol.Untried([], {}, "none")
+        case protocol.Prepare():
             return protocol.Loaded(description="stand-ins", notices=[], shared=True, limits=LIMITS, longest_sequence=0)
         case protocol.Sample():
             return [[reply(seed, request.sampling.max_new_tokens) for seed in query.seeds] for query in request.queries]

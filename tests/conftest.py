@@ -16,6 +16,20 @@ def pytest_addoption(parser):
     parser.addoption("--drill-table", action="store_true", help="hold the drills to their times, and print them")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "gpu":
+            item.add_marker("gpu")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Print what tests have measured with `record_property`."""
+    reports = [report for outcome in ("passed", "failed") for report in terminalreporter.getreports(outcome)]
+    for name, value in sorted(figure for report in reports for figure in report.user_properties):
+        terminalreporter.write_line(f"{name}: {value}")
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """tiny("llama") is the folder of a tiny random model."""

@@ -36,9 +36,8 @@ def plan(name, folder, gigabytes):
     config = settings.load(EXAMPLES / name / "run.toml", {})
     policy = shape_of(config.model, folder)
     sources = Sources(policy=policy, tokenizer=policy, critic=policy if config.critic and config.critic.model else None)
-    request = protocol.PlanMemory(
-        config=config, sources=sources, prompt_tokens=config.max_prompt_tokens, card_bytes=gigabytes << 30
-    )
+    load = protocol.Load(config=config, sources=sources, prompt_tokens=config.max_prompt_tokens, search_path=[])
+    request = protocol.PlanMemory(load=load, card_bytes=gigabytes << 30)
     return Host().answer(request)
 
 

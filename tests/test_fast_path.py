@@ -40,7 +40,8 @@ def test_gradient_is_the_models_own(tiny, kind, rank):
     given = {"lora": {"rank": rank}, "algorithm": {"importance_cap": 0}}
     ours, plain = Local(tiny(kind), **given).perturb(), Local(tiny(kind), fast_path=False, **given).perturb()
     assert ours.loaded.shared == (kind in FAST)
-    assert kind in FAST or FALLBACK[kind] in " ".join(ours.loaded.notices)
+    assert kind in FAST or FALLBACK[kind] in " ".join(ours.warnings)
+    assert not ours.loaded.notices and len(ours.warnings) == (kind not in FAST)
     truth = own_gradient(plain, uneven_groups())
     assert_same_gradient(ours.teach(uneven_groups())[1], truth)
     assert_same_gradient(plain.teach(uneven_groups())[1], truth)

@@ -1,5 +1,6 @@
 """Each piece of arithmetic that headway does in its own way, against the library's."""
 
+import contextlib
 import copy
 import shutil
 
@@ -13,13 +14,15 @@ from hypothesis import strategies as st
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from headway.inference.builtin.cache import Shelf, Step
-from headway.learner import fastpath
+from headway.learner.load_check import features
 from headway.models import adapters, norms
 from headway.models.attention import AttentionSpec
+from headway.models.kernels import paged
+from headway.models.kernels.blockwise import BlockwiseAttention
 from headway.models.kernels.cpu import native
-from headway.models.prefix_tree import PrefixTree
+from headway.models.prefix_tree import PrefixTree, within
 from kit.local import Local
+from kit.paged import PagedCase
 
 needs_gcc = pytest.mark.skipif(not shutil.which("gcc"), reason="gcc is not installed")
 PROMPTS = [list(range(5, 60)), [9], [70, 80, 90, 100]]
@@ -27,19 +30,41 @@ PROMPTS = [list(range(5, 60)), [9], [70, 80, 90, 100]]
 
 @pytest.fixture
 def build(monkeypatch):
-    monkeypatch.setattr(fastpath, "_WORTH_BUILDING", 0)
+    monkeypatch.setattr(features, "_WORTH_BUILDING", 0)
 
 
 @given(st.lists(st.lists(st.sampled_from([1, 2, 256]), min_size=1, max_size=6), min_size=1, max_size=8))
-def test_a_forest_holds_each_beginning_once_and_a_token_follows_just_its_own(sequences):
-    forest = PrefixTree.of([np.array(sequence, np.int32) for sequence in sequences])
-    assert len(forest.ids) == len({tuple(x[: n + 1]) for x in sequences for n in range(len(x))})
-    pasts = {i: [j for span in (*b.past, b.own) for j in span if j <= i] for b in forest.branches for i in b.own}
-    for sequence, path in zip(sequences, forest.paths, strict=True):
-        assert forest.ids[path].tolist() == sequence
-        for position, i in enumerate(path):
-            assert forest.positions[i] == position
-            assert [j for j in range(i + 1) if i < forest.ends[j]] == pasts[i] == path[: position + 1].tolist()
+def test_a_prefix_tree_holds_each_prefix_once_and_a_token_follows_just_its_own(sequences):
+    tree = PrefixTree.of([np.array(sequence, np.int32) for sequence in sequences])
+    assert len(tree.ids) == len({tuple(x[: n + 1]) for x in sequences for n in range(len(x))})
+    halves = range(len(tree.ids) // 2), range(len(tree.ids) // 2, len(tree.ids))
+    for branches in (tree.branches, [part for half in halves for part in within(tree.branches, half)]):
+        pasts = {i: [j for j in branch.keys() if j <= i] for branch in branches for i in branch.own}  # noqa: SIM118
+        for sequence, path in zip(sequences, tree.paths, strict=True):
+            assert tree.ids[path].tolist() == sequence
+            for position, i in enumerate(path):
+                assert tree.positions[i] == position
+                assert pasts[i] == path[: position + 1].tolist()
+
+
+@pytest.mark.parametrize("softcap", [None, 1000.0])
+@pytest.mark.parametrize("lengths", [(20, 30), (900, 700)], ids=str)
+def test_attention_over_a_tree_does_not_round_large_scores(lengths, softcap):
+    """Qwen2 has scores in the hundreds. Rounded to bfloat16, they put the output off by a quarter."""
+    torch.manual_seed(0)
+    tree = PrefixTree.of([np.array([0] * 5 + [n] * length, np.int32) for n, length in enumerate(lengths, 1)])
+    query, key, value = (torch.randn(1, heads, len(tree.ids), 16) for heads in (4, 2, 2))
+    inputs = [x.bfloat16() for x in (query + 12, key + 12, value)]
+    with torch.autocast("cpu", torch.bfloat16):
+        half = BlockwiseAttention(tree.branches).attend(*inputs, AttentionSpec(0.25, softcap=softcap))
+    full = BlockwiseAttention(tree.branches).attend(*(x.float() for x in inputs), AttentionSpec(0.25, softcap=softcap))
+    assert (half - full).norm() / full.norm() < 0.01
+
+
+@pytest.mark.parametrize("case", PagedCase.ALL, ids=str)
+def test_paged_attention_in_torch_is_plain_attention(case, monkeypatch):
+    monkeypatch.setattr(paged, "GATHERED_ELEMENTS", 50_000)  # so that it takes a few rows at a time
+    case.check(paged.attend, "cpu", torch.bfloat16)
 
 
 def gradients(module, x):
@@ -52,7 +77,7 @@ def test_the_adapted_layer_is_pefts():
     torch.manual_seed(0)
     lora = peft.LoraConfig(r=4, lora_alpha=12, target_modules=["0"], init_lora_weights=False)
     theirs = peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(24, 40)), lora)
-    adapters.streamline(ours := copy.deepcopy(theirs))
+    adapters.fuse(ours := copy.deepcopy(theirs), contextlib.ExitStack())
     x = torch.randn(2, 5, 24)
     torch.testing.assert_close(gradients(ours, x), gradients(theirs, x))
 
@@ -62,7 +87,7 @@ def test_a_norm_is_replaced_only_by_its_equal(kind, replaced):
     torch.manual_seed(0)
     theirs, x = kind(48, eps=1e-3), 0.05 * torch.randn(2, 5, 48)
     torch.nn.init.normal_(theirs.weight)
-    norms.fuse(ours := copy.deepcopy(theirs))
+    norms.fuse(ours := copy.deepcopy(theirs), contextlib.ExitStack())
     assert ("forward" in vars(ours)) == replaced
     torch.testing.assert_close(gradients(ours, x), gradients(theirs, x), atol=1e-4, rtol=1e-4)
 
@@ -70,9 +95,8 @@ def test_a_norm_is_replaced_only_by_its_equal(kind, replaced):
 @needs_gcc
 @pytest.mark.parametrize("kind", ["qwen2", "mistral", "gemma2"])
 def test_decoding_in_c_draws_torchs_tokens(tiny, build, kind):
-    ours, theirs = (Local(tiny(kind, head_dim=16)).perturb() for _ in range(2))
-    assert ours.learner.policy.native
-    theirs.learner.policy.native = None
+    ours, theirs = (Local(tiny(kind, head_dim=16), features={"decode_kernel": on}).perturb() for on in (True, False))
+    assert ours.features - theirs.features == {"decode_kernel"}
     drawn = (x.limit(sampling_rows=7).sample(PROMPTS, eos=range(0, 262, 25), max_new_tokens=50) for x in (ours, theirs))
     for a, b in zip(*([reply for replies in groups for reply in replies] for groups in drawn), strict=True):
         assert a.ids.tolist() == b.ids.tolist()
@@ -81,36 +105,25 @@ def test_decoding_in_c_draws_torchs_tokens(tiny, build, kind):
 
 @needs_gcc
 @pytest.mark.parametrize("wide", [True, False], ids=["as this CPU", "without AVX-512"])
-def test_attention_in_bfloat16_is_within_rounding_and_keeps_a_nan(tiny, build, monkeypatch, wide):
+@pytest.mark.parametrize("window", [None, 37])
+def test_attention_in_c_is_plain_attention_and_keeps_a_nan(monkeypatch, wide, window):
     if not wide:
         if "x86" not in torch.cpu.get_capabilities()["architecture"]:
             pytest.skip("needs x86")
         monkeypatch.setattr(native, "_FLAGS", [*native._FLAGS, "-mno-avx512f"])
-    kernels = Local(tiny(head_dim=32), dtype="bfloat16").learner.policy.native
-    assert kernels
-    torch.manual_seed(0)
-    cached, new = (
-        torch.randn(2, 2, 5, 2, 48, 32).bfloat16(),
-        [3 * torch.randn(3, n, 1, 32).bfloat16() for n in (4, 2, 2)],
-    )
-    new[0][2, 3, 0, 7] = torch.nan
-    outputs = []
-    for dtype, by in ((torch.bfloat16, kernels), (torch.float32, None)):
-        shelves = Shelf(), Shelf()
-        for shelf, pair in zip(shelves, cached, strict=True):
-            shelf.reserve(5, 48)
-            shelf.layers.append(tuple(x.to(dtype, copy=True) for x in pair))
-        step = Step(*shelves, [(4, 48, 0), (0, 1, 47), (4, 48, 16)], torch.device("cpu"), by)
-        outputs.append(step.attend(*(x.to(dtype) for x in new), AttentionSpec(0.2)).float())
-    torch.testing.assert_close(*outputs, rtol=2**-8, atol=1e-4, equal_nan=True)
-    assert outputs[0].isnan().sum() == 32
+    kernels = native.build(native.Target(torch.bfloat16, width=32, repeats=2))
+    monkeypatch.delattr(paged, "attend")  # to which it would hand a layer that it was not built for
+    for boost in (0, 12):
+        PagedCase(heads=4, key_heads=2, width=32, window=window, boost=boost).check(
+            kernels.attend, "cpu", torch.bfloat16
+        )
 
 
 @needs_gcc
 def test_the_product_in_c_is_torchs_for_any_number_of_rows(tiny, build):
     torch.manual_seed(0)
     weight, bias, x = (torch.randn(shape).bfloat16() for shape in ((96, 70), (96,), (41, 70)))
-    kernels = Local(tiny(head_dim=32), dtype="bfloat16").learner.policy.native
+    kernels = Local(tiny(head_dim=32), dtype="bfloat16").learner.policy.fast.native
     if not (product := kernels.product(weight, bias)):
         pytest.skip("this CPU has no AVX512-BF16, or has AMX")
     exact = F.linear(x.float(), weight.float(), bias.float())
@@ -126,7 +139,8 @@ def test_kernels_that_are_missing_or_wrong_are_left_out_with_a_notice(tiny, buil
     if fault == "no compiler":
         monkeypatch.setenv("PATH", "")
     else:
-        monkeypatch.setattr(native.Native, "attend", lambda _, query, *rest: query.transpose(1, 2))
+        monkeypatch.setattr(native.Native, "attend", lambda _, query, *rest: query)
     local = Local(tiny(head_dim=16))
-    assert local.loaded.shared and not local.learner.policy.native
-    assert "Decoding with torch's kernels" in local.loaded.notices[0]
+    assert {"paged_cache", "merged_weights"} < local.features
+    assert local.learner.policy.fast.decode_kernel is paged.attend and not local.learner.policy.fast.native
+    assert local.warnings[0].startswith("decode_kernel is off, because " + ("gcc" if fault == "no compiler" else "its"))

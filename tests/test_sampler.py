@@ -2,8 +2,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 
-from headway.inference.builtin import drawing
+from headway.core.tables import Sampling
+from headway.inference.builtin import engine, scheduler, token_sampler
 from kit import models
 from kit.local import Local, group
 
@@ -36,8 +39,8 @@ def test_the_plain_sampler_draws_the_same_tokens(tiny, local):
 
 def test_tokens_follow_their_distribution():
     weights = torch.tensor([0.0, 0.5, 0.0, 0.25, 0.125, 0.0, 0.125])
-    randoms = torch.from_numpy(drawing.uniforms(list(range(200)) * 200, [n // 200 for n in range(40_000)]))
-    shares = drawing.draw(weights.expand(40_000, -1), randoms).bincount(minlength=7) / 40_000
+    randoms = torch.from_numpy(token_sampler.uniforms(list(range(200)) * 200, np.arange(40_000) // 200))
+    shares = token_sampler.pick(weights.expand(40_000, -1), randoms).bincount(minlength=7) / 40_000
     torch.testing.assert_close(shares, weights, atol=0.01, rtol=0)
     assert not shares[weights == 0].any()
 
@@ -58,6 +61,34 @@ def test_greedy_replies_are_those_of_generate(tiny, penalty):
     expected = model.generate(torch.tensor([PROMPTS[3]]), max_new_tokens=40, repetition_penalty=penalty)[0, 40:]
     options = {"max_new_tokens": 40, "repetition_penalty": penalty}
     assert ids_of(Local(tiny()).sample(PROMPTS[3:4], 1, greedy=True, **options)) == [[expected.tolist()]]
+
+
+@given(st.integers(0, 999), st.sampled_from([0.1, 1, 4, 30]), st.floats(0.01, 0.999))
+def test_top_p_keeps_what_sorting_would(seed, spread, top_p):
+    logits = spread * torch.randn(4, 3000, generator=torch.Generator().manual_seed(seed))
+    probabilities = logits.softmax(-1)
+    kept = token_sampler.truncate(probabilities, Sampling(top_p=top_p)).double()
+    least = kept.masked_fill(kept == 0, 2).amin(-1, keepdim=True)
+    assert torch.equal(kept > 0, probabilities >= least)
+    assert (kept.sum(-1) >= top_p - 1e-5).all()
+    assert (kept.masked_fill(kept == least, 0).sum(-1) < top_p + 1e-5).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.3, "top_p": 0.9, "stop": ["zz", "Q"]}], ids=str)
+@pytest.mark.parametrize("burst", [1, 16])
+def test_bursts_and_preemption_change_no_token(tiny, local, monkeypatch, burst, options):
+    options = options | {"eos": [0, 7], "max_new_tokens": 100}
+    roomy = local.sample(PROMPTS, **options)
+    monkeypatch.setitem(engine.BURST, "cpu", burst)
+    monkeypatch.setattr(scheduler, "_HEADROOM", 0)
+    stopped, stop = [], scheduler.Scheduler._stop
+    monkeypatch.setattr(scheduler.Scheduler, "_stop", lambda *x, park: (stopped.append(park), stop(*x, park=park)))
+    tight = Local(tiny()).perturb().limit(cache_tokens=300).sample(PROMPTS, **options)
+    assert sum(stopped) > 1  # only a preempted row is parked
+    assert ids_of(tight) == ids_of(roomy)
+    for ours, theirs in zip(sum(tight, []), sum(roomy, []), strict=True):  # noqa: RUF017
+        assert ours.finish == theirs.finish
+        np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-4)
 
 
 def test_a_stop_string_ends_a_reply_across_tokens(local):

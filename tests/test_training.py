@@ -20,7 +20,7 @@ import transformers
 import headway
 from headway.core.algorithms import PRESETS
 from kit import models
-from kit.runs import PATIENCE, Project, history, weights
+from kit.runs import PATIENCE, Project, history, until, weights
 
 
 @pytest.fixture
@@ -77,6 +77,7 @@ def test_trap_7_a_killed_run_resumes_exactly(project, tmp_path, tiny, recipe):
         done = headway.open_run(project.out).step if project.out.exists() else -1 if recipe == "ppo" else 0
         command = project.start(faults=[hold], **settings)
         command.expect(f"step {done + 3}/")
+        until(command.fired, "the hold")
         command.process.send_signal(signal.SIGKILL)
         command.finish(-signal.SIGKILL)
         assert headway.open_run(project.out).status()["state"] == "interrupted"

@@ -12,7 +12,7 @@ from kit.runs import KILL, STOP, history, sample_of, until, weights
 STALL = 4
 MOMENTS = {  # role, function, which call
     "starting": ("learner", "headway.models.loading:load", 1),
-    "sampling": ("learner", "headway.inference.builtin.drawing:Drawer.extend", 30),
+    "sampling": ("learner", "headway.inference.builtin.token_sampler:TokenSampler.draw", 30),
     "learning": ("learner", "headway.learner.optimizer:Optimizer.step", 4),
     "saving": ("learner", "headway.learner.tensors:write_durably", 4),
     "checking the data": ("controller", "headway.rollout.data:Rows.__init__", 1),
@@ -86,7 +86,7 @@ def test_slow_work_that_moves_is_never_killed(project, request):
     project.run(
         faults=[
             {"at": "headway.models.loading:load", "do": f"{work}time.sleep(0.5)"},  # as a download does
-            {"at": "headway.learner.fastpath:enable", "do": f"{work}pass"},  # as a compiler does
+            {"at": "headway.learner.load_check.check:LoadCheck.attempt", "do": f"{work}pass"},  # as a compiler does
             {"at": "headway.models.policy:_tick_both_ways", "call": 300, "do": "time.sleep(1)", "times": seconds},
         ]
     )

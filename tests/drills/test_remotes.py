@@ -159,7 +159,7 @@ def test_an_agent_is_timed_only_outside_the_sampler(project, drill):
 def test_a_learner_lost_between_turns_repeats_only_that_step(calling, drill):
     project = calling(ADD)
     hoard = "import torch; torch.empty(2**60, dtype=torch.uint8)"
-    at = "headway.inference.builtin.shared:SharedSampler._resume"
+    at = "headway.inference.builtin.model_runner:ModelRunner._prefill_continuations"
     command = project.run(
         mcp=[{"command": SERVER}], faults=[{"at": at, "do": KILL, "call": 5}, {"at": at, "do": hoard, "call": 7}]
     )

@@ -13,7 +13,7 @@ from kit.runs import KILL, Project, history, sample_of, weights
 
 # The allocator really fails: no machine has this much.
 TOO_MUCH = "import torch\nif {}: torch.empty(2**60, dtype=torch.uint8)"
-LEARN = "headway.models.policy:PolicyModel.features"
+LEARN = "headway.learner.learner:Learner._policy_share"
 
 
 def assert_same_learning(project, unbroken):
@@ -23,12 +23,12 @@ def assert_same_learning(project, unbroken):
 
 
 def test_out_of_memory_shrinks_the_work_and_keeps_the_gradient(project, unbroken, drill):
-    learning = TOO_MUCH.format("torch.is_grad_enabled() and (len(args[1]) > 1 or not args[0].activation_checkpointing)")
-    sampling = TOO_MUCH.format("len(args[1]) > 3")
+    learning = TOO_MUCH.format("len(args[1]) > 1 or not args[0].policy.activation_checkpointing")
+    sampling = TOO_MUCH.format("len(args[1]) > 4")  # the load check has 4 rows
     command = project.run(
         faults=[
-            {"at": LEARN, "do": learning, "call": 6, "times": 999},
-            {"at": "headway.inference.builtin.drawing:Drawer.extend", "do": sampling, "call": 5, "times": 999},
+            {"at": LEARN, "do": learning, "times": 999},
+            {"at": "headway.inference.builtin.model_runner:ModelRunner.decode", "do": sampling, "times": 999},
         ]
     )
     assert_same_learning(project, unbroken)
@@ -38,9 +38,7 @@ def test_out_of_memory_shrinks_the_work_and_keeps_the_gradient(project, unbroken
 
 
 def test_if_one_sequence_cannot_fit_it_says_what_would(project, drill):
-    command = project.run(
-        code=3, faults=[{"at": LEARN, "do": TOO_MUCH.format("torch.is_grad_enabled()"), "times": 999}]
-    )
+    command = project.run(code=3, faults=[{"at": LEARN, "do": TOO_MUCH.format("True"), "times": 999}])
     assert "Try about" in command.output
     drill("One sequence does not fit", command, "Even one sequence of 18 tokens")
 
@@ -61,9 +59,9 @@ def memory_group():
 
 @pytest.mark.slow
 def test_the_kernels_kill_shrinks_the_work_too(project, unbroken, drill, memory_group):
-    hoard = "import torch\nif torch.is_grad_enabled() and len(args[1]) > 3: b'x' * 2**31"
+    hoard = "if len(args[1]) > 3: b'x' * 2**31"
     enter = ["sh", "-c", f'echo $$ > {memory_group}/cgroup.procs && exec "$@"', "sh"]
-    fault = {"at": LEARN, "do": hoard, "call": 6, "times": 999}
+    fault = {"at": LEARN, "do": hoard, "times": 999}
     command = project.run(prefix=enter, faults=[fault], deadlines={"stall": 30})
     assert_same_learning(project, unbroken)
     drill("The kernel kills the learner for memory", command, "killed by the kernel")

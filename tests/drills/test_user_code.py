@@ -147,7 +147,12 @@ def test_a_run_that_cannot_learn_is_warned_about_once(project):
 
 @pytest.mark.slow
 def test_a_sampler_that_drifts_from_the_learner_is_warned_about_once(project):
-    drift = {"at": "headway.inference.builtin.drawing:Drawer.extend", "do": "args[2].mul_(3)", "times": 9999, "call": 5}
+    drift = {
+        "at": "headway.inference.builtin.token_sampler:TokenSampler.draw",
+        "do": "args[2].mul_(3)",
+        "times": 9999,
+        "call": 13,
+    }
     assert project.run(faults=[drift]).output.count("log-probs have differed") == 1
 
 

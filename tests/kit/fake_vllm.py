@@ -1,11 +1,13 @@
 """A stand-in for vLLM's server, on transformers. `make test-vllm` checks its replies against the real one's.
 
-It misbehaves as the file `vllm-mode` says, once, and notes what it is asked in `vllm-log`.
+It misbehaves as the file `vllm-mode` says, once, and notes its flags in `vllm-starts` and its requests in `vllm-log`.
 """
 
 import argparse
 import json
 import os
+import socketserver
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,13 +15,16 @@ from pathlib import Path
 
 import peft
 import torch
+import transformers
 from transformers import AutoModelForCausalLM
 
 parser = argparse.ArgumentParser()
-for flag in ("--model", "--port", "--logprobs-mode"):
+for flag in ("--model", "--port", "--uds", "--logprobs-mode", "--max-model-len"):
     parser.add_argument(flag)
 ARGUMENTS, _ = parser.parse_known_args()
 MODELS, ENGINE = {ARGUMENTS.model: AutoModelForCausalLM.from_pretrained(ARGUMENTS.model)}, threading.Lock()
+TOKENIZER, PAUSED = transformers.AutoTokenizer.from_pretrained(ARGUMENTS.model), threading.Event()
+CONTEXT = 2048 if ARGUMENTS.max_model_len in (None, "auto") else int(ARGUMENTS.max_model_len)
 
 
 def told(mode, once=True):
@@ -34,15 +39,24 @@ def tokens(body):
     """Yield each new token, its log-prob, the likeliest token's, and why the reply ends with it."""
     ids, chance = list(body["prompt"]), torch.Generator().manual_seed(body.get("seed", 0))
     temperature = body.get("temperature", 1.0)
+    processors = [
+        transformers.RepetitionPenaltyLogitsProcessor(float(body.get("repetition_penalty", 1))),
+        transformers.TemperatureLogitsWarper(float(temperature or 1)),
+        transformers.TopKLogitsWarper(body.get("top_k") or 1 << 30),
+        transformers.TopPLogitsWarper(body.get("top_p", 1.0)),
+    ]
     for count in range(1, body["max_tokens"] + 1):
         with ENGINE:
             logits = MODELS[body["model"]](torch.tensor([ids])).logits[0, -1]
-        tempered = (logits / (temperature or 1)).log_softmax(-1)
-        ids.append(int(torch.multinomial(tempered.exp(), 1, generator=chance) if temperature else logits.argmax()))
-        shown = tempered if ARGUMENTS.logprobs_mode == "processed_logprobs" else logits.log_softmax(-1)
-        reason = (
-            "stop" if ids[-1] in body.get("stop_token_ids", []) else "length" if count == body["max_tokens"] else None
-        )
+        scores = logits[None].clone()
+        for processor in processors:
+            scores = processor(torch.tensor([ids]), scores)
+        processed = scores[0].log_softmax(-1)
+        ids.append(int(torch.multinomial(processed.exp(), 1, generator=chance) if temperature else processed.argmax()))
+        shown = processed if ARGUMENTS.logprobs_mode == "processed_logprobs" else logits.log_softmax(-1)
+        text = TOKENIZER.decode(ids[len(body["prompt"]) :])
+        stops = ids[-1] in body.get("stop_token_ids", []) or any(stop in text for stop in body.get("stop", []))
+        reason = "stop" if stops else "length" if count == body["max_tokens"] else None
         yield ids[-1], shown[ids[-1]].item(), shown.max().item(), reason
         if reason:
             return
@@ -58,13 +72,19 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write((content if isinstance(content, str) else json.dumps(content)).encode())
 
     def do_GET(self):
-        self.answer(200, {"data": [{"id": name} for name in MODELS]})
+        self.answer(200, {"data": [{"id": name, "max_model_len": CONTEXT} for name in MODELS]})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers.get("content-length", 0))) or "{}")
         with open("vllm-log", "a") as log:
-            print(ARGUMENTS.port, self.path, file=log)
+            print(ARGUMENTS.port or ARGUMENTS.uds, self.path, file=log)
+        if self.path.startswith(("/pause", "/resume")):
+            PAUSED.clear() if self.path == "/resume" else PAUSED.set()
+        if self.path == ("/v1/completions" if PAUSED.is_set() else "/collective_rpc"):
+            return self.answer(503)
         if self.path == "/v1/completions":
+            if len(body.get("stop", [])) > int(os.environ.get("VLLM_MAX_STOP_STRINGS", 4)):
+                return self.answer(400, "stop: List should have at most 4 items")
             return self.complete(body) if body["model"] in MODELS else self.answer(404)
         if self.path == "/v1/unload_lora_adapter":
             return self.answer(200 if MODELS.pop(body["lora_name"], None) else 404)
@@ -90,16 +110,26 @@ class Handler(BaseHTTPRequestHandler):
                 200, {"choices": [{"prompt_logprobs": given, "logprobs": {"top_logprobs": [{"x": top}]}}]}
             )
         self.answer(200)
+        ids, logprobs = [], []
         for token, logprob, _, reason in tokens(body):
             if told("deadlocks"):  # and goes on answering everything else
                 ENGINE.acquire()
             reason = "abort" if told("aborts") else reason
-            choice = {"token_ids": [token], "logprobs": {"token_logprobs": [logprob]}, "finish_reason": reason}
-            self.wfile.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
+            ids.append(token)
+            logprobs.append(logprob)
+            if reason or len(ids) == body.get("stream_interval", 1):
+                choice = {"token_ids": ids, "logprobs": {"token_logprobs": logprobs}, "finish_reason": reason}
+                self.wfile.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
+                ids, logprobs = [], []
             if reason:
                 break
         return self.wfile.write(b"data: [DONE]\n\n")
 
 
-ThreadingHTTPServer.request_queue_size = 256
-ThreadingHTTPServer(("127.0.0.1", int(ARGUMENTS.port)), Handler).serve_forever()
+with open("vllm-starts", "a") as starts:
+    print(json.dumps({"flags": sys.argv[1:], "gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}), file=starts)
+socketserver.TCPServer.request_queue_size = 256
+if ARGUMENTS.uds:
+    socketserver.ThreadingUnixStreamServer(ARGUMENTS.uds, Handler).serve_forever()
+else:
+    ThreadingHTTPServer(("127.0.0.1", int(ARGUMENTS.port)), Handler).serve_forever()

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import replace
 
 import numpy as np
+import pytest
 import torch
 
 from headway.core import protocol, settings
@@ -11,6 +12,8 @@ from headway.core.sources import Sources, locate
 from headway.core.types import Group, Plan, Position, Reply, Round, Score, Task
 from headway.learner.worker import Host
 from headway.loop.learning import State, Teacher
+from headway.loop.load_check import FeatureTrials
+from headway.runtime.reporter import Reporter
 
 
 class Local:
@@ -18,14 +21,18 @@ class Local:
 
     count, sharded = 1, False
 
-    def __init__(self, model, **given):
+    def __init__(self, model, prompt_tokens=16, **given):
         defaults = {"model": model, "data": ["x"], "rewards": ["length"], "dtype": "float32", "device": "cpu"}
         self.config = config = settings.load(None, defaults | given)
         source = locate(model, "model")
         critic = locate(config.critic.model, "critic") if config.critic and config.critic.model else None
         sources = Sources(policy=source, tokenizer=source.with_tokenizer, critic=critic)
         self.host, self.requests = Host(), []
-        self.loaded = self.answer(protocol.Load(config=config, sources=sources, prompt_tokens=16, search_path=[]))
+        load = protocol.Load(config=config, sources=sources, prompt_tokens=prompt_tokens, search_path=[])
+        self.warnings = []
+        trials = FeatureTrials(Reporter(None, lambda notice: self.warnings.append(notice.text)), seconds=1)
+        self.verdicts = {found.feature: found for found in at_once(trials.run([self.answer(load)], self.ask))}
+        self.loaded = self.answer(protocol.Prepare())
         self.limits, self.learner = self.loaded.limits, self.host._learner
         self.state = State(kl_coef=config.kl.coef)
 
@@ -35,8 +42,16 @@ class Local:
         assert not isinstance(answer, protocol.Refusal), answer.stack
         return answer
 
+    async def ask(self, build, what):
+        return [self.answer(build())]
+
     async def ask_each(self, build, what):
         return {0: self.answer(build()[0])}
+
+    @property
+    def features(self):
+        """Those that are on."""
+        return {name for name, verdict in self.verdicts.items() if verdict.on}
 
     def limit(self, **limits):
         self.limits = replace(self.limits, **limits)
@@ -62,14 +77,14 @@ class Local:
             )
         )
 
-    def teach(self, groups, lr=0.0):
-        """Learn from one round. Return its metrics, and the gradient that the last update would apply."""
+    def teach(self, groups, lr=0.0, keep=True):
+        """Learn from one round. Return its metrics and, with `keep`, the gradient that the last update would apply."""
         plan = Plan(step=self.state.step + 1, lr=lr, critic_lr=lr, max_new_tokens=12, position=Position(), metrics={})
         optimizer, gradient = self.learner._optimizer, {}
         step = optimizer.step
 
         def spy(*rates):
-            parameters = self.learner.parameters.items()
+            parameters = self.learner.parameters.items() if keep else ()
             gradient.update({n: p.grad / optimizer.loss_scale for n, p in parameters if p.grad is not None})
             return step(*rates)
 
@@ -86,6 +101,13 @@ class Local:
         """What the last update was given."""
         update = next(request for request in reversed(self.requests) if isinstance(request, protocol.Update))
         return [item for batch in update.batches for item in batch]
+
+
+def at_once(coroutine):
+    """Run a coroutine that never waits, with no event loop: the learner starts one of its own for gcc."""
+    with pytest.raises(StopIteration) as ended:
+        coroutine.send(None)
+    return ended.value.value
 
 
 def reply(ids, sampled=None, finish="eos"):

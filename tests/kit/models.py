@@ -29,6 +29,7 @@ SHAPES = {
     "gemma2": _SHAPE
     | {"head_dim": 8, "sliding_window": 6, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "mistral": _SHAPE | {"sliding_window": 5},
+    "mixtral": _SHAPE | {"num_local_experts": 3},
     "gpt_oss": _SHAPE | {"head_dim": 8, "num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 6},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},

@@ -183,9 +183,13 @@ class Command:
     def _firings(self):
         return [line.split()[0] for line in self._log.read_text().splitlines()] if self._log.exists() else []
 
+    def fired(self):
+        """Return the faults that have fired in this command, each as "#" and its number."""
+        return self._firings()[self._firings_before :]
+
     def assert_faults_fired(self):
         """A fault that never fired tests nothing. One marked `never` guards a place that must not be reached."""
-        fired, faults, self._faults = self._firings()[self._firings_before :], self._faults, []
+        fired, faults, self._faults = self.fired(), self._faults, []
         for number, fault in enumerate(faults):
             assert (f"#{number}" in fired) != fault.get("never", False), f"{fault} in:\n{self.output}"
 

@@ -104,7 +104,7 @@ def test_a_run_resumes_on_any_number(project, alone):
 def test_trap_15_a_rank_with_only_empty_replies_keeps_step(project, tmp_path, tiny, shard):
     empty = "if args[0].prompt_ids[4] % 2: args[0].ids.clear(); args[0].logprobs.clear()"  # those to every other row
     settings = COMMON | {
-        "faults": [{"at": "headway.inference.builtin.drawing:Draft.reply", "do": empty, "times": 9999}],
+        "faults": [{"at": "headway.inference.builtin.sequence:Sequence.reply", "do": empty, "times": 9999}],
         "shuffle": False,
     }
     expected = Project(tmp_path / "alone", tiny())

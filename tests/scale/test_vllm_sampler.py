@@ -40,14 +40,19 @@ def users_server(project):
     server.wait(10)
 
 
-def test_full_weights_reach_a_server_that_shares_the_gpu_and_sleeps(project):
-    with_a_gpu = {"at": "headway.loop.main:_crew", "do": "import headway.core.machine as m; m.gpus = lambda: ['0']"}
-    project.run(
-        sampler=OWN, lora={"rank": 0}, steps=3, sampling={"max_new_tokens": 8, "temperature": 0.7}, faults=[with_a_gpu]
-    )
-    assert all(line["sampler_gap"] < 1e-4 for line in project.metrics)
+def test_full_weights_reach_a_paused_server_through_a_private_socket(project):
+    """With a temperature and top-k, vLLM's log-probs are not comparable, and must not become importance weights."""
+    sampling = {"max_new_tokens": 20, "temperature": 0.7, "top_k": 2, "stop": [*"QRSTU"]}
+    mode = "from pathlib import Path; print(oct(Path(args[1]).parent.stat().st_mode), file=open('mode', 'w'))"
+    faults = [{"at": "headway.inference.vllm.client:Client.__init__", "do": mode}]
+    faults.append({"at": "headway.algo.losses:importance_weight", "do": "pass", "never": True})
+    command = project.run(sampler=OWN, lora={"rank": 0}, steps=2, sampling=sampling, faults=faults)
+    assert "There is no importance weight" in command.output
+    assert all(line["grad_norm"] > 0 and "sampler_gap" not in line for line in project.metrics)
     paths = [path for _, path in asked(project) if path != "/v1/completions"]
-    assert paths == ["/sleep?level=1", *["/wake_up", "/collective_rpc", "/sleep?level=1"] * 3]
+    assert paths == ["/pause?mode=abort&clear_cache=true", "/collective_rpc", "/resume"] * 2
+    assert (project.folder / "mode").read_text().strip() == "0o40700"
+    assert not Path(asked(project)[0][0]).parent.exists()
     assert not (project.out / "sampler").exists()
 
 
@@ -73,6 +78,8 @@ def test_no_reply_comes_from_a_server_in_doubt(project, mode):
 def test_a_server_that_ignores_its_weights_or_the_temperature_is_found_out(project, users_server):
     warm = {"max_new_tokens": 8, "temperature": 0.5}
     assert "--logprobs-mode processed_logprobs" in project.run(code=2, sampler=users_server, sampling=warm).output
+    output = project.run(code=2, sampling={"max_new_tokens": 8, "stop": [*"QRSTU"]}).output
+    assert "vLLM takes 4 stop strings" in output and "start it with VLLM_MAX_STOP_STRINGS" in output
     command = project.run(code=3, sampling={"max_new_tokens": 8}, faults=from_version(1, "ignores weights"))
     assert "but does not use it" in command.output
 
@@ -99,3 +106,16 @@ def test_overlap_bounds_staleness_and_a_resume_skips_no_prompt(project, users_se
 )
 def test_a_missing_server_is_bad_input(project, sampler, message):
     assert message in project.run(code=2, sampler={"name": "vllm"} | sampler).output
+
+
+@pytest.mark.slow
+def test_a_servers_context_is_read_and_named(project):
+    output = project.run(code=2, sampler=OWN | {"args": ["--max-model-len=12"]}).output
+    assert "reads at most 12 tokens, and a prompt with its reply may have 18. Lower max_prompt_tokens" in output
+
+
+@pytest.mark.slow
+def test_a_server_that_renormalises_its_logprobs_is_found_out(project):
+    sampler = OWN | {"args": ["--logprobs-mode=processed_logprobs"]}
+    output = project.run(code=2, sampler=sampler, sampling={"max_new_tokens": 8, "top_p": 0.9}).output
+    assert "--logprobs-mode raw_logprobs" in output

@@ -98,7 +98,9 @@ def _parser(*, with_settings: bool) -> argparse.ArgumentParser:
 
     status = add("status", _status, "show what each process of a run is doing")
     status.add_argument("run", metavar="RUN", help=_RUN)
-    status.add_argument("--json", action="store_true", help="print state, step, processes and incidents as JSON")
+    status.add_argument(
+        "--json", action="store_true", help="print state, step, processes, features and incidents as JSON"
+    )
 
     show = add("report", report.report, "write one offline page with the curves, incidents and replies of runs")
     show.add_argument("runs", nargs="+", metavar="RUN", help="several are compared")
@@ -214,5 +216,8 @@ def _status(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
     for p in status["processes"]:
         doing = ": ".join(filter(None, [p.get("label"), p["doing"]]))
         lines.append(f"  {p['role']:11} pid {p['pid']:<8} {duration(p['seconds']):>8}  {doing}")
+    if on := [name for name, found in status["features"].items() if found["on"]]:
+        lines.append(f"on:  {', '.join(on)}")
+    lines += [f"off: {name}, because {found['why']}" for name, found in status["features"].items() if not found["on"]]
     lines += [f"incident, {incident['count']}×: {incident['file']}" for incident in status["incidents"]]
     print(safe("\n".join(lines)))

@@ -18,6 +18,7 @@ from headway.core.tables import (
     Data,
     Deadlines,
     Eval,
+    Features,
     Lora,
     Memory,
     Notify,
@@ -90,7 +91,7 @@ class Config(Table):
     device: Device = "auto"
     """`cpu`, `cuda` or `cuda:N`. Default: a GPU if there is one."""
     fast_path: bool = True
-    """Compute a prompt once for all its replies, where the model allows."""
+    """Compute a prompt once for all its replies, where the model allows. `features` has a switch for each part."""
     train_layers: Count | None = None
     """Train (or adapt) only this many top layers."""
     quantize: Literal["4bit"] | None = None
@@ -112,6 +113,7 @@ class Config(Table):
     recovery: Recovery = Recovery.model_construct()
     user_code: UserCode = UserCode.model_construct()
     memory: Memory = Memory.model_construct()
+    features: Features = Features.model_construct()
     notify: Notify = Field(default=Notify.model_construct(), exclude=True)
 
     @field_validator("rewards")
@@ -135,6 +137,8 @@ class Config(Table):
             "max_lag learns from older weights, which importance_cap corrects for. Set that above 0": (
                 self.max_lag and not algorithm.importance_cap
             ),
+            "max_lag needs vLLM's log-probs over the whole vocabulary, which it gives only at temperature 1 or without "
+            "top_p, top_k and repetition_penalty. Remove one of them": self.max_lag and self.sampler_renormalises,
             "4-bit weights cannot be sharded or sent to vLLM. Remove quantize": (
                 self.quantize and (cluster.shard is True or cluster.offload or vllm)
             ),
@@ -210,6 +214,11 @@ class Config(Table):
     @property
     def multi_turn(self) -> bool:
         return bool(self.tools or self.mcp or self.factories or self.agent)
+
+    @property
+    def sampler_renormalises(self) -> bool:
+        """Whether the sampler's log-probs are from after top-p and its like. vLLM has no other way to temper them."""
+        return self.sampler.name == "vllm" and self.sampling.temperature != 1 and self.sampling.reshapes
 
     @property
     def reply_tokens(self) -> int:

@@ -34,14 +34,24 @@ def gpus() -> list[str]:
     """Return the GPUs that torch would see, as CUDA_VISIBLE_DEVICES names them, without importing it."""
     if importlib.metadata.version("torch").endswith("+cpu"):
         return []
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [name for name in visible.split(",") if name and name != "-1"]
-    with contextlib.suppress(Exception):  # no driver
-        import pynvml
+    visible = _visible_gpus()
+    return [str(number) for number in range(installed_gpus())] if visible is None else visible
 
-        pynvml.nvmlInit()
-        return [str(number) for number in range(pynvml.nvmlDeviceGetCount())]
-    return []
+
+def installed_gpus() -> int:
+    """Return how many GPUs the driver has, whether or not torch can use them. It is 0 if all have been hidden."""
+    if _visible_gpus() != []:
+        with contextlib.suppress(Exception):  # no driver
+            import pynvml
+
+            pynvml.nvmlInit()
+            return int(pynvml.nvmlDeviceGetCount())
+    return 0
+
+
+def _visible_gpus() -> list[str] | None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return None if visible is None else [name for name in visible.split(",") if name and name != "-1"]
 
 
 def oom_kills() -> int:

@@ -19,6 +19,7 @@ class _Reporter:
     def __init__(self) -> None:
         self.send: Callable[[str, Pace, bool], None] = lambda doing, pace, changed: None
         self.doing, self.pace = "starting", Pace.OPAQUE
+        self.defer: Callable[[], None] | None = None
 
     def enter(self, doing: str, pace: Pace) -> None:
         self.doing, self.pace = doing, pace
@@ -33,8 +34,20 @@ def report_to(send: Callable[[str, Pace, bool], None]) -> None:
     _reporter.send = send
 
 
+def defer_ticks(defer: Callable[[], None] | None) -> None:
+    """Have `tick` call this instead, for work that a GPU does later. Whoever sees that work end calls `finished`."""
+    _reporter.defer = defer
+
+
 def tick() -> None:
-    """Say that a piece of work has finished: a layer, a token, a block of bytes. Cheap enough for hot loops."""
+    """Say that a piece of work is done: a layer, a token, a block of bytes. Cheap enough for hot loops."""
+    if _reporter.defer:
+        _reporter.defer()
+    else:
+        finished()
+
+
+def finished() -> None:
     _reporter.send(_reporter.doing, _reporter.pace, False)
 
 

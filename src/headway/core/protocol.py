@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Generic, Literal, TypeVar
 
 from headway.core.config import Config
-from headway.core.sources import Sources
+from headway.core.sources import Source, Sources
 from headway.core.tables import Sampling
 from headway.core.types import Flags, Floats, Ids, Part, Reply
 
 R = TypeVar("R", covariant=True)
+USABLE = 0.9  # of a device's memory; the rest is for the allocator's gaps and the runtime itself
 LONG_PROMPT = 128  # tokens from which a prompt is worth a pass of its own
 
 
@@ -27,6 +28,8 @@ class Limits:
     sampling_rows: int
     activation_checkpointing: bool
     merge: bool  # whether the sampler may hold a second copy of the weights
+    cache_tokens: int  # in the sampler's KV cache
+    reduce_once: bool = False  # whether sharded learners keep whole gradients until an update's last micro-batch
     sequence_parallel: bool = False  # whether all learners share each micro-batch
     kept_tokens: int = 0  # of long prompts, whose activations the sampler may keep for the update that follows
 
@@ -55,30 +58,78 @@ class Gather(Request[None]):
     """Hold whole weights until asked for something other than samples, so that decoding enters no collective."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Loaded:
-    description: str
-    notices: list[str]
-    shared: bool  # whether the fast path is on
-    limits: Limits
-    longest_sequence: int  # an estimate of what fits in memory at the lowest limits
+@dataclass(frozen=True, slots=True)
+class Untried:
+    """The features that the load check has to try, in order."""
+
+    features: list[str]
+    unwanted: dict[str, str]  # those that the settings or this learner's memory rule out, and why
+    platform: str  # the device and the versions on which what it finds will hold
 
 
 @dataclass(frozen=True, kw_only=True)
-class Load(Request[Loaded]):
+class Load(Request[Untried]):
+    """Load the models on the plain path. `TryFeature` and then `Prepare` follow."""
+
     config: Config
     sources: Sources
     prompt_tokens: int  # of a long prompt, for planning memory
     search_path: list[str]
-    purpose: Literal["train", "eval-checkpoint", "eval-model", "export"] = "train"
+    purpose: Literal["train", "check", "eval-checkpoint", "eval-model", "export"] = "train"
     shard: bool = False
+    device: str | None = None  # where it was placed; by default `config.device`
+    reward_models: tuple[tuple[Source, str], ...] = ()  # each with its device, for planning memory
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """What the load check found of one feature."""
+
+    feature: str
+    on: bool
+    why: str  # completes "because"
+    fault: bool = False  # whether it should have worked here, so that the user is warned
+
+
+@dataclass(frozen=True)
+class TryFeature(Request[Verdict]):
+    """Turn a feature on, and leave it on only if it gives the plain path's result."""
+
+    feature: str
+
+
+@dataclass(frozen=True)
+class DropFeature(Request[None]):
+    """Turn off the feature just tried, because another rank could not use it."""
+
+    feature: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Loaded:
+    description: str
+    notices: list[str]
+    shared: bool  # whether prompts are shared in a prefix tree
+    limits: Limits
+    longest_sequence: int  # an estimate of what fits in memory at the lowest limits
+
+
+@dataclass(frozen=True)
+class Prepare(Request[Loaded]):
+    """End the load check, plan memory, and set up the optimizer if there is to be one."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DevicePlan:
     device: str
     capacity: int  # in bytes, as are the parts
-    parts: dict[str, int]  # what is held at the peak
+    resident: dict[str, int]  # what is always held
+    phases: dict[str, dict[str, int]]  # what "learning" and "sampling" each add to that
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """What is held at the peak."""
+        return self.resident | max(self.phases.values(), key=lambda parts: sum(parts.values()))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -96,10 +147,8 @@ class MemoryPlan:
 class PlanMemory(Request[MemoryPlan]):
     """Work out what would be held where, from the models' shapes alone."""
 
-    config: Config
-    sources: Sources
-    prompt_tokens: int
-    card_bytes: int | None  # plan for GPUs of this size instead of for this machine
+    load: Load
+    card_bytes: int | None = None  # plan for GPUs of this size instead of for this machine
     shards: int = 1
 
 
@@ -203,6 +252,7 @@ class Update(Request[Updated]):
     kl_coef: float  # in the loss
     value_weight: float  # of each token's value loss
     policy: bool  # False while only the critic learns
+    compare_sampler: bool = True  # whether the sampler's log-probs can be compared with the learner's
     limits: Limits
 
 
@@ -234,8 +284,8 @@ class Export(Request[None]):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Refusal:
-    """The reply to a request that could not be met, from a learner that is still sound."""
+    """The reply to a request that could not be met. The learner is still sound, unless the cause is a "feature"."""
 
-    cause: Literal["input", "memory", "disk", "numbers"]
+    cause: Literal["input", "memory", "disk", "numbers", "feature"]
     message: str
     stack: str = ""

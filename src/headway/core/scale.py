@@ -42,8 +42,8 @@ class Sampler(Table):
     """Servers that you run, one a replica. Default: headway starts and supervises its own."""
     key_env: Variable | None = None
     """The environment variable that holds their API key."""
-    replicas: Count = 1
-    """How many servers to start."""
+    replicas: Count | Literal["auto"] = "auto"
+    """How many servers to start. `auto` fills `gpus`, or else the learners' GPUs."""
     tensor_parallel: Count = 1
     """GPUs for each."""
     gpus: Annotated[list[Whole], BeforeValidator(listed)] = []
@@ -62,12 +62,17 @@ class Sampler(Table):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.name == "builtin" and (self.urls or self.gpus or self.args or self.replicas * self.tensor_parallel > 1):
+        several = self.replicas not in ("auto", 1) or self.tensor_parallel > 1
+        if self.name == "builtin" and (self.urls or self.gpus or self.args or several):
             raise ValueError('these settings are for vLLM. Set name = "vllm", or remove them')
-        if self.urls and (self.gpus or self.args or self.replicas * self.tensor_parallel > 1):
+        if self.urls and (self.gpus or self.args or several):
             raise ValueError("with urls you run the servers. Remove replicas, tensor_parallel, gpus and args")
-        if self.gpus and len(self.gpus) != self.replicas * self.tensor_parallel:
-            raise ValueError(
-                f"gpus should list replicas × tensor_parallel = {self.replicas * self.tensor_parallel} GPUs"
-            )
+        replicas = max(1, len(self.gpus) // self.tensor_parallel) if self.replicas == "auto" else self.replicas
+        if self.gpus and len(self.gpus) != replicas * self.tensor_parallel:
+            raise ValueError(f"gpus should list replicas × tensor_parallel = {replicas * self.tensor_parallel} GPUs")
         return self
+
+    @property
+    def shares_gpus(self) -> bool:
+        """Whether vLLM runs on the learners' GPUs, if they have any."""
+        return self.name == "vllm" and not (self.urls or self.gpus)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
@@ -13,6 +14,7 @@ from typing import Any
 from headway.core.errors import InputError, summarize
 
 _MARKERS = ("config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json")
+_LORA_VARIANTS = ("use_dora", "modules_to_save", "lora_bias", "alora_invocation_tokens", "layer_replication")
 _WEIGHTS = (".safetensors", ".bin")
 _PROBES, _PROBE_BYTES = 16, 1 << 16
 
@@ -24,6 +26,8 @@ class Source:
     identity: str  # the same for the same model, wherever its folder is moved
     base: Source | None = None  # what it adapts, if it is a LoRA adapter
     rank: int = 0  # and its rank
+    variants: tuple[str, ...] = ()  # and the options of PEFT that make it more than a plain LoRA
+    model_type: str = ""
 
     @property
     def root(self) -> Source:
@@ -51,6 +55,11 @@ class Sources:
     critic: Source | None = None
 
 
+def no_hub_kernels() -> dict[str, str]:
+    """Return the environment for a process that loads a model. `models.hub_kernels` says why."""
+    return {"USE_HUB_KERNELS": os.environ.get("USE_HUB_KERNELS", "NO")}
+
+
 def locate(name: str, setting: str, pinned: Mapping[str, str] | None = None) -> Source:
     """Return the source that a setting names, at the pinned commit if there is one. Raises InputError."""
     pinned = pinned or {}
@@ -61,14 +70,22 @@ def locate(name: str, setting: str, pinned: Mapping[str, str] | None = None) -> 
         marker = _on_hub(name, pinned.get(name), setting)
         revision, identity = marker.parent.name, name
     if marker.name != "adapter_config.json":
-        return Source(name=name, revision=revision, identity=identity)
+        return Source(name=name, revision=revision, identity=identity, model_type=_model_type(marker))
     try:
         adapter = json.loads(marker.read_bytes())
         base_name, rank = str(adapter["base_model_name_or_path"]), int(adapter.get("r", 0))
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{setting}: {marker} does not name a base model in base_model_name_or_path.") from None
     base = locate(base_name, f"the base model of the adapter {name}", pinned)
-    return Source(name=name, revision=revision, identity=f"{identity} on {base.identity}", base=base, rank=rank)
+    variants = tuple(option for option in _LORA_VARIANTS if adapter.get(option))
+    identity = f"{identity} on {base.identity}"
+    return Source(name=name, revision=revision, identity=identity, base=base, rank=rank, variants=variants)
+
+
+def _model_type(config: Path) -> str:
+    with contextlib.suppress(ValueError, LookupError, TypeError):  # loading it will name what is wrong
+        return str(json.loads(config.read_bytes())["model_type"])
+    return ""
 
 
 def _in_folder(folder: Path, setting: str) -> Path:

@@ -127,6 +127,11 @@ class Sampling(Table):
     eos_token_ids: Annotated[list[Whole], BeforeValidator(listed)] = []
     """Ids that end a reply, beside those of the tokenizer and the model."""
 
+    @property
+    def reshapes(self) -> bool:
+        """Whether tokens are drawn from something other than the model's distribution at this temperature."""
+        return bool(self.top_k) or self.top_p < 1 or self.repetition_penalty != 1
+
 
 class Lora(Table):
     """Low-rank adapters. If `model` is an adapter, its own shape is used instead."""
@@ -245,13 +250,42 @@ class Memory(Table):
     micro_batch_tokens: Count | None = None
     """Tokens in one pass of the learner."""
     sampling_rows: Count | None = None
-    """Replies decoded together."""
+    """The most replies decoded together."""
+    cache_tokens: Count | None = None
+    """Tokens that the sampler's KV cache holds. It always has room for one whole sequence."""
     activation_checkpointing: bool | None = None
     """Recompute activations instead of keeping them."""
     merge: bool | None = None
     """Sample from a second, merged copy of the weights, which is faster. `false` saves its memory."""
+    reduce_once: bool | None = None
+    """Sharded learners keep whole gradients, and add them up once an update instead of in every micro-batch."""
     sequence_parallel: bool = False
     """Split every micro-batch between all the learners, for sequences that one device cannot hold."""
+
+
+class Features(Table):
+    """The parts of the fast path. Each is used only if the load check sees it work; `false` keeps it off."""
+
+    chunked_logits: bool = True
+    """Compute log-probs a few rows at a time, so that memory never holds tokens × vocabulary."""
+    fused_lora: bool = True
+    """Add an adapter's product to its layer's in one operation."""
+    prefix_tree: bool = True
+    """Compute what a micro-batch's sequences have in common once."""
+    flash_attention: bool = True
+    """On a GPU, attend over a whole prefix tree in one call."""
+    fused_norms: bool = True
+    """Run an RMS norm as one operation."""
+    paged_cache: bool = True
+    """Sample with headway's own engine instead of transformers' `generate`."""
+    decode_kernel: bool = True
+    """Attend to that cache with a Triton kernel on a GPU, or a C kernel on a CPU."""
+    merged_weights: bool = True
+    """Sample from a second copy of the weights, with the adapter merged in, where `memory.merge` allows."""
+    fused_projections: bool = True
+    """In that copy, compute layers that read the same input, such as query, key and value, as one product."""
+    cuda_graphs: bool = True
+    """On a GPU, replay a decoding step as one launch."""
 
 
 class Notify(Table):

@@ -21,8 +21,11 @@ def as_messages(prompt: Prompt) -> list[Message]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
-def common_length(a: Sequence[Any], b: Sequence[Any]) -> int:
+def common_length(a: Sequence[Any] | Ids, b: Sequence[Any] | Ids) -> int:
     """Return the length of the beginning that two sequences have in common."""
+    if isinstance(a, np.ndarray):
+        differs = np.flatnonzero(a[: len(b)] != b[: len(a)])
+        return int(differs[0]) if len(differs) else min(len(a), len(b))
     return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
@@ -204,6 +207,7 @@ class Plan:
     max_new_tokens: int
     position: Position  # after this step
     metrics: Mapping[str, float]  # what only sampling and scoring could measure
+    renormalised: bool = False  # whether its sampler's log-probs are from after top-p and its like
 
 
 @dataclass(frozen=True, slots=True, eq=False)

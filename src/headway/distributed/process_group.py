@@ -23,6 +23,7 @@ class ProcessGroup:
         self.rank, self.size, self.neighbours = 0, 1, 1
         self.device: torch.device | None = None
         self._store: Any = None
+        self._entering = 0
 
     def listen(self, host: str) -> int:
         """Left to itself, torch's store would listen on every interface."""
@@ -39,7 +40,7 @@ class ProcessGroup:
         store = self._store or TCPStore(*address, timeout=_FOREVER)
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_FOREVER)
-        if (total := self.sum(torch.tensor([rank + 1.0], device=device)).item()) != size * (size + 1) / 2:
+        if (total := self.sum(torch.full((1,), rank + 1.0, device=device)).item()) != size * (size + 1) / 2:
             raise RuntimeError(f"The trial collective between {size} learners gave {total}.")
 
     def collectives(self) -> int:
@@ -47,14 +48,19 @@ class ProcessGroup:
         group: Any = dist.group.WORLD
         if group is None or self.device is None:
             return int(self.size > 1)
-        return 1 + sum(
-            group._get_backend(kind)._get_sequence_number_for_group()
-            for kind in group._device_types
-            if kind.type in ("cpu", self.device.type)
-        )
+        backends = [group._get_backend(kind) for kind in group._device_types if kind.type in ("cpu", self.device.type)]
+        return 1 + self._entering + sum(int(backend._get_sequence_number_for_group()) for backend in backends)
+
+    def announce(self) -> None:
+        """Mark the GPU's stream just before a collective. A rank that passes the mark has entered it, and now waits."""
+        if self.device and self.device.type == "cuda":
+            self._entering = 1
+            tick()
+            self._entering = 0
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
+            self.announce()
             dist.all_reduce(tensor)
             tick()
         return tensor
@@ -98,6 +104,7 @@ class _Concatenate(torch.autograd.Function):
     def forward(context: Any, tensor: Tensor, dim: int, ranks: ProcessGroup) -> Tensor:
         context.dim, context.ranks, tensor = dim, ranks, tensor.contiguous()
         pieces = [torch.empty_like(tensor) for _ in range(ranks.size)]
+        ranks.announce()
         dist.all_gather(pieces, tensor)
         tick()
         return torch.cat(pieces, dim)

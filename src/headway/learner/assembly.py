@@ -1,75 +1,87 @@
-"""Which networks a learner has, where they live, and whether they fit."""
+"""Which models a learner has, where they live, and whether they fit."""
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Mapping
+
 import torch
+from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from headway.core import protocol
-from headway.core.config import Config
-from headway.core.progress import Pace, phase
-from headway.core.sources import Sources
+from headway.core.sources import Source
 from headway.distributed.process_group import ProcessGroup
-from headway.learner import fastpath
-from headway.learner.memory import Planner, Shape
+from headway.learner.memory import Planner
+from headway.learner.model_size import ModelSize
 from headway.models import devices, loading
 from headway.models.policy import PolicyModel
 
+Homes = Mapping[str, torch.device]  # of the "policy", and of any "critic" that is a model of its own
 
-def check_fast_path(networks: dict[str, PolicyModel], config: Config, *, merge: bool, to_shard: bool) -> list[str]:
-    notices = []
-    with phase("checking the fast path", Pace.OPAQUE):
-        for name, network in networks.items():
-            decodes = name == "policy" and config.sampler.name == "builtin" and not to_shard
-            found = fastpath.enable(
-                network, wanted=config.fast_path, decodes=decodes, merge=merge and name == "policy", centre=not to_shard
-            )
-            notices += [notice if name == "policy" else f"The critic: {notice}" for notice in found]
-    return notices
+_REWARD_MODEL_EXTRA = 3 << 29  # on a GPU: its process's CUDA context, and a batch's activations
 
 
-def homes_of(config: Config, sources: Sources, ranks: ProcessGroup) -> dict[str, torch.device]:
-    homes = {"policy": ranks.device or devices.choose_device(config.device)}
-    if sources.critic and config.critic:
+def homes_of(load: protocol.Load, ranks: ProcessGroup) -> Homes:
+    config = load.config
+    usable = config.device != "auto" or torch.cuda.is_available()
+    homes = {"policy": ranks.device or devices.choose_device((load.device or config.device) if usable else "cpu")}
+    if load.purpose in ("train", "check") and load.sources.critic and config.critic:
         homes["critic"] = devices.choose_device(config.critic.device or str(homes["policy"]), "critic.device")
     return homes
 
 
-def load_networks(
-    config: Config, sources: Sources, homes: dict[str, torch.device], dtype: torch.dtype | None
-) -> dict[str, PolicyModel]:
+def load_models(load: protocol.Load, homes: Homes, dtype: torch.dtype | None) -> dict[str, PolicyModel]:
+    config, sources = load.config, load.sources
     torch.manual_seed(config.seed)
-    networks = {"policy": loading.load(sources.policy, config, homes["policy"], dtype)}
+    models = {"policy": loading.load(sources.policy, config, homes["policy"], dtype)}
     if sources.critic and "critic" in homes:
-        networks["critic"] = loading.load(sources.critic, config, homes["critic"], dtype, trunk=True)
-    return networks
+        models["critic"] = loading.load(sources.critic, config, homes["critic"], dtype, trunk=True)
+    return models
 
 
 def planner_for(
-    config: Config,
-    networks: dict[str, PolicyModel],
-    homes: dict[str, torch.device],
-    card: int | None,
+    load: protocol.Load,
+    models: Mapping[str, PolicyModel],
+    homes: Homes,
     ranks: ProcessGroup,
+    *,
     shards: int,
+    card_bytes: int | None = None,
 ) -> Planner:
-    models = {name: (Shape.of(network, config), str(homes[name])) for name, network in networks.items()}
+    sizes = {name: (ModelSize.of(model, load.config), str(homes[name])) for name, model in models.items()}
     capacity = {
-        str(device): card or devices.capacity(device) // (ranks.neighbours if device.type == "cpu" else 1)
+        str(device): card_bytes or devices.capacity(device) // (ranks.neighbours if device.type == "cpu" else 1)
         for device in homes.values()
     }
-    return Planner(config, models, capacity, networks["policy"].dtype.itemsize, shards)
+    reward_models = Counter[str]()
+    for source, name in load.reward_models:
+        device = {"auto": str(homes["policy"]), "cuda": "cuda:0"}.get(name, name)
+        if device in capacity:
+            reward_models[device] += _reward_model_bytes(source, device, load.config.trust_remote_code)
+    return Planner(
+        load.config, sizes, capacity, prompt_tokens=load.prompt_tokens, shards=shards, reward_models=reward_models
+    )
 
 
 def plan_from_shapes(request: protocol.PlanMemory, ranks: ProcessGroup) -> protocol.MemoryPlan:
-    config, sources = request.config, request.sources
+    load, config = request.load, request.load.config
+    homes: Homes
     if request.card_bytes:
-        named = {"policy": config.device} | (
-            {"critic": config.critic.device or config.device} if config.critic and sources.critic else {}
-        )
+        named = {"policy": config.device}
+        if config.critic and load.sources.critic:
+            named["critic"] = config.critic.device or config.device
         homes = {name: torch.device(device if ":" in device else "cuda:0") for name, device in named.items()}
         dtype = torch.bfloat16 if config.dtype == "auto" else devices.choose_dtype(config.dtype, homes["policy"])
     else:
-        homes = homes_of(config, sources, ranks)
+        homes = homes_of(load, ranks)
         dtype = devices.choose_dtype(config.dtype, homes["policy"])
-    networks = load_networks(config, sources, dict.fromkeys(homes, torch.device("meta")), dtype)
-    return planner_for(config, networks, homes, request.card_bytes, ranks, request.shards).plan(request.prompt_tokens)
+    models = load_models(load, dict.fromkeys(homes, torch.device("meta")), dtype)
+    return planner_for(load, models, homes, ranks, shards=request.shards, card_bytes=request.card_bytes).plan()
+
+
+def _reward_model_bytes(source: Source, device: str, trust_remote_code: bool) -> int:
+    shape = source.load(AutoConfig, trust_remote_code=trust_remote_code)
+    with torch.device("meta"):
+        model = AutoModelForSequenceClassification.from_config(shape, trust_remote_code=trust_remote_code)
+    count: int = model.num_parameters()
+    return 4 * count if device == "cpu" else 2 * count + _REWARD_MODEL_EXTRA

@@ -36,6 +36,7 @@ class Learner:
         self, config: Config, ranks: ProcessGroup, policy: PolicyModel, critic: PolicyModel | None = None
     ) -> None:
         self._config, self._ranks, self.policy, self._critic = config, ranks, policy, critic
+        self._models = [policy, critic] if critic else [policy]
         self._objective = Objective(config.algorithm, config.kl.estimator)
         named: dict[str, nn.Parameter] = {f"policy.{name}": p for name, p in policy.trained.items()}
         self._value_head: ValueHead | None = None
@@ -53,12 +54,12 @@ class Learner:
         )
 
     def release(self) -> None:
-        for network in filter(None, (self.policy, self._critic)):
-            network.release()
+        for model in self._models:
+            model.release()
 
     def prefill(self, request: Sample) -> None:
         """Run long prompts as the update would, so that one pass serves both the sampler and the gradient."""
-        self._heed(request.limits)
+        self._apply_limits(request.limits)
         room = request.limits.kept_tokens * (self.policy.prompts_apart and not request.greedy)
         for key, prompt in {query.prompt_ids.tobytes(): query.prompt_ids for query in request.queries}.items():
             if LONG_PROMPT <= len(prompt) <= room:
@@ -68,14 +69,13 @@ class Learner:
 
     @torch.no_grad()
     def estimate(self, request: Estimate) -> list[Estimates]:
-        self._heed(request.limits)
-        return [
-            found for batch in request.batches for found in self._estimate(batch or [_FILLER], request)[: len(batch)]
-        ]
+        self._apply_limits(request.limits)
+        found = [self._estimate(batch or [_FILLER], request) for batch in request.batches]  # read once all are launched
+        return [own for batch, columns in zip(request.batches, found, strict=True) for own in _by_item(batch, columns)]
 
     def update(self, request: Update) -> Updated:
         """Take one optimizer step, unless its loss or a gradient is not finite."""
-        self._heed(request.limits)
+        self._apply_limits(request.limits)
         try:
             while True:
                 loss = self.gradient(request)
@@ -87,34 +87,35 @@ class Learner:
         finally:
             self._optimizer.zero_grad()
         tokens = sum(int(item.trained.sum()) for batch in request.batches for item in batch)
-        return Updated(loss=loss, grad_norm=norm, applied=applied, tokens=tokens, sums=dict(self._objective.sums))
+        return Updated(loss=loss, grad_norm=norm, applied=applied, tokens=tokens, sums=self._objective.take_sums())
 
     def gradient(self, request: Update) -> float:
         """Leave the update's gradient, times the loss scale, in the parameters, and return its loss."""
         self._optimizer.zero_grad()
-        self._objective.sums.clear()
+        self._objective.take_sums()
         shares: list[Callable[[Batch, Update], Tensor]] = []
         if request.policy or not self._critic:
             shares.append(self._policy_share)
         if self._critic:
             shares.append(self._critic_share)
-        total, part = (
-            0.0,
-            1 / self._ranks.size if request.limits.sequence_parallel else 1,
-        )  # then all have the same loss
-        for batch in request.batches:
+        part = 1 / self._ranks.size if request.limits.sequence_parallel else 1  # then all have the same loss
+        losses: list[Tensor] = []
+        for number, batch in enumerate(request.batches, 1):
+            for model in self._models:
+                if model.shards:
+                    model.shards.reduce_gradients(number == len(request.batches) or not request.limits.reduce_once)
             for share in shares:
                 loss = part * share(batch, request)
                 if loss.requires_grad:
                     (loss * self._optimizer.loss_scale).backward()
-                total += float(loss.detach())
+                losses.append(loss.detach())
         self.release()
         self.policy.prefilled.clear()
         for name, parameter in self._sharded.items():
             if parameter.grad is not None:  # FSDP has averaged it, and our shares add up
                 self.parameters[name].grad, parameter.grad = local(parameter.grad).mul_(self._ranks.size), None
         self._ranks.sum_gradients([p for name, p in self.parameters.items() if name not in self._sharded])
-        return float(self._ranks.sum(torch.tensor([total], dtype=torch.float64)))
+        return float(self._ranks.sum(torch.tensor([sum(map(float, losses))], dtype=torch.float64)))
 
     def save(self, folder: Path) -> dict[str, int]:
         checksums: dict[str, int] = {}
@@ -130,13 +131,14 @@ class Learner:
         weights = {name: Held(parameter, self._rows.get(name)) for name, parameter in self.parameters.items()}
         return {"weights": weights, "optimizer": self._optimizer.state()}
 
-    def _heed(self, limits: Limits) -> None:
-        simple = not (limits.activation_checkpointing or limits.sequence_parallel or self.policy.shards)
-        self.policy.prompts_apart = bool(limits.kept_tokens and simple and self.policy.shared and self.policy.head)
-        for network in filter(None, (self.policy, self._critic)):
-            network.activation_checkpointing = limits.activation_checkpointing
-            network.split_between = self._ranks if limits.sequence_parallel else None
-            if limits.sequence_parallel and not (network.shared and network.head):
+    def _apply_limits(self, limits: Limits) -> None:
+        policy = self.policy
+        simple = not (limits.activation_checkpointing or limits.sequence_parallel or policy.shards)
+        policy.prompts_apart = bool(limits.kept_tokens and simple and policy.fast.prefix_tree and policy.fast.head)
+        for model in self._models:
+            model.activation_checkpointing = limits.activation_checkpointing
+            model.split_between = self._ranks if limits.sequence_parallel else None
+            if limits.sequence_parallel and not (model.fast.prefix_tree and model.fast.head):
                 raise InputError(
                     "Sequence parallelism needs the fast path, which this model cannot use. Use shorter sequences."
                 )
@@ -150,7 +152,9 @@ class Learner:
         if request.policy:
             temperature, bonus = self._config.sampling.temperature, bool(self._config.algorithm.entropy_bonus)
             logprobs, entropy = self.policy.logprobs(features, batch, temperature, entropy_gradient=bonus)
-            loss = self._objective.policy(batch, logprobs, entropy, request.kl_coef)
+            loss = self._objective.policy(
+                batch, logprobs, entropy, request.kl_coef, compare_sampler=request.compare_sampler
+            )
         return (
             loss if self._critic or not self._value_head else loss + self._value_loss(batch, features.hidden, request)
         )
@@ -169,7 +173,7 @@ class Learner:
             * self._objective.value(batch, self._value_head(hidden), settings.clip)
         )
 
-    def _estimate(self, batch: Batch, request: Estimate) -> list[Estimates]:
+    def _estimate(self, batch: Batch, request: Estimate) -> dict[str, Tensor]:
         policy, temperature = self.policy, request.temperature
         found: dict[str, Tensor] = {}
         if request.old or request.values:
@@ -180,6 +184,10 @@ class Learner:
         if request.reference:
             with policy.as_reference():
                 found["reference"] = policy.logprobs(policy.features(batch), batch, temperature)[0]
-        ends = np.cumsum([item.trained.sum() for item in batch])[:-1]
-        pieces = {name: np.split(values.cpu().numpy(), ends) for name, values in found.items()}
-        return [Estimates(**{name: parts[number] for name, parts in pieces.items()}) for number in range(len(batch))]
+        return found
+
+
+def _by_item(batch: Batch, columns: dict[str, Tensor]) -> list[Estimates]:
+    ends = np.cumsum([item.trained.sum() for item in batch], dtype=int)[:-1]
+    pieces = {name: np.split(values.cpu().numpy(), ends) for name, values in columns.items()}
+    return [Estimates(**{name: parts[number] for name, parts in pieces.items()}) for number in range(len(batch))]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,6 +15,7 @@ from headway.core.errors import InputError, summarize
 from headway.core.functions import Function
 from headway.core.protocol import Batch
 from headway.core.types import Floats
+from headway.models.devices import upload
 
 
 class Objective:
@@ -26,12 +26,18 @@ class Objective:
         self._custom: Callable[..., Any] | None = (
             algorithm.loss.load() if isinstance(algorithm.loss, Function) else None
         )
-        self.sums: Counter[str] = Counter()
+        self._sums: dict[str, Tensor] = {}  # they stay on the device, since reading one would stall the host
 
-    def policy(self, batch: Batch, logprobs: Tensor, entropy: Tensor, kl_coef: float) -> Tensor:
+    def take_sums(self) -> dict[str, float]:
+        """Return the statistics, summed over the tokens since the last call."""
+        sums, self._sums = self._sums, {}
+        return {name: float(total) for name, total in sums.items()}
+
+    def policy(
+        self, batch: Batch, logprobs: Tensor, entropy: Tensor, kl_coef: float, *, compare_sampler: bool = True
+    ) -> Tensor:
         algorithm, lengths = self._algorithm, [int(item.trained.sum()) for item in batch]
         advantages = _join((item.advantages for item in batch), logprobs)
-        sampled = _join((item.sampler_logprobs for item in batch), logprobs)
         on_policy = batch[0].estimates.old is None  # then this is the step's only update, and no extra pass was made
         old = logprobs.detach() if on_policy else _join((item.estimates.old for item in batch), logprobs)
 
@@ -40,14 +46,17 @@ class Objective:
         else:
             loss, clipped = losses.policy_loss(logprobs, old, advantages, lengths, algorithm)
             self._count(clip_fraction=clipped)
-        if algorithm.importance_cap:
-            loss = loss * losses.importance_weight(old, sampled, algorithm.importance_cap)
+        if compare_sampler:
+            sampled = _join((item.sampler_logprobs for item in batch), logprobs)
+            self._count(sampler_gap=(old - sampled).abs())
+            if algorithm.importance_cap:
+                loss = loss * losses.importance_weight(old, sampled, algorithm.importance_cap)
         if kl_coef:
             reference = _join((item.estimates.reference for item in batch), logprobs)
             loss = loss + kl_coef * control.kl(logprobs - reference, self._kl_estimator, torch)
         if algorithm.entropy_bonus:
             loss = loss - algorithm.entropy_bonus * entropy
-        self._count(entropy=entropy, sampler_gap=(old - sampled).abs())
+        self._count(entropy=entropy)
         return (loss * _join((np.full(n, item.weight) for n, item in zip(lengths, batch, strict=True)), loss)).sum()
 
     def value(self, batch: Batch, values: Tensor, clip: float) -> Tensor:
@@ -58,7 +67,8 @@ class Objective:
         return loss.sum()
 
     def _count(self, **per_token: Tensor) -> None:
-        self.sums.update({name: float(values.detach().sum()) for name, values in per_token.items()})
+        for name, values in per_token.items():
+            self._sums[name] = self._sums.get(name, 0) + values.detach().sum().double()
 
     @staticmethod
     def _custom_loss(
@@ -81,4 +91,4 @@ class Objective:
 
 def _join(arrays: Iterable[Floats | None], like: Tensor) -> Tensor:
     joined = np.concatenate([array for array in arrays if array is not None])
-    return torch.as_tensor(joined, dtype=like.dtype, device=like.device)
+    return upload(joined, like.device).to(like.dtype)

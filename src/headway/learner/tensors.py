@@ -5,7 +5,8 @@ Files always hold whole tensors, so any number of learners reads what any other 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,17 +28,25 @@ class Held(NamedTuple):
     tensor: Tensor
     rows: int | None = None
 
+    @property
+    def shape(self) -> torch.Size:
+        """Of the whole tensor."""
+        return self.tensor.shape if self.rows is None else torch.Size([self.rows, *self.tensor.shape[1:]])
 
-def layout(tensors: Mapping[str, Held], stem: str) -> dict[str, list[str]]:
-    """Return each file's tensors. It is the same on every learner."""
+
+def layout(
+    tensors: Mapping[str, Held], stem: str, together: Callable[[str], str] = lambda name: name
+) -> dict[str, list[str]]:
+    """Return each file's tensors. It is the same on every learner. Neighbours with one `together` share a file."""
     files: list[list[str]] = []
     room = 0
-    for name, (tensor, rows) in tensors.items():
-        size = tensor.nbytes if rows is None else rows * tensor.shape[1:].numel() * tensor.element_size()
+    for _, neighbours in itertools.groupby(tensors, key=together):
+        names = list(neighbours)
+        size = sum(tensors[name].shape.numel() * tensors[name].tensor.element_size() for name in names)
         if size > room:
             files.append([])
             room = _FILE_BYTES
-        files[-1].append(name)
+        files[-1] += names
         room -= size
     return {f"{stem}-{number:05}.safetensors": names for number, names in enumerate(files)}
 
@@ -49,6 +58,7 @@ def save(
     files: Mapping[str, list[str]],
     ranks: ProcessGroup,
     dtype: torch.dtype | None = None,
+    convert: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict,
 ) -> dict[str, int]:
     """The learners take the files in turn. Return the CRC-32 of each that this one wrote."""
     checksums = {}
@@ -58,9 +68,11 @@ def save(
             tensor, rows = tensors[name]
             whole = tensor if rows is None else ranks.whole(tensor, rows)
             if ours:
-                content[name] = whole.detach().to("cpu", dtype if whole.is_floating_point() else None).contiguous()
+                content[name] = whole.detach().to("cpu", dtype if whole.is_floating_point() else None)
         if ours:
-            data = safetensors.torch.save(content, {"format": "pt"})
+            data = safetensors.torch.save(
+                {name: x.contiguous() for name, x in convert(content).items()}, {"format": "pt"}
+            )
             tick()
             checksums[file] = write_durably(folder / file, data)
     return checksums
@@ -74,7 +86,7 @@ def load_into(tensors: Mapping[str, Held], folder: Path, stem: str, ranks: Proce
         with safetensors.safe_open(path, "pt") as file:
             for name in missing & set(file.keys()):
                 (tensor, rows), stored = tensors[name], file.get_tensor(name)
-                if stored.shape == (tensor.shape if rows is None else (rows, *tensor.shape[1:])):
+                if stored.shape == tensors[name].shape:
                     tensor.copy_(stored if rows is None else stored[ranks.rows(rows)])
                     missing.remove(name)
                 tick()

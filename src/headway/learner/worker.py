@@ -8,23 +8,24 @@ import gc
 import os
 import re
 import socket
-import sys
 import traceback
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
 
-from headway.core import machine, protocol
+from headway.core import machine, progress, protocol
 from headway.core.errors import InputError, summarize
 from headway.core.progress import Pace, phase
 from headway.core.protocol import Refusal
 from headway.distributed.process_group import ProcessGroup
 from headway.inference.builtin import session
-from headway.inference.builtin.drawing import NotFiniteError
+from headway.inference.builtin.token_sampler import NotFiniteError
 from headway.learner import assembly, publishing, tensors
 from headway.learner.learner import Learner
+from headway.learner.load_check.check import UnsoundError
+from headway.learner.startup import Startup
 from headway.models import devices, loading
+from headway.models.kernels.cuda.progress import DeviceProgress
 from headway.models.policy import PolicyModel
 from headway.runtime import worker
 from headway.runtime.waiting import OverdueError, block
@@ -37,18 +38,30 @@ _ECHO_SECONDS = 3.0
 def main(connection: socket.socket) -> None:
     _keep_freed_memory()
     loading.stay_quiet()
-    host = Host()
-    worker.serve(connection, host.answer, host.ranks.collectives if "HEADWAY_RANK" in os.environ else None)
+    watched = "HEADWAY_RANK" in os.environ or torch.cuda.is_available()
+    host = Host(watched=watched)
+    worker.serve(connection, host.answer, host.heartbeat if watched else None)
 
 
 class Host:
     _policy: PolicyModel
     _tokenizer: Any
+    _startup: Startup
     _learner: Learner | None = None
+    _gpu_progress: DeviceProgress | None = None
     _session: session.Session | None = None
 
-    def __init__(self) -> None:
-        self.ranks = ProcessGroup()
+    def __init__(self, *, watched: bool = False) -> None:
+        """watched: whether a side thread calls `heartbeat`."""
+        self.ranks, self._watched = ProcessGroup(), watched
+
+    def heartbeat(self) -> int:
+        """Report any work that the GPU has finished, and return the collectives entered. A side thread calls this."""
+        if self._gpu_progress is None:
+            return self.ranks.collectives()
+        if self._gpu_progress.advanced():
+            progress.finished()
+        return self._gpu_progress.collectives
 
     def answer(self, request: protocol.Request[Any]) -> object:
         try:
@@ -62,7 +75,8 @@ class Host:
         self._end_session()
         self._forget_prompts()
         gc.collect()  # the traceback held the activations
-        _give_back_memory()
+        with contextlib.suppress(RuntimeError):  # the device may be past use
+            devices.release_memory()
         return refusal
 
     def _carry_out(self, request: protocol.Request[Any]) -> object:
@@ -76,22 +90,28 @@ class Host:
             case protocol.Listen():
                 return self.ranks.listen(request.host)
             case protocol.Join():
-                with phase("trying a first collective"):
-                    self._join(request)
+                self._join(request)
             case protocol.Gather() if self._policy.shards:
                 with phase("gathering the weights"):
                     self._policy.shards.gather()
             case protocol.Publish():
                 with phase("writing the weights for the sampler"):
                     publishing.write(self._policy, request.folder, self.ranks, self._policy.dtype)
-                _give_back_memory()  # vLLM may share this GPU
+                devices.release_memory()  # vLLM may share this GPU
             case protocol.Advance():
                 with phase("sampling"):
-                    slots = request.limits.sampling_rows
-                    self._session = self._session or session.Session(self._policy, request, self._decode, slots)
+                    self._session = self._session or session.Session(self._policy, request, self._decode)
                     return self._session.advance(request)
             case protocol.Load():
                 return self._load(request)
+            case protocol.TryFeature():
+                with phase(f"trying {request.feature}", Pace.OPAQUE):
+                    return self._startup.check.attempt(request.feature)
+            case protocol.DropFeature():
+                self._startup.check.drop(request.feature)
+            case protocol.Prepare():
+                loaded, self._learner = self._startup.finish()
+                return loaded
             case protocol.PlanMemory():
                 with phase("planning memory", Pace.OPAQUE):
                     return assembly.plan_from_shapes(request, self.ranks)
@@ -120,62 +140,20 @@ class Host:
 
     def _join(self, request: protocol.Join) -> None:
         device, self.ranks.neighbours = devices.choose_device(request.device), request.neighbours
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+        devices.use(device)
         torch.set_num_threads(max(1, min(torch.get_num_threads(), machine.cores() // request.neighbours)))
-        self.ranks.join(request.rank, request.size, (request.host, request.port), device)
+        # NCCL can take a minute to find its routes, and shows no progress meanwhile.
+        with phase("trying a first collective", Pace.PATIENT if device.type == "cuda" else Pace.STEADY):
+            self.ranks.join(request.rank, request.size, (request.host, request.port), device)
 
-    def _load(self, request: protocol.Load) -> protocol.Loaded:
-        config, sources = request.config, request.sources
-        sys.path[:0] = request.search_path
-        homes = (
-            assembly.homes_of(config, sources, self.ranks)
-            if request.purpose == "train"
-            else {"policy": devices.choose_device(config.device)}
-        )
-        if homes["policy"].type == "cuda":
-            torch.cuda.set_device(homes["policy"])
-        dtype = devices.choose_dtype(config.dtype, homes["policy"])
-        notices = [notice for device in set(homes.values()) if (notice := devices.other_holders(device))]
-        with phase("downloading and loading the model", Pace.PATIENT):
-            self._tokenizer = sources.tokenizer.load(AutoTokenizer, trust_remote_code=config.trust_remote_code)
-            if request.purpose == "eval-model":
-                networks = {"policy": loading.load_frozen(sources.policy, config, homes["policy"], dtype)}
-            elif request.shard:
-                networks = assembly.load_networks(config, sources, dict.fromkeys(homes, torch.device("cpu")), None)
-            else:
-                networks = assembly.load_networks(config, sources, homes, dtype)
-        policy = self._policy = networks["policy"]
-        if request.shard:  # checked first, since a check that fails half-way would leave the ranks out of step
-            notices += assembly.check_fast_path(networks, config, merge=False, to_shard=True)
-            with phase("sharding the model", Pace.OPAQUE):
-                for network in networks.values():
-                    network.shard(self.ranks, dtype, offload=config.cluster.offload)
-        planner = assembly.planner_for(
-            config, networks, homes, None, self.ranks, self.ranks.size if request.shard else 1
-        )
-        limits = planner.plan(request.prompt_tokens).limits
-        if request.purpose != "export" and not request.shard:
-            notices += assembly.check_fast_path(networks, config, merge=limits.merge, to_shard=False)
-        if request.purpose == "train":
-            with phase("setting up the optimizer", Pace.PATIENT):
-                if config.kl.coef and (sources.policy.base or not policy.adapter):
-                    policy.keep_reference()
-                self._learner = Learner(config, self.ranks, policy, networks.get("critic"))
-        trained = sum(parameter.numel() for parameter in policy.trained.values())
-        description = (
-            f"{sources.policy.name} on {policy.device} in {str(dtype).removeprefix('torch.')}, "
-            f"{'fast' if policy.shared else 'plain'} path"
-            + f", {self.ranks.size} learners ({'sharded' if request.shard else 'replicated'})" * (self.ranks.size > 1)
-            + (f", {trained:,} trained parameters{' (LoRA)' * bool(policy.adapter)}" if self._learner else "")
-        )
-        return protocol.Loaded(
-            description=description,
-            notices=notices,
-            shared=all(network.shared for network in networks.values()),
-            limits=limits,
-            longest_sequence=planner.tokens_that_fit(checkpointing=True),
-        )
+    def _load(self, request: protocol.Load) -> protocol.Untried:
+        startup = self._startup = Startup(request, self.ranks)
+        self._policy, self._tokenizer = startup.policy, startup.tokenizer
+        gpus = [device for device in set(startup.homes.values()) if device.type == "cuda"]
+        if gpus and self._watched:
+            self._gpu_progress = DeviceProgress(gpus, self.ranks.collectives)
+            progress.defer_ticks(self._gpu_progress.mark)
+        return startup.begin_check()
 
     def _end_session(self) -> None:
         if self._session:
@@ -220,8 +198,10 @@ class Host:
 
 
 def _refusal(error: Exception) -> Refusal | None:
-    """Return the reply for a failure that leaves this process sound and its weights as they were."""
+    """Return the reply for a failure that the controller can act on. The weights are as they were."""
     stack = "".join(traceback.format_exception(error))
+    if isinstance(error, UnsoundError):
+        return Refusal(cause="feature", message=str(error), stack=stack)
     if devices.is_out_of_memory(error):
         return Refusal(cause="memory", message=summarize(error), stack=stack)
     if isinstance(error, InputError | NotFiniteError):
@@ -229,11 +209,6 @@ def _refusal(error: Exception) -> Refusal | None:
     if isinstance(error, OSError) or "(os error" in str(error):  # safetensors wraps the system's errors
         return Refusal(cause="disk", message=summarize(error), stack=stack)
     return None
-
-
-def _give_back_memory() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
 
 
 def _keep_freed_memory() -> None:

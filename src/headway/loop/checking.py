@@ -12,7 +12,7 @@ from headway.core import protocol
 from headway.core.config import Config
 from headway.core.errors import InputError
 from headway.core.events import Outcome
-from headway.core.sources import Sources
+from headway.core.sources import Source
 from headway.core.text import duration, gigabytes, shorten
 from headway.core.types import Position
 from headway.loop import inputs, tracking
@@ -31,7 +31,13 @@ async def check(crew: Crew) -> Outcome:
     tracking.require_clients(config)
     if crew.order.card_gb:
         sources = await inputs.find_sources(config, {})
-        plan = await _plan_memory(crew, sources, config.max_prompt_tokens or _USUAL_PROMPT)
+        reward_models: dict[str, Source] = {}
+        try:
+            reward_models = await inputs.find_reward_models(config, {})
+        except InputError as error:
+            say(f"The plan leaves out the reward models. {error}")
+        load = inputs.load_for(crew.order, sources, reward_models, config.max_prompt_tokens or _USUAL_PROMPT)
+        plan = await _plan_memory(crew, load)
         return Outcome(0, "It should fit.", {"peak_bytes": [sum(device.parts.values()) for device in plan.devices]})
 
     given = await inputs.gather(crew.order, crew.scorer, {})
@@ -42,7 +48,11 @@ async def check(crew: Crew) -> Outcome:
     say(f"template  {shorten(given.prompter.show(task), 600)!r}")
     if given.chat:
         say(f"calls     in {'a prompted' if given.chat.prompted else 'the template’s own'} format")
-    plan = await _plan_memory(crew, given.sources, given.prompt_tokens)
+    if config.sampler.name == "vllm":
+        from headway.loop import vllm
+
+        vllm.check_support(given, crew.reporter)
+    plan = await _plan_memory(crew, given.load)
     say(await offload(lambda: _check_disk(config, plan), what="its free space", seconds=config.deadlines.stall))
 
     sampling = config.sampling.model_copy(
@@ -53,9 +63,14 @@ async def check(crew: Crew) -> Outcome:
         Collector(brief, BuiltinSampler(crew.learner, brief), crew.scorer, crew.reporter),
         time.monotonic(),
     )
-    load = replace(given.load, purpose="eval-model")
+    fits_alone = crew.shards == 1 or (await crew.learner.persist(None, lambda: crew.learner.plan(given.load, 1))).fits
+    load = replace(given.load, purpose="check" if fits_alone else "eval-model")
     (group,) = await crew.learner.persist(load, lambda: collector.groups([task], [[0, 1]], 0, Counter()))
     took = duration(time.monotonic() - began)
+    for verdict in crew.learner.verdicts:
+        say(f"{'on ' if verdict.on else 'off'}       {verdict.feature}: {verdict.why}")
+    if not fits_alone:
+        say("          Gradients do not fit on one device, so they are checked once training has sharded the model.")
     say(f"sample    {shorten(group.texts[0], 300)!r} (loaded, sampled and scored in {took})")
     if failure := crew.reporter.last_loss:
         raise InputError(f"{failure.summary} {failure.advice}")
@@ -64,19 +79,17 @@ async def check(crew: Crew) -> Outcome:
     return Outcome(0, "Ready to train.")
 
 
-async def _plan_memory(crew: Crew, sources: Sources, prompt_tokens: int) -> protocol.MemoryPlan:
+async def _plan_memory(crew: Crew, load: protocol.Load) -> protocol.MemoryPlan:
     card = int(crew.order.card_gb * 2**30) if crew.order.card_gb else None
-    request = protocol.PlanMemory(
-        config=crew.order.config, sources=sources, prompt_tokens=prompt_tokens, card_bytes=card, shards=crew.shards
-    )
-    (plan,) = await crew.learner.persist(None, lambda: crew.learner.ask(lambda: request, "a memory plan"))
+    plan = await crew.learner.persist(None, lambda: crew.learner.plan(load, crew.shards, card))
     for device in plan.devices:
         parts = ", ".join(f"{name} {gigabytes(size)}" for name, size in device.parts.items())
         total = f"{gigabytes(sum(device.parts.values()))} of {gigabytes(device.capacity)} usable"
         crew.reporter.notice(f"memory    {device.device}: about {total} ({parts})")
     limits = plan.limits
     crew.reporter.notice(
-        f"batches   {limits.micro_batch_tokens} tokens to learn, {limits.sampling_rows} rows to sample; "
+        f"batches   {limits.micro_batch_tokens} tokens to learn, up to {limits.sampling_rows} rows to sample, "
+        f"from a cache of {limits.cache_tokens} tokens; "
         f"activation checkpointing {'on' if limits.activation_checkpointing else 'off'}, "
         f"merged copy {'on' if limits.merge else 'off'}"
     )

@@ -55,6 +55,7 @@ class Collector:
             max_new_tokens=config.sampling.max_new_tokens,
             position=position,
             metrics=dict(measured),
+            renormalised=config.sampler_renormalises,
         )
         return Round(plan, groups)
 

@@ -47,10 +47,19 @@ class Inputs:
 
     @property
     def load(self) -> protocol.Load:
-        order = self.order
-        return protocol.Load(
-            config=order.config, sources=self.sources, prompt_tokens=self.prompt_tokens, search_path=order.search_path
-        )
+        return load_for(self.order, self.sources, self.reward_models, self.prompt_tokens)
+
+
+def load_for(order: Order, sources: Sources, reward_models: Mapping[str, Source], prompt_tokens: int) -> protocol.Load:
+    config = order.config
+    beside = [] if config.cluster.ray else [reward for reward in config.rewards if reward.model in reward_models]
+    return protocol.Load(
+        config=config,
+        sources=sources,
+        prompt_tokens=prompt_tokens,
+        search_path=order.search_path,
+        reward_models=tuple((reward_models[str(reward.model)], reward.device or "auto") for reward in beside),
+    )
 
 
 async def gather(order: Order, scorer: Scorer, pinned: Mapping[str, str]) -> Inputs:
@@ -65,10 +74,6 @@ async def gather(order: Order, scorer: Scorer, pinned: Mapping[str, str]) -> Inp
         if settings and settings.share:
             return rows.split(settings.share)
         return rows, Rows(settings.data, config.prompt_column, "eval.data", config.data_dialect) if settings else None
-
-    def find_reward_models() -> dict[str, Source]:
-        names = {name for reward in config.rewards for name in (reward.model, reward.tokenizer) if name}
-        return {name: locate(name, "a reward model", pinned) for name in names}
 
     def survey() -> Inputs:
         prompter = Prompter(config, sources)
@@ -90,7 +95,7 @@ async def gather(order: Order, scorer: Scorer, pinned: Mapping[str, str]) -> Inp
 
     rows, held_out = await slowly(read, "the data", "the disk")
     sources = await find_sources(config, pinned)
-    reward_models = await slowly(find_reward_models, "the reward models' configs", "the hub or the disk")
+    reward_models = await find_reward_models(config, pinned)
     await scorer.start(order.search_path, reward_models, sources.tokenizer)
     for checked in filter(None, (rows, held_out)):
         scorer.check(checked)
@@ -105,3 +110,12 @@ async def find_sources(config: Config, pinned: Mapping[str, str]) -> Sources:
         return Sources(policy=policy, tokenizer=tokenizer, critic=critic)
 
     return await offload(find, what="the model's config", whom="the hub or the disk", seconds=config.deadlines.startup)
+
+
+async def find_reward_models(config: Config, pinned: Mapping[str, str]) -> dict[str, Source]:
+    def find() -> dict[str, Source]:
+        names = {name for reward in config.rewards for name in (reward.model, reward.tokenizer) if name}
+        return {name: locate(name, "a reward model", pinned) for name in names}
+
+    what, seconds = "the reward models' configs", config.deadlines.startup
+    return await offload(find, what=what, whom="the hub or the disk", seconds=seconds)

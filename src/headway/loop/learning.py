@@ -57,7 +57,7 @@ class Teacher:
         moments = state.rewards.including(np.array([credit.clipped(score, config) for score in scores]))
         metrics: Metrics = {"lr": plan.lr, "loss": 0.0, "grad_norm": 0.0}
         if items:
-            items = await self._estimate(items, plan.step)
+            items = await self._estimate(items, plan)
             scale = config.algorithm.reward_scale
             divisor = moments.deviation if isinstance(scale, str) else scale
             earned = [
@@ -93,21 +93,21 @@ class Teacher:
                     scores.append(score)
         return items, scores
 
-    async def _estimate(self, items: list[Item], step: int) -> list[Item]:
+    async def _estimate(self, items: list[Item], plan: Plan) -> list[Item]:
         """Add what must be known before the first update. With one update and no KL or critic, that is nothing."""
         config, live = self._config, [item for item in items if item.trained.any()]
         reference, values = bool(config.kl.coef), config.critic is not None
         old = (
             config.algorithm.epochs * config.algorithm.minibatches > 1
             or values
-            or (reference and config.kl.place == "reward")
+            or (reference and (config.kl.place == "reward" or plan.renormalised))
         )
         if not (live and (old or reference)):
             return items
         pieces = _sequences(items)
         flat = [piece for own in pieces for piece in own]
         options = {"old": old, "reference": reference, "values": values}
-        estimates = await estimate(self._learner, flat, config.sampling.temperature, options, f"of step {step}")
+        estimates = await estimate(self._learner, flat, config.sampling.temperature, options, f"of step {plan.step}")
         return [
             replace(item, estimates=packing.joined([estimates[piece] for piece in own]))
             for item, own in zip(items, pieces, strict=True)
@@ -143,6 +143,7 @@ class Teacher:
             critic_lr=plan.critic_lr,
             kl_coef=kl_coef,
             value_weight=1 / sum(lengths),
+            compare_sampler=not plan.renormalised,
             policy=not config.critic or plan.step > config.critic.head_start,
         )
         answers = await learner.ask_each(

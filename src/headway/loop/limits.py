@@ -1,8 +1,8 @@
-"""The way down when memory runs out."""
+"""Choose smaller batch limits after an out-of-memory error."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from headway.core.protocol import Advance, Estimate, Limits, Sample, Update
 from headway.learner import packing
@@ -18,16 +18,27 @@ def lower(limits: Limits, request: Divisible, *, shared: bool, boldly: bool) -> 
     return replace(smaller or limits, kept_tokens=0) if smaller or limits.kept_tokens else None
 
 
+def tightest(each: list[Limits]) -> Limits:
+    """Return limits that suit every rank. One may have less room than the rest, as beside a reward model."""
+    least = {field.name: min(getattr(limits, field.name) for limits in each) for field in fields(Limits)}
+    return Limits(**least | {"activation_checkpointing": any(limits.activation_checkpointing for limits in each)})
+
+
 def _cut_finer(limits: Limits, request: Divisible, shared: bool, boldly: bool) -> Limits | None:
     divisor = 4 if boldly else 2
     if isinstance(request, Sample | Advance):
-        rows = limits.sampling_rows
+        rows, longest = limits.sampling_rows, _longest(request)
         if isinstance(request, Sample):
             rows = min(rows, sum(len(query.seeds) for query in request.queries))
         if limits.merge and (boldly or rows <= _FEW_ROWS):
-            return replace(limits, merge=False, sampling_rows=max(1, rows // 2))
-        return replace(limits, sampling_rows=max(1, rows // divisor)) if rows > 1 else None
+            limits, divisor = replace(limits, merge=False), 2
+        elif rows == 1 and limits.cache_tokens <= longest:
+            return None
+        cache_tokens = max(longest, min(limits.cache_tokens, rows * longest) // divisor)
+        return replace(limits, sampling_rows=max(1, rows // divisor), cache_tokens=cache_tokens)
 
+    if isinstance(request, Update) and limits.reduce_once:
+        return replace(limits, reduce_once=False)
     can_checkpoint = isinstance(request, Update) and not limits.activation_checkpointing
     sizes = [packing.size(batch, shared=shared) for batch in request.batches if len(batch) > 1]
     if not sizes or max(sizes) <= _longest(request):

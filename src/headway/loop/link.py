@@ -13,8 +13,10 @@ from headway.core.config import Config
 from headway.core.errors import InputError
 from headway.core.events import Incident, Job, Memo
 from headway.core.protocol import Limits, Refusal, Request
+from headway.core.sources import no_hub_kernels
 from headway.loop import placing
-from headway.loop.limits import SMALLER, Divisible, lower, what_would_fit
+from headway.loop.limits import SMALLER, Divisible, lower, tightest, what_would_fit
+from headway.loop.load_check import FeatureTrials
 from headway.runtime.faults import ChildLostError, Fault
 from headway.runtime.gang import Gang
 from headway.runtime.launcher import LOOPBACK, Launcher
@@ -28,6 +30,7 @@ R = TypeVar("R")
 # Huge pages mean far fewer faults on fresh activations. With no caches of small blocks, freed tensors coalesce.
 ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
 _KILLS_THAT_MEAN_MEMORY = 3  # a monitor in user space leaves no trace, but kills at the same point every time
+_FIRST_GATHER = protocol.TryFeature("paged_cache")
 _TRANSPORT = ("NCCL_", "GLOO_", "TORCH_NCCL_")
 
 
@@ -36,12 +39,13 @@ class LearnerLostError(Exception):
 
 
 class _RefusedError(Exception):
-    """One rank has refused a request, and the others may be waiting for it in a collective."""
+    """A rank has refused a request. It is unfit to go on, or the others may be waiting for it in a collective."""
 
 
 class LearnerLink:
     loaded: protocol.Loaded
     limits: Limits
+    verdicts: list[protocol.Verdict]
     sharded = False
 
     def __init__(self, job: Job, config: Config, launcher: Launcher, reporter: Reporter) -> None:
@@ -51,11 +55,12 @@ class LearnerLink:
             module="headway.learner.worker",
             patience=job.patience,
             folder=job.folder,
-            environment={name: os.environ.get(name, value) for name, value in ALLOCATOR.items()},
+            environment={name: os.environ.get(name, value) for name, value in ALLOCATOR.items()} | no_hub_kernels(),
         )
         self._config, self._launcher = config, launcher
         self._reporter, self._restarts = reporter, Restarts(job.patience.restarts, reporter)
         self._lowered = Limits(**job.memo) if isinstance(job.memo, dict) else None
+        self._trials = FeatureTrials(reporter, job.patience.stall)
         self._kills: list[str] = []  # what a learner was doing at each SIGKILL since the last new step
         self._pending: Request[Any] | None = None
         self._gang: Gang | None = None
@@ -128,11 +133,8 @@ class LearnerLink:
     async def _ask_one(self, rank: int, request: Request[Any], what: str) -> Any:
         assert self._gang
         answer = await self._gang.ranks[rank].ask(request, what=what)
-        if (
-            isinstance(answer, Refusal)
-            and self.count > 1
-            and not isinstance(request, protocol.Sample | protocol.Advance)
-        ):
+        others_wait = self.count > 1 and not isinstance(request, protocol.Sample | protocol.Advance)
+        if isinstance(answer, Refusal) and (others_wait or answer.cause == "feature"):
             raise _RefusedError(answer, request)
         return answer
 
@@ -163,6 +165,8 @@ class LearnerLink:
         repeatedly = self._kills[-_KILLS_THAT_MEAN_MEMORY:] == [fault.doing] * _KILLS_THAT_MEAN_MEMORY
         if isinstance(request, Divisible) and (fault.oom_killed or (repeatedly and self._lower_than(request, True))):
             await self._lower(request, str(fault), fault.evidence, boldly=True)
+        elif isinstance(request, protocol.TryFeature) and fault.self_inflicted:
+            await self._trials.crashed(request.feature, f"the learner {fault.happened} while trying it", fault.evidence)
         else:
             await self._restarts.allow(fault)
         await self._start()
@@ -187,23 +191,38 @@ class LearnerLink:
         }
         await self.ask_each(lambda: joins, "a trial collective")
 
-    async def _must_shard(self, load: protocol.Load) -> bool:
+    async def plan(self, load: protocol.Load, shards: int, card_bytes: int | None = None) -> protocol.MemoryPlan:
+        """Return the first learner's memory plan. No weights are read."""
+        request = protocol.PlanMemory(load=self._placed(load), card_bytes=card_bytes, shards=shards)
+        return (await self.ask_each(lambda: {0: request}, "a memory plan"))[0]
+
+    async def must_shard(self, load: protocol.Load) -> bool:
         cluster = self._config.cluster
+        if self.count == 1:
+            return False
         if cluster.shard != "auto" or cluster.offload or self._config.quantize:
             return cluster.shard is True or cluster.offload
-        plan = protocol.PlanMemory(
-            config=load.config, sources=load.sources, prompt_tokens=load.prompt_tokens, card_bytes=None
-        )
-        return not all(found.fits for found in await self.ask(lambda: plan, "a memory plan"))
+        plans = await self.ask(lambda: protocol.PlanMemory(load=self._placed(load)), "a memory plan")
+        return not all(plan.fits for plan in plans)
+
+    def _placed(self, load: protocol.Load) -> protocol.Load:
+        """Add the first learner's device. Several learners each get their own when they join."""
+        return replace(load, device=placing.first_device(self._config))
 
     async def _load(self, request: protocol.Load) -> None:
         if self.count > 1:
             await self._join()
-        self.sharded = self.count > 1 and await self._must_shard(request)
-        ranks = await self.ask(lambda: replace(request, shard=self.sharded), "the model to load")
-        tightest, earlier = min(ranks, key=lambda rank: rank.limits.micro_batch_tokens), getattr(self, "loaded", None)
-        notices, shared = [notice for rank in ranks for notice in rank.notices], all(rank.shared for rank in ranks)
-        self.loaded = replace(tightest, description=ranks[0].description, notices=notices, shared=shared)
+        self.sharded = await self.must_shard(request)
+        untried = await self.ask(lambda: replace(self._placed(request), shard=self.sharded), "the model to load")
+        self.verdicts = await self._trials.run(untried, self.ask)
+        ranks = await self.ask(protocol.Prepare, "the optimizer to be set up")
+        earlier = getattr(self, "loaded", None)
+        self.loaded = replace(
+            ranks[0],
+            notices=[notice for rank in ranks for notice in rank.notices],
+            limits=tightest([rank.limits for rank in ranks]),
+            longest_sequence=min(rank.longest_sequence for rank in ranks),
+        )
         self.limits = self._lowered or self.loaded.limits
         self.limits = replace(self.limits, sequence_parallel=self.limits.sequence_parallel and self.count > 1)
         if not earlier or earlier.description != self.loaded.description:
@@ -217,6 +236,8 @@ class LearnerLink:
         if refusal.cause == "disk":
             raise OSError(f"{refusal.message}, in the learner, while waiting for {what}")
         evidence = {"Stack": refusal.stack}
+        if isinstance(request, protocol.TryFeature) and refusal.cause == "feature":
+            return await self._trials.crashed(request.feature, refusal.message, evidence)
         if refusal.cause == "memory":
             return await self._lower(
                 request, f"The learner ran out of memory, asked for {what}.", evidence, boldly=False
@@ -240,7 +261,7 @@ class LearnerLink:
         if not isinstance(request, Divisible):
             advice = (
                 'The whole model does not fit on one device. Use sampler = "vllm".'
-                if isinstance(request, protocol.Gather)
+                if isinstance(request, protocol.Gather) or (self.sharded and request == _FIRST_GATHER)
                 else SMALLER
             )
             raise await self._reporter.giving_up(replace(incident, kind="gave-up-memory", advice=advice))

@@ -64,7 +64,7 @@ def _crew(order: Order, job: Job, reporter: Reporter) -> commands.Crew:
     """Only training uses more than one learner, Ray or vLLM."""
     config = order.config if order.command == "train" else order.config.alone()
     launcher = placing.launcher_for(config, job.folder, reporter)
-    scorer = Scorer(config, reporter, launcher.any_site, restarted=job.restarted)
+    scorer = Scorer(config, reporter, launcher.any_site, placing.first_device(config), restarted=job.restarted)
     shards = order.config.cluster.learners or 1 if order.config.cluster.shard else 1
     return commands.Crew(order, LearnerLink(job, config, launcher, reporter), scorer, reporter, job.restarted, shards)
 

@@ -20,7 +20,7 @@ FREE = (
     "critic.lr", "critic.warmup_steps", "critic.device", "algorithm.resample",
     "sampling.max_new_tokens", "sampling.top_p", "sampling.top_k", "sampling.stop", "sampling.eos_token_ids",
     "sampling.repetition_penalty",
-    "eval", "checkpoint", "deadlines", "recovery", "user_code", "memory", "notify",
+    "eval", "checkpoint", "deadlines", "recovery", "user_code", "memory", "features", "notify",
     "episodes", "mcp", "judge", "cluster", "sampler", "max_lag", "trackers",
 )  # fmt: skip
 _BY_NAME = ("rewards", "algorithm.advantage", "algorithm.loss", "tools", "agent", "environment", "environments")

@@ -10,11 +10,15 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from headway.core.protocol import Item, Publish, Query, Turn
+from headway.core import machine
+from headway.core.errors import InputError
+from headway.core.protocol import USABLE, Item, MemoryPlan, Publish, Query, Turn
 from headway.core.types import Position, Reply
+from headway.inference.vllm import support
 from headway.inference.vllm.client import Weights
 from headway.inference.vllm.replicas import Replicas
 from headway.inference.vllm.server import Starter
+from headway.loop import placing
 from headway.loop.inputs import Inputs
 from headway.loop.learning import estimate
 from headway.loop.link import LearnerLink
@@ -25,21 +29,39 @@ from headway.runtime.waiting import each, offload
 T = TypeVar("T")
 
 _PROBE_TOKENS = 32
+_LEAST_SHARE = 0.05  # of a GPU's memory
+
+
+def check_support(inputs: Inputs, reporter: Reporter) -> None:
+    """Raise InputError for what vLLM cannot do, and warn of what it does differently."""
+    config = inputs.config
+    support.refuse_unsupported(config, inputs.sources.policy, on_gpus=bool(machine.gpus()))
+    for warning in support.warnings_for(config):
+        reporter.warn_once(warning, warning)
 
 
 class VllmSampler:
+    _replicas: Replicas
+
     def __init__(self, learner: LearnerLink, inputs: Inputs, reporter: Reporter, *, restarted: bool) -> None:
         config = self._config = inputs.config
         self._learner, self._eos_ids, self._restarted = learner, inputs.prompter.eos_ids, restarted
         self._folder, self._rank = config.out / "sampler", inputs.sources.policy.rank or config.lora.rank
-        starter = None if config.sampler.urls else Starter(config, inputs.sources, config.out, self._rank)
-        self._replicas = Replicas(config, starter, reporter)
+        self._inputs, self._reporter = inputs, reporter
         self._probe = np.resize(inputs.feed.draw(Position(), 1)[0][0][1].prompt_ids[-_PROBE_TOKENS:], _PROBE_TOKENS)
         self._newest: Weights | None = None
         self._in_use: Weights | None = None
 
     async def __aenter__(self) -> Self:
-        await self._replicas.start(patiently=self._restarted)
+        check_support(self._inputs, self._reporter)
+        starter = None if self._config.sampler.urls else await self._starter()
+        longest = self._inputs.prompt_tokens + self._config.sampling.max_new_tokens
+        self._replicas = Replicas(self._config, starter, self._reporter, longest)
+        try:
+            await self._replicas.start(patiently=self._restarted)
+        except BaseException:
+            await self._replicas.close()
+            raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -89,6 +111,25 @@ class VllmSampler:
 
     async def episodes(self, play: Play[T], what: str, *, greedy: bool) -> T:
         return await play(functools.partial(self._take, greedy), lambda episode: None)
+
+    async def _starter(self) -> Starter:
+        """A server that shares a GPU gets all that the learner leaves free while it samples."""
+        config, learner, load = self._config, self._learner, self._inputs.load
+        gpus, memory_share = placing.vllm_gpus(config), None
+
+        async def plan() -> MemoryPlan:
+            return await learner.plan(load, learner.count if await learner.must_shard(load) else 1)
+
+        if gpus[0] and config.sampler.shares_gpus:
+            device = (await learner.persist(None, plan)).devices[0]
+            memory_share = USABLE * (1 - sum(device.resident.values()) / device.capacity)
+            if memory_share < _LEAST_SHARE:
+                raise InputError(
+                    "The learner's weights and optimizer state leave no room for vLLM on the same GPU. "
+                    'Give it GPUs of its own in sampler.gpus, or use sampler = "builtin".'
+                )
+        context = self._inputs.prompter.context
+        return Starter(config, self._inputs.sources, self._rank, gpus, memory_share=memory_share, context=context)
 
     async def _take(self, greedy: bool, turn: Turn) -> Reply:
         """Every setting is sent, since one left out would come from the model's generation config."""

@@ -12,18 +12,33 @@ import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from headway.models.patching import replace_forward
+
 
 def is_plain(layer: Any) -> bool:
     """Return whether a LoRA layer adds just the product of two matrices, which DoRA and its like do not."""
     return not layer.lora_variant and "default" in layer.lora_B and layer.lora_B["default"].bias is None
 
 
-def streamline(model: nn.Module) -> None:
+def leave_inputs_narrow(model: nn.Module) -> None:
+    """Have autocast narrow the adapters, where PEFT would widen their inputs to float32."""
     for module in model.modules():
         if isinstance(module, lora.LoraLayer):
-            module.cast_input_dtype_enabled = False  # autocast narrows the adapter instead of widening its input
-        if type(module) is lora.Linear and is_plain(module):
-            module.forward = functools.partial(_forward, module)
+            module.cast_input_dtype_enabled = False
+
+
+def plain_layers(model: nn.Module) -> list[Any]:
+    """Return the LoRA layers that `fuse` applies to, over a 4-bit base too."""
+    return [
+        module
+        for module in model.modules()
+        if isinstance(module, lora.LoraLayer) and type(module).__name__ in ("Linear", "Linear4bit") and is_plain(module)
+    ]
+
+
+def fuse(model: nn.Module, undo: contextlib.ExitStack) -> None:
+    for layer in plain_layers(model):
+        replace_forward(layer, functools.partial(_forward, layer), undo)
 
 
 @contextlib.contextmanager
@@ -50,7 +65,7 @@ def _forward(layer: Any, x: Tensor) -> Tensor:
         output: Tensor = _Adapted.apply(*inputs)  # type: ignore[no-untyped-call]
     else:
         output = base(rows)
-        output.addmm_(F.linear(rows, down).to(output.dtype), up.to(output.dtype).T, alpha=scale)
+        output = output.addmm(F.linear(rows, down).to(output.dtype), up.to(output.dtype).T, alpha=scale)
     return output.view(*x.shape[:-1], -1)
 
 

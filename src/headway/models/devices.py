@@ -4,24 +4,69 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
+from typing import Any
 
 import psutil
 import torch
+from numpy.typing import NDArray
 
 from headway.core import machine
 from headway.core.errors import InputError
 from headway.core.text import gigabytes
 
 _WORTH_NAMING = 256 << 20
+_OUT_OF_MEMORY = re.compile(
+    "out.of.memory|can(no|')t allocate memory|bad_alloc"
+    "|alloc(ation)?_failed"  # cuBLAS and cuDNN
+    "|failed to cuda (host )?(c|m)?alloc",  # NCCL
+    re.IGNORECASE,
+)
 
 
 def choose_device(name: str, setting: str = "device") -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device("cuda:0" if name == "cuda" else name)
-    if device.type == "cuda" and device.index >= (count := torch.cuda.device_count()):
-        raise InputError(f'{setting} is "{name}", but torch {torch.__version__} sees {count} GPUs. Choose another.')
+    if device.type == "cuda" and device.index >= (count := torch.cuda.device_count() * torch.cuda.is_available()):
+        advice = unusable_gpus() or "Choose another."
+        raise InputError(f'{setting} is "{name}", but torch {torch.__version__} can use {count} GPUs. {advice}')
     return device
+
+
+def unusable_gpus() -> str | None:
+    """Return the cause and the fix, if this machine has GPUs and torch cannot use them."""
+    if torch.cuda.is_available() or not machine.installed_gpus():
+        return None
+    if not torch.version.cuda:
+        return "This machine has a GPU, but this build of torch has no CUDA. Install one that has."
+    return (
+        f"This machine has a GPU, but torch cannot start CUDA {torch.version.cuda}, usually because the driver is too "
+        "old. Update the driver, or install a torch built for the CUDA version that `nvidia-smi` shows."
+    )
+
+
+def use(device: torch.device) -> None:
+    """Make this the process's device."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans for about a second at each new shape
+
+
+def describe(device: torch.device) -> str:
+    return torch.cuda.get_device_properties(device).name if device.type == "cuda" else "CPU"
+
+
+def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """Return the array on the device. From pinned memory, the host need not wait for the GPU's queue to drain."""
+    tensor = torch.as_tensor(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def release_memory() -> None:
+    """Hand what torch holds in reserve back to the driver."""
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
@@ -41,8 +86,7 @@ def capacity(device: torch.device) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc", "alloc_failed")
-    by_text = isinstance(error, RuntimeError | OSError) and any(sign in str(error).lower() for sign in signs)
+    by_text = isinstance(error, RuntimeError | OSError) and bool(_OUT_OF_MEMORY.search(str(error)))
     return by_text or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 

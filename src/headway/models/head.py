@@ -74,7 +74,8 @@ class Head:
         else:
             method = score_again_later if trained or entropy_gradient else score_with_slope
         size = max(16, CHUNK_LOGITS.get(hidden.device.type, 1 << 24) // self.vocabulary)
-        size *= 4 // hidden.dtype.itemsize if method is score_with_slope else 1  # it widens only a few rows at a time
+        if method is score_with_slope and hidden.is_cpu:  # there it widens only a few rows at a time
+            size *= 4 // hidden.dtype.itemsize
         logprobs, entropies = zip(*map(method, hidden.split(size), targets.split(size)), strict=True)
         return torch.cat(logprobs), torch.cat(entropies)
 

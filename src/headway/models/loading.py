@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
-import sys
-from collections.abc import Iterator
 from typing import Any
 
 import peft
@@ -18,25 +15,13 @@ from transformers.pytorch_utils import Conv1D
 from headway.core.config import Config
 from headway.core.errors import InputError, summarize
 from headway.core.sources import Source
-from headway.models import adapters
+from headway.models import adapters, hub_kernels
 from headway.models.devices import is_out_of_memory
 from headway.models.policy import PolicyModel, blocks_of
 
 
 def stay_quiet() -> None:
     transformers.logging.disable_progress_bar()
-
-
-@contextlib.contextmanager
-def _no_hub_kernels() -> Iterator[None]:
-    """PEFT imports bitsandbytes if it is there, and that would ask the hub for a kernel."""
-    real = sys.modules.pop("kernels", None)
-    sys.modules["kernels"] = None  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        del sys.modules["kernels"]
-        sys.modules.update({"kernels": real} if real else {})
 
 
 def load(
@@ -57,7 +42,7 @@ def load(
         _freeze_below(model, first)
     if trunk and (head := model.get_output_embeddings()) is not None and not _is_tied(model):
         head.requires_grad_(False)
-    adapters.streamline(model)
+    adapters.leave_inputs_narrow(model)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes would switch to a kernel with no gradient
             module.support_avx512bf16_for_cpu = False
@@ -71,15 +56,17 @@ def load_frozen(source: Source, config: Config, device: torch.device, dtype: tor
     """Load a model, or an adapter on its base, only to sample from it."""
     model = _load_base(source.root, config, device, dtype, trunk=False)
     adapter = _continue_adapter(model, source, config) if source.base else None
+    adapters.leave_inputs_narrow(model)
     return PolicyModel(model.requires_grad_(False), adapter, dtype)
 
 
 def _load_base(source: Source, config: Config, device: torch.device, dtype: torch.dtype | None, trunk: bool) -> Any:
+    hub_kernels.switch_off()
     options: dict[str, Any] = {"dtype": dtype or "auto", "trust_remote_code": config.trust_remote_code}
     if config.quantize and device.type != "meta":
         if importlib.util.find_spec("bitsandbytes") is None:
             raise InputError('quantize = "4bit" needs bitsandbytes. Install it with `pip install bitsandbytes`.')
-        with _no_hub_kernels():
+        with hub_kernels.hidden():
             importlib.import_module("bitsandbytes")
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
@@ -111,7 +98,7 @@ def _first_trained_layer(model: Any, config: Config) -> int:
     return layers - (config.train_layers or layers)
 
 
-@_no_hub_kernels()
+@hub_kernels.hidden()
 def _new_adapter(model: Any, config: Config, first: int) -> Any:
     blocks = blocks_of(model)
     prefix = next((name for name, module in model.named_modules() if module is blocks), "")
@@ -146,7 +133,7 @@ def _new_adapter(model: Any, config: Config, first: int) -> Any:
         ) from None
 
 
-@_no_hub_kernels()
+@hub_kernels.hidden()
 def _continue_adapter(model: Any, source: Source, config: Config) -> Any:
     if not config.lora.rank or config.train_layers:
         raise InputError(
@@ -160,7 +147,9 @@ def _continue_adapter(model: Any, source: Source, config: Config) -> Any:
         if model.device.type == "meta":
             lora.inference_mode = False
             return peft.get_peft_model(model, lora)
-        return peft.PeftModel.from_pretrained(model, source.name, revision=source.revision, is_trainable=True)
+        # PEFT would read the file onto GPU 0, whichever the model is on.
+        options = {"revision": source.revision, "is_trainable": True, "torch_device": "cpu"}
+        return peft.PeftModel.from_pretrained(model, source.name, **options)
     except Exception as error:
         if is_out_of_memory(error):
             raise

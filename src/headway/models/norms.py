@@ -4,36 +4,49 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from headway.models.patching import replace_forward
+
 
 @torch.no_grad()
-def fuse(model: nn.Module) -> None:
-    """Change only the norms that are seen to give the same, on input small enough to show a different epsilon."""
+def fuse(model: nn.Module, undo: ExitStack) -> int:
+    """Replace the norms that are seen to give the same, and return how many those are."""
+    count = 0
     for module in model.modules():
         weight = getattr(module, "weight", None)
         epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
-        if type(module).__name__.endswith("RMSNorm") and isinstance(weight, Tensor) and weight.ndim == 1 and epsilon:
-            probe = (torch.arange(len(weight)).sin() + 0.5) * torch.tensor([[1], [epsilon**0.5]])
-            probe, fused = probe.to(weight)[None], functools.partial(_forward, module, module.forward, epsilon)
-            try:
-                same = torch.allclose(fused(probe), module(probe), rtol=4 * torch.finfo(weight.dtype).eps, atol=1e-6)
-            except (TypeError, RuntimeError):  # it takes other arguments, or another shape
-                same = False
-            if same:
-                module.forward = fused
+        is_norm = type(module).__name__.endswith("RMSNorm") and isinstance(weight, Tensor) and weight.ndim == 1
+        if is_norm and epsilon and _is_standard(module, epsilon):
+            replace_forward(module, functools.partial(_forward, module, module.forward, epsilon), undo)
+            count += 1
+    return count
+
+
+def _is_standard(module: Any, epsilon: float) -> bool:
+    """Try it with a weight of our own, since its own may be a shard, on input small enough to show another epsilon."""
+    width = len(module.weight)
+    weight = torch.arange(width).cos()
+    probe = ((torch.arange(width).sin() + 0.5) * torch.tensor([[1], [epsilon**0.5]]))[None]
+    try:
+        output = torch.func.functional_call(module, {"weight": weight}, (probe,))
+        return torch.allclose(output, _normed(probe, epsilon)[0] * weight, rtol=1e-5, atol=1e-6)
+    except (TypeError, RuntimeError):  # it takes other arguments, or another shape
+        return False
 
 
 def _forward(module: Any, own: Callable[..., Tensor], epsilon: float, x: Tensor, *more: Any, **options: Any) -> Tensor:
     weight = module.weight
     if more or options or x.dtype != weight.dtype:
         return own(x, *more, **options)
-    if x.device.type != "cpu":  # there torch has a fused kernel
-        return F.rms_norm(x, weight.shape, weight, epsilon)
+    if not x.is_cpu:  # there torch has a fused kernel, which from 2.12 autocast would run in float32
+        with torch.autocast(x.device.type, enabled=False):
+            return F.rms_norm(x, weight.shape, weight, epsilon)
     if torch.is_grad_enabled():
         return _Norm.apply(x, weight, epsilon)  # type: ignore[no-any-return,no-untyped-call]
     return _normed(x, epsilon)[0].mul_(weight)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,28 @@ from headway.core.protocol import LONG_PROMPT, Batch
 from headway.core.types import Ids
 from headway.distributed.fsdp import Shards, local
 from headway.distributed.process_group import ProcessGroup
-from headway.models import adapters, attention
-from headway.models.attention import Layout, Pair
+from headway.models import adapters, attention, devices
+from headway.models.attention import KeysValues, LayerCounter, Layout
 from headway.models.head import Head
+from headway.models.kernels import paged
 from headway.models.kernels.cpu.native import Native
-from headway.models.layouts import Packed, Pieces, Split
-from headway.models.prefix_tree import PrefixTree
+from headway.models.layouts import KeySource, TreeLayout
+from headway.models.prefix_tree import Branch, PrefixTree, within
+
+
+@dataclass(slots=True)
+class FastPath:
+    """The parts of the fast path that are in use. The load check turns each on, once it has seen it work."""
+
+    head: Head | None = None  # computes the logits in chunks
+    prefix_tree: bool = False
+    flash_attention: bool = False
+    paged_cache: bool = False
+    decode_kernel: paged.DecodeKernel = paged.attend
+    native: Native | None = None  # the CPU's products for decoding
+    merged_weights: bool = False
+    siblings: list[list[nn.Module]] = field(default_factory=list)  # linear layers that read the same input
+    cuda_graphs: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +54,7 @@ class Features:
 class Prefilled:
     """The pass over a prompt by itself."""
 
-    layers: list[Pair]
+    layers: list[KeysValues]
     last: Features
 
 
@@ -51,16 +67,17 @@ class PolicyModel:
         self.config = model.config.get_text_config()
         self.device: torch.device = model.device
         self.trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        self.shared = False  # these four are set by the load-time check
-        self.head: Head | None = None
-        self.siblings: list[list[nn.Module]] = []  # linear layers that read the same input
-        self.native: Native | None = None
+        self.fast = FastPath()
+        self._own_attention = model.config._attn_implementation
         self.activation_checkpointing = False
         self.prompts_apart = False  # whether a long prompt gets a pass of its own, which sampling may have made
         self.prefilled: dict[bytes, Prefilled] = {}  # with their graphs; stale once the weights change
         self.split_between: ProcessGroup | None = None  # for sequence parallelism
         self.shards: Shards | None = None
         self._frozen: dict[str, Tensor] | None = None
+        for module in model.modules():
+            if hasattr(module, "warn_if_padding_and_no_attention_mask"):  # it reads the ids back from the device
+                module.warn_if_padding_and_no_attention_mask = lambda *_: None
         for block in blocks_of(model):
             block.forward = functools.partial(self._run_block, block.forward)
             for part in block.children():
@@ -86,54 +103,71 @@ class PolicyModel:
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
 
+    def use_tree_attention(self, on: bool) -> None:
+        """Switch between headway's attention and the model's own."""
+        self.fast.prefix_tree = on
+        self.model.config._attn_implementation = attention.NAME if on else self._own_attention
+
     def features(self, batch: Batch) -> Features:
         """Run a micro-batch, and return the positions that predict its trained tokens, in order."""
-        if not self.shared:
-            return self._plain_features(batch)
+        if not self.fast.prefix_tree:
+            inputs, index = self.padded(batch)
+            return self._forward(index, **inputs)
         sequences, prompt = [np.concatenate([x.prompt_ids, x.ids[:-1]]) for x in batch], batch[0].prompt_ids
         apart = self.prompts_apart and torch.is_grad_enabled() and len(prompt) >= LONG_PROMPT
         apart = apart and all(np.array_equal(item.prompt_ids, prompt) for item in batch)
-        forest = PrefixTree.of(sequences + [prompt] * apart)
+        tree = PrefixTree.of([*sequences, prompt] if apart else sequences)
         wanted = [
             path[len(item.prompt_ids) - 1 :][: len(item.ids)][item.trained]
-            for item, path in zip(batch, forest.paths, strict=False)
+            for item, path in zip(batch, tree.paths, strict=False)
         ]
-        row, places, index = map(self.tensor, (forest.ids, forest.positions, np.concatenate(wanted)))
-        if apart:  # the arithmetic is the same whether or not the pass was kept, so a replay gives the same bits
-            start, known = len(prompt), self.prefilled.pop(prompt.tobytes(), None) or self.prefill(prompt)
-            hidden = known.last.hidden
-            if len(row) > start:
-                rest = self.run(row[None, start:], places[None, start:], Packed(forest, known.layers), slice(None))
-                hidden = torch.cat([hidden, rest.hidden])
-            hidden = hidden[index - (start - 1)]
-            return Features(hidden, hidden)
-        if not (ranks := self.split_between):
-            return self.run(row[None], places[None], Packed(forest), index)
-        padding = -len(row) % ranks.size
-        row, places = (
-            nn.functional.pad(tensor, (0, padding)).chunk(ranks.size)[ranks.rank] for tensor in (row, places)
-        )
-        own = self.run(row[None], places[None], Split(forest, ranks), slice(None))
-        hidden = ranks.concatenate(own.hidden, 0)[index]
+        index = self.tensor(np.concatenate(wanted))
+        if apart:
+            hidden = self._after_prompt(tree, prompt)[index - (len(prompt) - 1)]
+        elif self.split_between:
+            hidden = self._split_between_ranks(tree, self.split_between)[index]
+        else:
+            return self.run_branches(tree.ids, tree.positions, tree.branches, index)
         return Features(hidden, hidden)
 
-    def prefill(self, prompt: Ids) -> Prefilled:
-        layers: list[Pair] = []
+    def padded(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+        """Return the plain path's inputs, and where in them the trained tokens are predicted.
 
-        def keep(_layer: int, _piece: int, keys: Tensor, values: Tensor) -> Pair:
+        Every reply has its own copy of the prompt, and is padded on the right.
+        """
+        rows = [np.concatenate([item.prompt_ids, item.ids[:-1]]) for item in batch]
+        width = max(map(len, rows))
+        ids = np.stack([np.pad(row, (0, width - len(row))) for row in rows])
+        mask = np.arange(width) < np.array([[len(row)] for row in rows])
+        wanted = [n * width + len(item.prompt_ids) - 1 + np.flatnonzero(item.trained) for n, item in enumerate(batch)]
+        return {"input_ids": self.tensor(ids), "attention_mask": self.tensor(mask)}, self.tensor(np.concatenate(wanted))
+
+    def prefill(self, prompt: Ids) -> Prefilled:
+        layers: list[KeysValues] = []
+
+        def keep(_layer: int, keys: Tensor, values: Tensor) -> KeysValues:
             layers.append((keys, values))
             return keys, values
 
-        ids, positions = self.tensor([prompt]), self.tensor([range(len(prompt))])
-        return Prefilled(layers, self.run(ids, positions, Pieces([len(prompt)], keep), positions[0, -1:]))
+        tree = PrefixTree.of([prompt])
+        last = self.run_branches(tree.ids, tree.positions, tree.branches, self.tensor([len(prompt) - 1]), keep)
+        return Prefilled(layers, last)
+
+    def run_branches(
+        self, ids: Any, positions: Any, branches: list[Branch], wanted: Tensor | slice, keys: KeySource | None = None
+    ) -> Features:
+        """Run a row that holds these branches' tokens, and return the wanted ones."""
+        layout = TreeLayout(branches, self.device, use_flash=self.fast.flash_attention, keys=keys)
+        return self.run(self.tensor(ids)[None], self.tensor(positions)[None], layout, wanted)
 
     def run(self, ids: Tensor, positions: Tensor, layout: Layout, wanted: Tensor | slice) -> Features:
         """Run the fast path. `wanted` indexes the flattened tokens."""
-        return self._forward(wanted, input_ids=ids, position_ids=positions, **{attention.KEYWORD: layout})
+        layers = {attention.KEYWORD: LayerCounter(layout)}
+        return self._forward(wanted, input_ids=ids, position_ids=positions, **layers)
 
-    def logits(self, features: Features) -> Tensor:
+    def logits(self, head_input: Tensor) -> Tensor:
         with self.autocast():
-            return self._head.logits(features.head_input)
+            return self._head.logits(head_input)
 
     def logprobs(
         self, features: Features, batch: Batch, temperature: float, *, entropy_gradient: bool = False
@@ -143,7 +177,7 @@ class PolicyModel:
             return self._head.logprobs(features.head_input, targets, temperature, entropy_gradient=entropy_gradient)
 
     def tensor(self, integers: Any) -> Tensor:
-        return torch.as_tensor(np.asarray(integers, dtype=np.int64), device=self.device)
+        return devices.upload(np.asarray(integers, dtype=np.int64), self.device)
 
     def keep_reference(self) -> None:
         """Copy the trained parameters as they are now. Matrices go in the precision in which they are multiplied."""
@@ -178,24 +212,42 @@ class PolicyModel:
 
     @property
     def _head(self) -> Head:
-        return self.head or Head(nn.Identity(), self.config.vocab_size)
+        return self.fast.head or Head(nn.Identity(), self.config.vocab_size)
 
-    def _plain_features(self, batch: Batch) -> Features:
-        """Every reply with its own copy of the prompt, padded on the right."""
-        rows = [np.concatenate([item.prompt_ids, item.ids[:-1]]) for item in batch]
-        width = max(map(len, rows))
-        ids = np.stack([np.pad(row, (0, width - len(row))) for row in rows])
-        mask = np.arange(width) < np.array([[len(row)] for row in rows])
-        wanted = [n * width + len(item.prompt_ids) - 1 + np.flatnonzero(item.trained) for n, item in enumerate(batch)]
-        index = self.tensor(np.concatenate(wanted))
-        return self._forward(index, input_ids=self.tensor(ids), attention_mask=self.tensor(mask))
+    def _after_prompt(self, tree: PrefixTree, prompt: Ids) -> Tensor:
+        """Return the hidden states from the prompt's last token on. The prompt, the first branch, has its own pass.
+
+        The arithmetic is the same whether or not the sampler kept that pass, so a replay gives the same bits.
+        """
+        known, start = self.prefilled.pop(prompt.tobytes(), None) or self.prefill(prompt), len(prompt)
+        if len(tree.ids) == start:
+            return known.last.hidden
+
+        def with_prompt(layer: int, keys: Tensor, values: Tensor) -> KeysValues:
+            prompt_keys, prompt_values = known.layers[layer]
+            return torch.cat([prompt_keys, keys], dim=2), torch.cat([prompt_values, values], dim=2)
+
+        rest = self.run_branches(tree.ids[start:], tree.positions[start:], tree.branches[1:], slice(None), with_prompt)
+        return torch.cat([known.last.hidden, rest.hidden])
+
+    def _split_between_ranks(self, tree: PrefixTree, ranks: ProcessGroup) -> Tensor:
+        """Return all the hidden states, of which each rank computes an equal stretch. Only keys and values travel."""
+        size, each = len(tree.ids), -(-len(tree.ids) // ranks.size)
+        padding, own = Branch(range(size, each * ranks.size), ()), range(each * ranks.rank, each * (ranks.rank + 1))
+        ids, positions = (np.pad(row, (0, len(padding.own)))[own] for row in (tree.ids, tree.positions))
+
+        def from_all_ranks(_layer: int, keys: Tensor, values: Tensor) -> KeysValues:
+            return ranks.concatenate(keys, 2), ranks.concatenate(values, 2)
+
+        branches = within([*tree.branches, padding], own)
+        return ranks.concatenate(self.run_branches(ids, positions, branches, slice(None), from_all_ranks).hidden, 0)
 
     def _forward(self, wanted: Tensor | slice, **inputs: Any) -> Features:
         caught: list[Tensor] = []
 
         def intercept(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
             caught.append(arguments[0].flatten(0, -2)[wanted])
-            return caught[0][None, : 0 if self.head else None]  # no rows, if we compute the logits ourselves
+            return caught[0][None, : 0 if self.fast.head else None]  # no rows, if we compute the logits ourselves
 
         with contextlib.ExitStack() as stack:
             if (layer := self.model.get_output_embeddings()) is not None:
@@ -204,7 +256,7 @@ class PolicyModel:
             logits = self.model(**inputs, use_cache=False).logits.flatten(0, -2)
         if not caught:  # the model has no output layer that we can reach
             caught, logits = [logits[wanted]], logits[wanted]
-        return Features(caught[0], caught[0] if self.head else logits)
+        return Features(caught[0], caught[0] if self.fast.head else logits)
 
     def _run_block(self, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         if not (self.activation_checkpointing and torch.is_grad_enabled()):

@@ -37,6 +37,8 @@ def overview(run: Run, name: str) -> Json:
     lines, status, journal, settings = run.metrics(), run.status(), Journal(run.path), {}
     with contextlib.suppress(InputError):  # a run that is still starting has none
         settings = flatten(run.config)
+    for feature, found in status["features"].items():
+        settings[safe(f"features.{feature}")] = "on" if found["on"] else f"off, because {found['why']}"
     measures = dict.fromkeys(key for line in lines for key, value in line.items() if _number(value) is not None)
     doing = next((p["doing"] for p in status["processes"] if p["role"] == "controller"), "")
     return {

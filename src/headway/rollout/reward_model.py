@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from headway.core.errors import InputError, summarize
 from headway.core.progress import tick
 from headway.core.types import as_messages
-from headway.models import devices
+from headway.models import devices, hub_kernels
 from headway.models.policy import blocks_of
 from headway.rollout.calls import RewardModelSpec
 
@@ -19,6 +19,8 @@ class RewardModel:
     def __init__(self, spec: RewardModelSpec) -> None:
         device, name = devices.choose_device(spec.device, "a reward model's device"), spec.model.name
         dtype = torch.float32 if device.type == "cpu" else devices.choose_dtype("auto", device)
+        devices.use(device)
+        hub_kernels.switch_off()
         options = {"trust_remote_code": spec.trust_remote_code}
         try:
             self._tokenizer = spec.tokenizer.load(

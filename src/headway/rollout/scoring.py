@@ -19,7 +19,7 @@ from headway.core.config import Config
 from headway.core.errors import GaveUpError, InputError
 from headway.core.events import Incident
 from headway.core.functions import Function
-from headway.core.sources import Source
+from headway.core.sources import Source, no_hub_kernels
 from headway.core.tables import Reward
 from headway.core.types import Floats, Group, Score
 from headway.rollout.agents import errands
@@ -52,9 +52,14 @@ _ADVANTAGE, _LOSS = "algorithm.advantage", "algorithm.loss"
 
 
 class Scorer:
-    def __init__(self, config: Config, reporter: Reporter, site: Callable[[], Site], *, restarted: bool) -> None:
-        """site() says where the next process of the shared pool goes. Those tied to a device or port stay here."""
-        self._site = site
+    def __init__(
+        self, config: Config, reporter: Reporter, site: Callable[[], Site], device: str, *, restarted: bool
+    ) -> None:
+        """site() says where the next process of the shared pool goes. Those tied to a device or port stay here.
+
+        device: that of a reward model which names none.
+        """
+        self._site, self._device = site, device
         self._config, self._reporter, self._restarted = config, reporter, restarted
         self._judge: JudgeRunner | None = None
         self.stage: Stage | None = None
@@ -95,7 +100,7 @@ class Scorer:
             own = (
                 replace(launch, environment=_visible(reward.device))
                 if reward.use
-                else replace(launch, memory_limit=None)
+                else replace(launch, memory_limit=None, environment=no_hub_kernels())
             )
             setup = Setup({reward.title: function or self._model_spec(reward, models)} | classes, search_path)
             self._pools[reward.title] = Pool(own, setup, reward.workers or 1, self._reporter)
@@ -227,6 +232,12 @@ class Scorer:
             total += penalty
         return Score(total=total, parts=parts, per_token=per_token, extras=extras)
 
+    def _device_of(self, reward: Reward) -> str:
+        if reward.device:
+            return reward.device
+        # A GPU that torch cannot use is no error unless it was asked for, and `auto` means the first anyway.
+        return "auto" if self._device == "cuda:0" and self._config.device == "auto" else self._device
+
     def _model_spec(self, reward: Reward, models: Mapping[str, Source]) -> RewardModelSpec:
         assert reward.model
         return RewardModelSpec(
@@ -234,7 +245,7 @@ class Scorer:
             tokenizer=models[reward.tokenizer or reward.model],
             label=reward.label,
             logit=reward.logit,
-            device=reward.device or self._config.device,
+            device=self._device_of(reward),
             batch_size=reward.batch_size,
             trust_remote_code=self._config.trust_remote_code,
         )

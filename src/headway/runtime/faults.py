@@ -37,6 +37,13 @@ class Fault:
         return self.exit_code in (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
 
     @property
+    def self_inflicted(self) -> bool:
+        """Whether the process crashed or hung through its own work, and not through a signal or its node."""
+        if self.kind == "died":
+            return self.exit_code is not None and not self.from_outside
+        return self.kind in ("frozen", "overdue") and not self.stopped
+
+    @property
     def happened(self) -> str:
         if self.kind == "frozen":
             return f"made no progress for {self.seconds:.1f} s{' (it was stopped by a signal)' * self.stopped}"

@@ -22,7 +22,7 @@ _PARENT_SECONDS = 24 * 3600.0  # a last resort: the keeper deals with a silent c
 def serve(
     connection: socket.socket, handle: Callable[[Any], object], collectives: Callable[[], int] | None = None
 ) -> None:
-    """Answer requests until the controller hangs up. A rank also gives a count of the collectives it has entered."""
+    """Answer requests until the controller hangs up. A side thread reports what any `collectives` returns."""
     sending = threading.Lock()
     channel, requests, pid, last_pulse = Channel(connection), deque[object](), os.getpid(), 0.0
 

@@ -13,10 +13,10 @@ import tomli_w
 
 from headway.core.errors import InputError
 from headway.core.text import redact
-from headway.store import files
+from headway.store import features, files
 
 FORMAT = 1
-_BOOKKEEPING = {"lock", "status.json", "logs", "incidents"}  # all that a run writes before its input is accepted
+_BOOKKEEPING = {"lock", "status.json", "logs", "incidents", features.NAME}  # written before the input is accepted
 _HARMLESS = {".DS_Store", ".ipynb_checkpoints", "lost+found"}
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from headway.core.events import ProcessState
 from headway.core.text import safe
-from headway.store import files, incidents, lock, metrics
+from headway.store import features, files, incidents, lock, metrics
 
 LIVE = ("starting", "running", "recovering")
 
@@ -40,6 +40,7 @@ def read(run: Path) -> dict[str, Any]:
         "pid": (files.read_json(run / "lock") or {}).get("pid") if held else None,
         "message": status.get("message", ""),
         "processes": processes,
+        "features": features.read(run).features,
         "incidents": [
             {"file": str(path), "count": incidents.times_seen(path.read_text(encoding="utf-8", errors="replace"))}
             for path in sorted(run.glob("incidents/*.md"))

@@ -42,24 +42,47 @@ def wrap(number, fault, function):
     return wrapper
 
 
+def after_import(name, path, action, before=lambda: None):
+    """Return a module's spec, such that before() precedes its execution and action(module) follows it."""
+    spec = importlib.machinery.PathFinder.find_spec(name, path)
+    execute = spec.loader.exec_module
+
+    def execute_and_act(module):
+        before()
+        execute(module)
+        action(module)
+
+    spec.loader.exec_module = execute_and_act
+    return spec
+
+
 class Finder:
     @staticmethod
     def find_spec(name, path, target=None):
         faults = [(number, fault) for number, fault in enumerate(FAULTS) if fault["at"].startswith(f"{name}:")]
-        if not faults:
-            return None
-        spec = importlib.machinery.PathFinder.find_spec(name, path)
-        execute = spec.loader.exec_module
 
-        def execute_and_wrap(module):
-            execute(module)
+        def inject(module):
             for number, fault in faults:
                 *owners, function = fault["at"].partition(":")[2].split(".")
                 owner = functools.reduce(getattr, owners, module)
                 setattr(owner, function, wrap(number, fault, getattr(owner, function)))
 
-        spec.loader.exec_module = execute_and_wrap
-        return spec
+        return after_import(name, path, inject) if faults else None
+
+
+class SimulatedGpu:
+    """Installs `simcuda` as torch is first imported, so that processes with no torch stay without it."""
+
+    @staticmethod
+    def find_spec(name, path, target=None):
+        if name == "headway.core.machine":
+            return after_import(name, path, simcuda.show_gpus_to_headway)
+        return after_import(name, path, simcuda.attach, before=simcuda.load_shim) if name == "torch" else None
 
 
 sys.meta_path.insert(0, Finder)
+if os.environ.get("SIMCUDA") == "1":
+    sys.path.append(str(Path(__file__).parents[2]))
+    import simcuda
+
+    sys.meta_path.insert(0, SimulatedGpu)

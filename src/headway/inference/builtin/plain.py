@@ -2,58 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from headway.inference.builtin.drawing import Draft, Drawer
+from headway.core.protocol import Limits
+from headway.inference.builtin.sequence import Sequence
+from headway.inference.builtin.token_sampler import TokenSampler
 from headway.models.policy import PolicyModel
 
 
 class PlainSampler:
-    def __init__(self, network: PolicyModel, drawer: Drawer, rows: int) -> None:
-        self._network, self._drawer, self._rows = network, drawer, rows
-        self._waiting: list[Draft] = []
+    def __init__(self, policy: PolicyModel, sampler: TokenSampler, limits: Limits) -> None:
+        self._policy, self._sampler, self._limits = policy, sampler, limits
+        self._waiting: list[Sequence] = []
 
-    def add(self, drafts: Sequence[Draft]) -> None:
-        self._waiting += drafts
+    def add(self, sequences: list[Sequence]) -> None:
+        self._waiting += sequences
 
     def forget(self, episode: int) -> None:
         """Nothing is kept between turns."""
 
     def step(self) -> None:
-        """Finish the first draft, and others that have the same context and so need no padding."""
-        context = self._waiting[0].context
-        _finish(
-            self._network, self._drawer, [draft for draft in self._waiting if draft.context == context][: self._rows]
-        )
-        self._waiting = [draft for draft in self._waiting if not draft.finish]
+        """Finish the first sequence, and others that have the same context and so need no padding."""
+        context, longest = self._waiting[0].context, self._waiting[0].max_length
+        rows = max(1, min(self._limits.sampling_rows, self._limits.cache_tokens // longest))
+        self._generate([sequence for sequence in self._waiting if sequence.context == context][:rows])
+        self._waiting = [sequence for sequence in self._waiting if not sequence.finish]
 
+    def _generate(self, sequences: list[Sequence]) -> None:
+        policy, model = self._policy, self._policy.model
 
-def _finish(network: PolicyModel, drawer: Drawer, drafts: list[Draft]) -> None:
-    def choose(_: Tensor, scores: Tensor) -> Tensor:
-        live = [row for row, draft in enumerate(drafts) if not draft.finish]
-        if live:
-            drawer.extend([drafts[row] for row in live], scores[live].float())
-        return torch.zeros_like(scores).scatter_(1, network.tensor([draft.ids[-1:] for draft in drafts]), 1.0)
+        def choose(_: Tensor, scores: Tensor) -> Tensor:
+            if live := [row for row, sequence in enumerate(sequences) if not sequence.finish]:
+                self._sampler.draw_one([sequences[row] for row in live], live, scores[policy.tensor(live)].float())
+            return torch.zeros_like(scores).scatter_(1, policy.tensor([x.ids[-1:] for x in sequences]), 1.0)
 
-    def done(ids: Tensor, _: Tensor, **__: Any) -> Tensor:
-        return torch.full((len(drafts),), all(draft.finish for draft in drafts), device=ids.device)
+        def done(ids: Tensor, _: Tensor, **__: Any) -> Tensor:
+            return torch.full((len(sequences),), all(sequence.finish for sequence in sequences), device=ids.device)
 
-    model, ids = network.model, network.tensor(drafts[0].context).repeat(len(drafts), 1)
-    own_settings, model.generation_config = model.generation_config, GenerationConfig()  # they would fill our gaps
-    try:
-        with network.autocast():
-            model.generate(
-                ids,
-                attention_mask=torch.ones_like(ids),
-                max_new_tokens=max(draft.max_new_tokens for draft in drafts),
-                do_sample=False,
-                logits_processor=LogitsProcessorList([choose]),
-                stopping_criteria=StoppingCriteriaList([done]),
-            )
-    finally:
-        model.generation_config = own_settings
+        self._sampler.assign_slots(sequences, list(range(len(sequences))))
+        ids, tree_attention = policy.tensor(sequences[0].context).repeat(len(sequences), 1), policy.fast.prefix_tree
+        own_settings, model.generation_config = model.generation_config, GenerationConfig()  # they would fill our gaps
+        policy.use_tree_attention(False)
+        try:
+            with policy.autocast():
+                model.generate(
+                    ids,
+                    attention_mask=torch.ones_like(ids),
+                    max_new_tokens=max(sequence.max_new_tokens for sequence in sequences),
+                    do_sample=False,
+                    logits_processor=LogitsProcessorList([choose]),
+                    stopping_criteria=StoppingCriteriaList([done]),
+                )
+        finally:
+            model.generation_config = own_settings
+            policy.use_tree_attention(tree_attention)

@@ -1,4 +1,4 @@
-"""The built-in sampler, which runs on the learner's own weights."""
+"""The built-in sampler's entrance: whole requests for replies, and turns that come and go."""
 
 from __future__ import annotations
 
@@ -9,66 +9,78 @@ import torch
 
 from headway.core.protocol import Advance, Sample
 from headway.core.types import Reply
-from headway.inference.builtin.drawing import Decode, Draft, Drawer
-from headway.inference.builtin.merged import merged_weights
+from headway.inference.builtin import weights
+from headway.inference.builtin.engine import Engine
 from headway.inference.builtin.plain import PlainSampler
-from headway.inference.builtin.shared import SharedSampler
+from headway.inference.builtin.sequence import Sequence
+from headway.inference.builtin.token_sampler import Decode, TokenSampler
+from headway.models import devices
 from headway.models.policy import PolicyModel
 
-_SLICE_SECONDS = 0.1  # how long a turn that has just arrived may have to wait to join
+_SLICE_SECONDS = 0.1  # how long a turn that has just arrived may have to wait to join, if a burst is no longer
 
 
-def sample(network: PolicyModel, request: Sample, decode: Decode) -> list[list[Reply]]:
+@torch.no_grad()
+def sample(policy: PolicyModel, request: Sample, decode: Decode, *, poison_cache: bool = False) -> list[list[Reply]]:
     """Return each query's replies."""
-    sampling, rows = request.sampling, request.limits.sampling_rows
+    sampling = request.sampling
     groups = [
-        [Draft(query.prompt_ids, seed, sampling.max_new_tokens, sampling.stop) for seed in query.seeds]
+        [Sequence(query.prompt_ids, seed, sampling.max_new_tokens, sampling.stop) for seed in query.seeds]
         for query in request.queries
     ]
-    unfinished = [draft for group in groups for draft in group]
-    slots = 2 * -(-rows // max(map(len, groups)))  # a straggler keeps its prompt's slot
-    with contextlib.closing(Session(network, request, decode, slots)) as session, torch.no_grad():
-        session.sampler.add(unfinished)
+    unfinished = [sequence for group in groups for sequence in group]
+    with contextlib.closing(Session(policy, request, decode, poison_cache=poison_cache)) as session:
+        session.engine.add(unfinished)
         while unfinished:
-            session.sampler.step()
+            session.engine.step()
             while unfinished and unfinished[-1].finish:
                 unfinished.pop()
-    return [[draft.reply() for draft in group] for group in groups]
+    return [[sequence.reply() for sequence in group] for group in groups]
 
 
 class Session:
-    """Sampling under one version of the weights. It must be closed before they change, so no cache can be stale."""
+    """Sampling under one version of the weights. Closing it frees the cache, the graphs and the merged weights."""
+
+    engine: Engine | PlainSampler
 
     @torch.no_grad()
-    def __init__(self, network: PolicyModel, request: Sample | Advance, decode: Decode, slots: int) -> None:
-        limits, drawer = request.limits, Drawer(request, decode)
-        self._drafts: dict[int, Draft] = {}
-        self._cleanup = contextlib.ExitStack()
-        if limits.merge:
-            self._cleanup.enter_context(merged_weights(network, min(limits.sampling_rows, 32)))
-        self.sampler = (
-            SharedSampler(network, drawer, limits, slots)
-            if network.shared
-            else PlainSampler(network, drawer, limits.sampling_rows)
-        )
+    def __init__(
+        self, policy: PolicyModel, request: Sample | Advance, decode: Decode, *, poison_cache: bool = False
+    ) -> None:
+        devices.release_memory()  # learning leaves many small blocks, and the cache needs large ones
+        limits, self._sequences = request.limits, dict[int, Sequence]()
+        with contextlib.ExitStack() as undo:
+            if limits.merge and policy.fast.merged_weights:
+                weights.merge(policy, min(limits.sampling_rows, 32), undo)
+            else:
+                weights.narrow_adapters(policy, undo)
+            sampler = TokenSampler(request, decode, policy.device, policy.config.vocab_size)
+            if policy.fast.paged_cache:
+                self.engine = Engine(policy, sampler, limits, poison_cache=poison_cache)
+            else:
+                self.engine = PlainSampler(policy, sampler, limits)
+            self._undo = undo.pop_all()
 
     def close(self) -> None:
-        self._cleanup.close()
+        del self.engine
+        self._undo.close()
+        devices.release_memory()
 
     @torch.no_grad()
     def advance(self, request: Advance) -> dict[int, Reply]:
+        """Take in the new turns, sample for a moment, and return those that have finished."""
         for episode in request.ended:
-            self.sampler.forget(episode)
+            self.engine.forget(episode)
         new = {
-            number: Draft(
+            number: Sequence(
                 turn.prompt_ids, turn.seed, turn.max_new_tokens, turn.stop, turn.episode, turn.earlier.tolist()
             )
             for number, turn in request.turns.items()
         }
-        self._drafts |= new
-        self.sampler.add(list(new.values()))
+        self._sequences |= new
+        self.engine.add(list(new.values()))
         deadline, finished = time.monotonic() + _SLICE_SECONDS, list[int]()
-        while self._drafts and not finished and time.monotonic() < deadline:
-            self.sampler.step()
-            finished = [number for number, draft in self._drafts.items() if draft.finish]
-        return {number: self._drafts.pop(number).reply() for number in finished}
+        while self._sequences and not finished and time.monotonic() < deadline:
+            self.engine.step()
+            finished = [number for number, sequence in self._sequences.items() if sequence.finish]
+        return {number: self._sequences.pop(number).reply() for number in finished}

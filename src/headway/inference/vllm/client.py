@@ -13,12 +13,14 @@ import numpy as np
 
 from headway.core.agents import address
 from headway.core.errors import InputError, summarize
-from headway.core.tables import Deadlines
+from headway.core.tables import Deadlines, Sampling
 from headway.core.text import redact, shorten
 from headway.core.types import Finish, Floats, Reply
 from headway.runtime.waiting import OverdueError, now, wait
 
 T = TypeVar("T")
+
+_STREAM_INTERVAL = 16  # tokens in one event. Reading an event for each token would limit all the servers together
 
 
 class ReplicaError(Exception):
@@ -45,20 +47,32 @@ class Weights:
 
 class Client:
     def __init__(self, url: str, key: str | None, deadlines: Deadlines) -> None:
-        self.name, self._deadlines = f"vLLM server at {address(url)}", deadlines
+        """url: a URL, or the path of a Unix socket."""
+        socket = url if url.startswith("/") else None
+        self.name, self._deadlines = f"vLLM server at {socket or address(url)}", deadlines
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._http = httpx.AsyncClient(
-            base_url=url.rstrip("/").removesuffix("/v1"),
+            base_url="http://localhost" if socket else url.rstrip("/").removesuffix("/v1"),
+            transport=httpx.AsyncHTTPTransport(uds=socket, limits=limits, trust_env=False),
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=None,
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
             trust_env=False,
         )
         self.patience = deadlines.stall  # for a token
         self.weights: Weights | None = None  # those that it is known to use
+        self._context: int | None = None  # the most tokens that it takes in a prompt and its reply
         self._model, self._moved, self._warm = "", now(), False
 
     async def answers(self) -> None:
-        await self._call("GET", "/v1/models", "its models")
+        await self._models()
+
+    def require_context(self, tokens: int) -> None:
+        if self._context and tokens > self._context:
+            raise InputError(
+                f"The {self.name} reads at most {self._context} tokens, and a prompt with its reply may have {tokens}. "
+                "Lower max_prompt_tokens or sampling.max_new_tokens (with turns, episodes.max_tokens), or give the "
+                "server more memory or a larger --max-model-len."
+            )
 
     async def command(self, path: str) -> None:
         await self._call("POST", path, path, slow=True)
@@ -66,15 +80,18 @@ class Client:
     async def load(self, weights: Weights) -> None:
         """Have the server take the weights, and see by their log-probs that it uses them."""
         self.weights, slow = None, not (self._warm and weights.adapter)
-        names = [model["id"] for model in (await self._call("GET", "/v1/models", "its models")).json()["data"]]
+        names = await self._models()
         for name in filter(lambda name: name.startswith(weights.family), names):
             await self._call("POST", "/v1/unload_lora_adapter", "the old adapter's removal", {"lora_name": name})
+        what, folder = f"version {weights.version} to load", str(weights.folder)
         if weights.adapter:
-            body: dict[str, Any] = {"lora_name": weights.name, "lora_path": str(weights.folder)}
-        else:
-            body = {"method": "reload_weights", "kwargs": {"weights_path": str(weights.folder)}}
-        path = "/v1/load_lora_adapter" if weights.adapter else "/collective_rpc"
-        await self._call("POST", path, f"version {weights.version} to load", body, slow=slow)
+            body: dict[str, Any] = {"lora_name": weights.name, "lora_path": folder}
+            await self._call("POST", "/v1/load_lora_adapter", what, body, slow=slow)
+        else:  # the engine must stand still while its weights change, and forget what it cached under the old ones
+            await self.command("/pause?mode=abort&clear_cache=true")
+            body = {"method": "reload_weights", "kwargs": {"weights_path": folder}}
+            await self._call("POST", "/collective_rpc", what, body, slow=slow)
+            await self.command("/resume")
         self._model = weights.name if weights.adapter else names[0]
         given = (await self._try(weights, prompt_logprobs=0))["prompt_logprobs"]
         found = np.array(
@@ -87,25 +104,33 @@ class Client:
             )
         self.weights = weights
 
-    async def check_temperature(self, temperature: float) -> None:
-        """A log-prob cannot be rescaled afterwards, so the server must report it at the sampling temperature."""
-        assert self.weights
-        tops = []
-        for trial in (1.0, temperature):
-            choice = await self._try(self.weights, logprobs=1, temperature=trial)
-            tops.append(max(choice["logprobs"]["top_logprobs"][0].values()))
-        if abs(tops[0] - tops[1]) < 1e-6 * abs(tops[0]):
+    async def check_logprobs(self, sampling: Sampling) -> None:
+        """A log-prob cannot be rescaled afterwards, so see that the server reports the kind that this run needs."""
+        tempered = sampling.temperature != 1
+        if not (tempered or sampling.reshapes):
+            return
+        plain = await self._top_logprob(temperature=1.0)
+        changed = await self._top_logprob(**{"temperature": sampling.temperature} if tempered else {"top_k": 1})
+        processed = abs(plain - changed) >= 1e-6 * abs(plain)
+        if tempered and not processed:
             raise InputError(
                 f"The {self.name} ignores temperature in its log-probs. "
                 "Start it with --logprobs-mode processed_logprobs."
             )
+        if not tempered and changed == 0 > plain:  # top-k left one token, and gave it all the probability
+            raise InputError(
+                f"The {self.name} gives log-probs from after top_p, top_k and repetition_penalty. "
+                "Start it with --logprobs-mode raw_logprobs."
+            )
 
     async def complete(self, body: dict[str, Any], eos_ids: frozenset[int]) -> Reply:
         assert self.weights
+        self.require_context(len(body["prompt"]) + body["max_tokens"])
         fixed = {
             "model": self._model,
             "cache_salt": self.weights.name,
             "stream": True,
+            "stream_interval": _STREAM_INTERVAL,
             "return_token_ids": True,
             "logprobs": 0,
         }
@@ -136,6 +161,21 @@ class Client:
         return Reply(
             ids=np.array(ids, np.int32), sampled=sampled, logprobs=np.array(logprobs, np.float32), finish=finish
         )
+
+    async def _models(self) -> list[str]:
+        """Return the names of the base model and of its adapters, and note the context."""
+        response = await self._call("GET", "/v1/models", "its models")
+        try:
+            models = response.json()["data"]
+            self._context = models[0].get("max_model_len")
+            return [model["id"] for model in models]
+        except (ValueError, LookupError, TypeError) as error:
+            raise ReplicaError(f"did not list its models as vLLM does ({summarize(error)})") from None
+
+    async def _top_logprob(self, **options: Any) -> float:
+        assert self.weights
+        choice = await self._try(self.weights, logprobs=1, **options)
+        return float(max(choice["logprobs"]["top_logprobs"][0].values()))
 
     async def _try(self, weights: Weights, **options: Any) -> Any:
         body = {"model": self._model, "cache_salt": weights.name, "prompt": weights.probe, "max_tokens": 1} | options
@@ -168,6 +208,8 @@ class Client:
             if code != 200
             else ""
         )
+        if code == 400 and "stop" in response.text:
+            raise InputError(f"The {self.name} {said}. For more stop strings, start it with VLLM_MAX_STOP_STRINGS.")
         if code in (400, 401, 403) or (code == 404 and path != "/v1/completions"):
             raise InputError(
                 f"The {self.name} {said}. It must see the run folder, and needs --enable-lora with "

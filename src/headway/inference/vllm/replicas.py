@@ -43,10 +43,11 @@ class _Replica:
 
 
 class Replicas:
-    def __init__(self, config: Config, starter: Starter | None, reporter: Reporter) -> None:
-        """With no starter, the servers are the user's."""
+    def __init__(self, config: Config, starter: Starter | None, reporter: Reporter, longest: int) -> None:
+        """With no starter, the servers are the user's. longest: tokens in a long prompt and its reply."""
+        self._longest = longest
         self._config, self._starter, self._reporter = config, starter, reporter
-        self._all = [_Replica(number) for number in range(len(config.sampler.urls) or config.sampler.replicas)]
+        self._all = [_Replica(number) for number in range(len(starter.gpus if starter else config.sampler.urls))]
         self._patience = config.deadlines.stall
         self._weights: Weights | None = None  # what replies must come from; None between rounds
 
@@ -74,6 +75,8 @@ class Replicas:
             if replica.revival:
                 replica.revival.cancel()
         await together(replica.child.close() for replica in self._all if replica.child)
+        if self._starter:
+            self._starter.close()
 
     async def use(self, weights: Weights) -> None:
         """No request may be under way."""
@@ -165,18 +168,19 @@ class Replicas:
             await wait(pause(0.5), what="its first answer", whom=f"the {replica.client.name}", seconds=5)
 
     async def _bring_up_to_date(self, replica: _Replica) -> None:
-        client, temperature = replica.client, self._config.sampling.temperature
+        client = replica.client
         assert client
+        client.require_context(self._longest)
         while True:  # what is wanted may change meanwhile
             wanted, sleeps = self._weights, bool(self._starter and self._starter.sleeps)
             if sleeps and replica.asleep != (wanted is None):
                 await client.command("/wake_up" if wanted else "/sleep?level=1")
                 replica.asleep = wanted is None
             elif wanted and client.weights is not wanted:
-                unchecked = client.weights is None and temperature != 1
+                unchecked = client.weights is None
                 await client.load(wanted)
                 if unchecked:
-                    await client.check_temperature(temperature)
+                    await client.check_logprobs(self._config.sampling)
             else:
                 return
 

@@ -9,20 +9,22 @@ import secrets
 import shutil
 import socket
 import sys
+import tempfile
 from pathlib import Path
 
-from headway.core import machine
 from headway.core.config import Config
 from headway.core.errors import InputError
 from headway.core.events import Pulse
 from headway.core.progress import Pace
-from headway.core.sources import Sources
+from headway.core.sources import Sources, no_hub_kernels
 from headway.runtime.channel import Channel
 from headway.runtime.child import Child
 from headway.runtime.launcher import LOOPBACK
 from headway.runtime.supervised import Launch
 
 _COMMAND = "HEADWAY_COMMAND"
+_SHORTEST_CONTEXT = 64  # the probe of the weights must fit
+_SPARE_STOP_STRINGS = 64  # for an agent's own
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the only ones that vLLM takes
 
 
@@ -35,32 +37,42 @@ def main(connection: socket.socket) -> None:
 
 
 class Starter:
-    def __init__(self, config: Config, sources: Sources, folder: Path, lora_rank: int) -> None:
-        settings, self._config, self._folder = config.sampler, config, folder
+    def __init__(
+        self,
+        config: Config,
+        sources: Sources,
+        lora_rank: int,
+        gpus: list[list[str]],
+        *,
+        memory_share: float | None,
+        context: int,
+    ) -> None:
+        """gpus: those of each server. memory_share: of each, if it is a learner's too. context: the model's."""
+        settings, self._config, self.gpus = config.sampler, config, gpus
         path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
         if (program := shutil.which(settings.command[0], path=path)) is None:
-            raise InputError(f'The sampler "vllm" needs {settings.command[0]}. Install it with `pip install vllm`.')
-        gpus, needed = machine.gpus(), settings.replicas * settings.tensor_parallel
-        if (gpus or settings.gpus) and max([needed - 1, *settings.gpus]) >= len(gpus):
             raise InputError(
-                f"The vLLM servers need GPU {max([needed - 1, *settings.gpus])}, and there are {len(gpus)}."
+                f'The sampler "vllm" needs {settings.command[0]}. Install headway with its `vllm` extra, or '
+                "`pip install vllm`."
             )
-        self._gpus, self.sleeps = [gpus[n] for n in settings.gpus] or gpus, bool(gpus) and not settings.gpus
+        self.sleeps = memory_share is not None
         if self.sleeps and config.max_lag:
             raise InputError("With max_lag, sampling and learning overlap. Give vLLM its own GPUs in sampler.gpus.")
         model, tokenizer = sources.policy.root, sources.tokenizer
+        bounded = config.max_prompt_tokens and not config.multi_turn
+        longest = (config.max_prompt_tokens or 0) + config.sampling.max_new_tokens
         flags = {
             "model": model.name,
             "revision": model.revision,
             "tokenizer": tokenizer.name,
             "tokenizer-revision": tokenizer.revision,
-            "host": LOOPBACK,
             "dtype": config.dtype,
             "tensor-parallel-size": settings.tensor_parallel,
             "generation-config": "vllm",
             "logprobs-mode": "raw_logprobs" if config.sampling.temperature == 1 else "processed_logprobs",
             "max-lora-rank": lora_rank and next((rank for rank in _RANKS if rank >= lora_rank), lora_rank),
-            "gpu-memory-utilization": self.sleeps and 0.4,
+            "max-model-len": min(context, max(longest, _SHORTEST_CONTEXT)) if bounded else "auto",  # as much as fits
+            "gpu-memory-utilization": memory_share and round(memory_share, 2),
         }
         switches = {
             "enable-lora": lora_rank,
@@ -69,32 +81,44 @@ class Starter:
         }
         self._command = [program, *settings.command[1:], *(f"--{name}={x}" for name, x in flags.items() if x)]
         self._command += [*(f"--{name}" for name, on in switches.items() if on), *settings.args]
+        # No key guards the routes for sleeping and for full weights, and one of them runs any method of the engine.
         self._needs_dev_routes = self.sleeps or not lora_rank
+        self._sockets: Path | None = None
         self.key = f"sk-{secrets.token_hex(24)}"
 
     def start(self, number: int) -> tuple[Child, str]:
-        """Return the process and its URL."""
-        with socket.create_server((LOOPBACK, 0)) as free:
-            port = free.getsockname()[1]
-        width = self._config.sampler.tensor_parallel
-        environment = {
-            _COMMAND: json.dumps([*self._command, f"--port={port}"]),
+        """Return the process, and its URL or the path of its socket."""
+        if self._needs_dev_routes:
+            self._sockets = self._sockets or Path(tempfile.mkdtemp(prefix="headway-"))  # only this user may enter it
+            address = str(self._sockets / f"{number}-{secrets.token_hex(2)}")
+            listen = [f"--uds={address}"]
+        else:
+            with socket.create_server((LOOPBACK, 0)) as free:
+                port = free.getsockname()[1]
+            address, listen = f"http://{LOOPBACK}:{port}", [f"--host={LOOPBACK}", f"--port={port}"]
+        environment = no_hub_kernels() | {
+            _COMMAND: json.dumps([*self._command, *listen]),
             "VLLM_API_KEY": self.key,
             "VLLM_HOST_IP": LOOPBACK,
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
             "VLLM_SERVER_DEV_MODE": str(int(self._needs_dev_routes)),
-        } | (
-            {"CUDA_VISIBLE_DEVICES": ",".join(self._gpus[number * width : (number + 1) * width])} if self._gpus else {}
-        )
+            "VLLM_MAX_STOP_STRINGS": str(len(self._config.sampling.stop) + _SPARE_STOP_STRINGS),
+        }
+        if self.gpus[number]:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus[number])
         launch = Launch(
             role="sampler",
             module=__name__,
             patience=self._config.patience,
-            folder=self._folder,
+            folder=self._config.out,
             environment=environment,
             label=f"replica {number}",
         )
         child = Child(launch)
         child.allow(math.inf)  # it is timed by the tokens that it produces
-        return child, f"http://{LOOPBACK}:{port}"
+        return child, address
+
+    def close(self) -> None:
+        if self._sockets:
+            shutil.rmtree(self._sockets, ignore_errors=True)

@@ -94,26 +94,28 @@ INLINE void take_in(running *run, const number *keys, const number *values, int6
     }
 }
 
-/* Cache each row's new key and value, and attend to its prompt and to its reply so far. The caches are
- * [entries, heads, room, WIDTH]; seats is [rows, 3]: the prompt's entry, its length, and the reply's tokens cached. */
-void attend(number *out, const number *query, const number *key, const number *value, const number *prompt_keys,
-            const number *prompt_values, number *keys, number *values, const int64_t *seats, int64_t rows,
-            int64_t heads, int64_t prompt_room, int64_t room, int64_t window, int64_t threads, float scale) {
+/* Cache each row's new key and value, and attend to its pages. The caches are [pages, heads, page_size, WIDTH], and the
+ * page table is [rows, table_width]. */
+void attend(number *out, const number *query, const number *key, const number *value, number *keys, number *values,
+            const int32_t *page_table, const int64_t *lengths, const int64_t *write_pages, const int64_t *write_offsets,
+            int64_t rows, int64_t heads, int64_t page_size, int64_t table_width, int64_t window, int64_t threads,
+            float scale) {
 #pragma omp parallel for num_threads(threads) schedule(dynamic, 4)
     for (int64_t job = 0; job < rows * heads; job++) {
         int64_t row = job % rows, head = job / rows, at = row * heads + head; /* neighbours read the same prompt */
-        int64_t length = seats[3 * row + 1], cached = seats[3 * row + 2], own = at * room * WIDTH;
-        int64_t shared = (seats[3 * row] * heads + head) * prompt_room * WIDTH;
-        int64_t first = window ? length + cached + 1 - window : 0;
-        memcpy(keys + own + cached * WIDTH, key + at * WIDTH, WIDTH * sizeof(number));
-        memcpy(values + own + cached * WIDTH, value + at * WIDTH, WIDTH * sizeof(number));
+        int64_t length = lengths[row], first = window && length > window ? length - window : 0;
+        int64_t slot = ((write_pages[row] * heads + head) * page_size + write_offsets[row]) * WIDTH;
+        memcpy(keys + slot, key + at * WIDTH, WIDTH * sizeof(number));
+        memcpy(values + slot, value + at * WIDTH, WIDTH * sizeof(number));
         running run = {0};
         EACH(h, REPEATS) {
             run.peak[h] = -3e38f;
             EACH(i, PARTS) run.query[h][i] = scale * load(query + (at * REPEATS + h) * WIDTH + i * LANES);
         }
-        take_in(&run, prompt_keys + shared, prompt_values + shared, first, length);
-        take_in(&run, keys + own, values + own, first - length, cached + 1);
+        for (int64_t start = first - first % page_size; start < length; start += page_size) {
+            int64_t page = (page_table[row * table_width + start / page_size] * heads + head) * page_size * WIDTH;
+            take_in(&run, keys + page, values + page, first - start, length - start < page_size ? length - start : page_size);
+        }
         EACH(h, REPEATS) {
             float weight = 0;
             EACH(lane, LANES) weight += run.weight[h][lane];

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import resources
@@ -11,9 +12,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from headway.models.attention import AttentionSpec, Pair
+from headway.core.errors import summarize
+from headway.models.attention import AttentionSpec, KeysValues, UnsupportedError
+from headway.models.kernels import paged
+from headway.runtime import programs, waiting
 
 _PANEL = 32
+_BUILD_SECONDS = 60.0
 _FLAGS = ["-O3", "-march=native", "-fPIC", "-fopenmp"]
 
 
@@ -33,28 +38,45 @@ class Target:
         ]
 
 
+def build(target: Target) -> Native:
+    """Compile and load the kernels, in about a second. Raises UnsupportedError."""
+    if target.width % 16:
+        raise UnsupportedError(f"it needs a head width that is a multiple of 16, not {target.width}")
+    with tempfile.TemporaryDirectory() as folder:  # no cache, which another machine with another CPU might read
+        library = Path(folder) / "decoding.so"
+        try:
+            for command in target.commands(library):
+                code, output = waiting.run(programs.run(command, what="the decoding kernels", seconds=_BUILD_SECONDS))
+                if code:
+                    raise OSError(output.strip().partition("\n")[0])
+            return Native(target, library)
+        except (OSError, waiting.OverdueError) as error:
+            raise UnsupportedError(f"gcc did not build it ({summarize(error)})") from None
+
+
 class Native:
     def __init__(self, target: Target, library: Path) -> None:
         self._target, loaded = target, ctypes.CDLL(str(library))
         self._attend, self._multiply = loaded.attend, getattr(loaded, "multiply", None)
-        self._attend.argtypes = [*[ctypes.c_void_p] * 9, *[ctypes.c_int64] * 6, ctypes.c_float]
+        self._attend.argtypes = [*[ctypes.c_void_p] * 10, *[ctypes.c_int64] * 6, ctypes.c_float]
         if self._multiply:
             self._pack = loaded.pack
             self._pack.argtypes = [*[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3]
             self._multiply.argtypes = [*[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 4]
 
     def attend(
-        self, query: Tensor, new: Pair, prompts: Pair, replies: Pair, seats: Tensor, rule: AttentionSpec
-    ) -> Tensor | None:
-        """Cache the new keys and values and attend, or return None for a kind of layer that it was not built for."""
-        target, (rows, heads, _, width) = self._target, new[0].shape
-        fits = width == new[1].shape[3] == target.width and query.shape == (rows, heads * target.repeats, 1, width)
-        if rule.softcap or not fits or not query.dtype == prompts[0].dtype == replies[0].dtype == target.dtype:
-            return None
-        output = query.new_empty(rows, 1, heads * target.repeats, width)
-        tensors = output, query.contiguous(), new[0].contiguous(), new[1].contiguous(), *prompts, *replies, seats
-        sizes = rows, heads, prompts[0].shape[2], replies[0].shape[2], rule.window or 0, torch.get_num_threads()
-        self._attend(*(tensor.data_ptr() for tensor in tensors), *sizes, rule.scale)
+        self, query: Tensor, new: KeysValues, cache: KeysValues, batch: paged.PagedBatch, spec: AttentionSpec
+    ) -> Tensor:
+        """The DecodeKernel for CPUs. A kind of layer that it was not built for goes to the one in plain torch."""
+        target, (rows, heads, width) = self._target, new[0].shape
+        fits = width == new[1].shape[2] == target.width and query.shape == (rows, heads * target.repeats, width)
+        if spec.softcap or not fits or not query.dtype == cache[0].dtype == target.dtype:
+            return paged.attend(query, new, cache, batch, spec)
+        output = query.new_empty(query.shape)
+        places = batch.page_table, batch.lengths, batch.write_pages, batch.write_offsets
+        tensors = [tensor.contiguous() for tensor in (output, query, *new, *cache, *places)]
+        sizes = rows, heads, cache[0].shape[2], batch.page_table.shape[1], spec.window or 0, torch.get_num_threads()
+        self._attend(*(tensor.data_ptr() for tensor in tensors), *sizes, spec.scale)
         return output
 
     def product(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:

@@ -1,4 +1,4 @@
-"""A second copy of the weights, made for decoding: LoRA merged in, in the compute precision, packed on a CPU."""
+"""The weights as decoding reads them. They are made anew for each session, so they are never stale."""
 
 from __future__ import annotations
 
@@ -16,29 +16,30 @@ from transformers.pytorch_utils import Conv1D
 
 from headway.core.progress import tick
 from headway.models import adapters
+from headway.models.patching import replace_forward
 from headway.models.policy import PolicyModel
 
 Product = Callable[[Tensor], Tensor]
 
 
-@contextlib.contextmanager
-def merged_weights(network: PolicyModel, rows: int) -> Iterator[None]:
-    """Run the linear layers from the copy. It is made anew each time, so it is never stale and no error builds up."""
-    changed = []
-    try:
-        own, fused = network.model.get_output_embeddings(), set(itertools.chain(*network.siblings))
-        layers = [network.head.layer if network.head and x is own else x for x in _mergeable(network.model)]
-        for family in (*network.siblings, *([layer] for layer in layers if layer not in fused)):
-            for module, product in zip(family, _products(family, network, rows), strict=True):
-                changed.append((module, vars(module).get("forward")))
-                module.forward = product
-            tick()
-        yield
-    finally:
-        for module, forward in changed:
-            del module.forward
-            if forward:
-                module.forward = forward
+def merge(policy: PolicyModel, rows: int, undo: contextlib.ExitStack) -> None:
+    """Run the linear layers from a second copy: LoRA merged in, in the compute precision, and packed on a CPU."""
+    head, siblings = policy.fast.head, policy.fast.siblings
+    own, fused = policy.model.get_output_embeddings(), set(itertools.chain(*siblings))
+    layers = [head.layer if head and layer is own else layer for layer in _mergeable(policy.model)]
+    for family in (*siblings, *([layer] for layer in layers if layer not in fused)):
+        for module, product in zip(family, _products(family, policy, rows), strict=True):
+            replace_forward(module, product, undo)
+        tick()
+
+
+def narrow_adapters(policy: PolicyModel, undo: contextlib.ExitStack) -> None:
+    """With no second copy, round only the adapters to the compute precision, which spares doing so for every token."""
+    for layer in adapters.plain_layers(policy.model):
+        for weight in (layer.lora_A["default"].weight, layer.lora_B["default"].weight):
+            if weight.dtype != policy.dtype:
+                undo.callback(setattr, weight, "data", weight.data)
+                weight.data = weight.data.to(policy.dtype)
 
 
 def find_siblings(model: nn.Module, run: Callable[[], object]) -> list[list[nn.Module]]:
@@ -76,16 +77,16 @@ def _weight(module: Any, dtype: torch.dtype) -> Tensor:
     return weight.to(dtype)
 
 
-def _products(family: list[nn.Module], network: PolicyModel, rows: int) -> list[Product]:
+def _products(family: list[nn.Module], policy: PolicyModel, rows: int) -> list[Product]:
     """One product serves a family: the first member to be called computes for all."""
-    dtype = network.dtype
+    dtype = policy.dtype
     weights, biases = [_weight(module, dtype) for module in family], [_base(module).bias for module in family]
     sizes, bias = [len(weight) for weight in weights], None
     if any(own is not None for own in biases):
         filled = (w.new_zeros(len(w)) if b is None else b.to(dtype) for w, b in zip(weights, biases, strict=True))
         bias = torch.cat(list(filled))
     weight = torch.cat(weights) if len(family) > 1 else weights[0]
-    product = (network.native and network.native.product(weight, bias)) or _product(weight, bias, rows)
+    product = (policy.fast.native and policy.fast.native.product(weight, bias)) or _product(weight, bias, rows)
     if len(family) == 1:
         return [product]
     pending: dict[int, tuple[Tensor, Tensor]] = {}

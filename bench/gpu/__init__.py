@@ -1,0 +1,1 @@
+"""The benchmark for a GPU: `make bench-gpu`. It needs no network and no model files."""

@@ -1,0 +1,55 @@
+"""A reply while it is being written."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from headway.core.types import Finish, Ids, Reply
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """The host's record of a reply. All that the device holds of it can be rebuilt from this."""
+
+    prompt_ids: Ids
+    seed: int
+    max_new_tokens: int
+    stop: list[str] = field(default_factory=list)
+    episode: int | None = None  # if another turn may follow this one
+    earlier: list[int] = field(default_factory=list)  # the tokens between the prompt and this turn
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    finish: Finish | None = None
+
+    @property
+    def prompt_key(self) -> bytes:
+        """Sequences with the same key share their prompt's pages."""
+        return self.prompt_ids.tobytes()
+
+    @property
+    def after_prompt(self) -> list[int]:
+        return self.earlier + self.ids
+
+    @property
+    def context(self) -> list[int]:
+        return self.prompt_ids.tolist() + self.after_prompt  # type: ignore[no-any-return]
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt_ids) + len(self.earlier) + len(self.ids)
+
+    @property
+    def remaining(self) -> int:
+        """How many more tokens it may get."""
+        return self.max_new_tokens - len(self.ids)
+
+    @property
+    def max_length(self) -> int:
+        return self.length + self.remaining
+
+    def reply(self) -> Reply:
+        assert self.finish is not None
+        ids, logprobs = np.array(self.ids, np.int32), np.array(self.logprobs, np.float32)
+        return Reply(ids=ids, sampled=np.ones(len(ids), np.bool_), logprobs=logprobs, finish=self.finish)

@@ -1,0 +1,128 @@
+"""The load check of one learner's models, a feature at a time."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from headway.core.config import Config
+from headway.core.errors import summarize
+from headway.core.protocol import Verdict
+from headway.distributed.fsdp import local
+from headway.learner.load_check import probes
+from headway.learner.load_check.features import FEATURES, NotApplicableError, Subject
+from headway.learner.load_check.reference import Reference
+from headway.models import adapters, devices
+from headway.models.attention import UnsupportedError
+from headway.models.kernels.cuda.graphs import CaptureError
+from headway.models.policy import PolicyModel
+
+_ADAPTER_NOISE = 0.08  # moves a typical layer's output by a few percent
+
+
+class UnsoundError(Exception):
+    """A feature failed and left this process unfit to go on. The message completes "because"."""
+
+
+class LoadCheck:
+    def __init__(
+        self, models: Mapping[str, PolicyModel], config: Config, *, with_gradient: bool, decodes: bool, merge: bool
+    ) -> None:
+        """models: the "policy" and any "critic", on the plain path. `merge`: whether memory allows merged weights."""
+        self._config, self._decodes, self._merge = config, decodes, merge
+        self._restore = contextlib.ExitStack()
+        self._subjects: dict[str, Subject] = {}  # by the prefix of their features' names
+        self._on: dict[str, contextlib.ExitStack] = {}
+        for name, model in models.items():
+            model.activation_checkpointing = model.device.type == "cuda"  # its probe is long, and must always fit
+            self._restore.callback(setattr, model, "activation_checkpointing", False)
+            _disturb_adapters(model, self._restore)
+            reference = Reference(model, probes.learning_batch(model), with_gradient=with_gradient)
+            self._subjects["" if name == "policy" else f"{name}."] = Subject(model, reference)
+
+    @property
+    def features(self) -> list[str]:
+        """The names to try, in order. A critic never decodes."""
+        return [
+            prefix + name
+            for prefix in self._subjects
+            for name, feature in FEATURES.items()
+            if not (prefix and feature.decodes)
+        ]
+
+    @property
+    def unwanted(self) -> dict[str, str]:
+        return {name: why for name in self.features if (why := self._why_unwanted(name.rpartition(".")[2]))}
+
+    def attempt(self, full_name: str) -> Verdict:
+        """Turn the feature on if it passes. Raises UnsoundError, or the error of running out of memory."""
+        name = full_name.rpartition(".")[2]
+        prefix = full_name.removesuffix(name)
+        subject, feature = self._subjects[prefix], FEATURES[name]
+        if feature.needs and prefix + feature.needs not in self._on:
+            return Verdict(full_name, on=False, why=f"it needs {feature.needs}")
+        with contextlib.ExitStack() as undo:
+            try:
+                feature.switch_on(subject, undo)
+                if feature.decodes:
+                    why = subject.reference.check_logprobs(probes.sampler_gap(subject.policy, self._config.sampling))
+                else:
+                    why = subject.reference.check_learning()
+            except NotApplicableError as reason:
+                return Verdict(full_name, on=False, why=str(reason))
+            except Exception as error:
+                return Verdict(full_name, on=False, why=_explain(error, subject.policy), fault=True)
+            self._on[full_name] = undo.pop_all()
+        return Verdict(full_name, on=True, why=why)
+
+    def drop(self, full_name: str) -> None:
+        if undo := self._on.pop(full_name, None):
+            undo.close()
+
+    def close(self) -> list[str]:
+        """Leave the weights as they were found, and return any notices."""
+        self._restore.close()
+        return [notice for subject in self._subjects.values() for notice in subject.reference.notices]
+
+    def _why_unwanted(self, name: str) -> str | None:
+        feature, config = FEATURES[name], self._config
+        if not getattr(config.features, name):
+            return f"features.{name} is false"
+        if name == "prefix_tree" and not config.fast_path:
+            return "fast_path is false"
+        if feature.decodes and not self._decodes:
+            return "vLLM does the sampling"
+        if name == "merged_weights" and not self._merge:
+            if config.memory.merge is False:
+                return "memory.merge is false"
+            return "the weights are 4-bit" if config.quantize else "the KV cache has a better use for that memory"
+        return None
+
+
+def _explain(error: Exception, policy: PolicyModel) -> str:
+    """Return why a feature failed, if this process can carry on without it."""
+    if devices.is_out_of_memory(error):
+        raise error
+    why = str(error) if isinstance(error, UnsupportedError) else f"it raised {summarize(error).rstrip('.')}"
+    if policy.shards or isinstance(error, CaptureError):  # a pass that broke off leaves the other ranks waiting
+        raise UnsoundError(why) from error
+    if policy.device.type == "cuda":
+        try:
+            torch.cuda.synchronize(policy.device)
+        except RuntimeError:  # after an illegal access, say, every later call fails too
+            raise UnsoundError(why) from error
+    return why
+
+
+@torch.no_grad()
+def _disturb_adapters(policy: PolicyModel, restore: contextlib.ExitStack) -> None:
+    """A new adapter adds 0, and half of its gradient is 0, so a kernel that left it out would pass."""
+    generator = torch.Generator().manual_seed(0)
+    for layer in adapters.plain_layers(policy.model):
+        up: Any = local(layer.lora_B["default"].weight)
+        restore.callback(up.copy_, up.clone())
+        size = _ADAPTER_NOISE / (layer.scaling["default"] * layer.r["default"] ** 0.5)
+        up += devices.upload((size * torch.randn(up.shape, generator=generator)).numpy(), up.device)

@@ -1,0 +1,180 @@
+"""The features of the fast path: what each needs, and how it is turned on and off."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from headway.core.errors import summarize
+from headway.inference.builtin import weights
+from headway.learner.load_check import probes
+from headway.learner.load_check.reference import Reference
+from headway.models import adapters, norms
+from headway.models.attention import UnsupportedError
+from headway.models.head import Head
+from headway.models.kernels import paged
+from headway.models.kernels.cpu import native
+from headway.models.kernels.cuda import flash
+from headway.models.policy import PolicyModel, blocks_of
+
+_WORTH_BUILDING = 10_000_000  # parameters; below that, the CPU's kernels would never repay their second of compiling
+_FAR_FROM_ZERO = 24  # GPT-2's logits lie around −100, where bfloat16 moves in steps of 0.5
+
+
+class NotApplicableError(Exception):
+    """The feature is not meant for this device or model, so nobody need be warned. The message completes "because"."""
+
+
+@dataclass(slots=True)
+class Subject:
+    """A model under the check."""
+
+    policy: PolicyModel
+    reference: Reference
+    layers: list[probes.LayerShape] = field(default_factory=list)  # known once prefix_tree is on
+
+
+@dataclass(frozen=True, slots=True)
+class Feature:
+    switch_on: Callable[[Subject, ExitStack], None]  # closing the stack turns it off again
+    needs: str | None = None
+    decodes: bool = False  # whether it is tried by sampling, or else by a gradient
+
+
+def _set(subject: Subject, undo: ExitStack, **parts: Any) -> None:
+    for name, value in parts.items():
+        undo.callback(setattr, subject.policy.fast, name, getattr(subject.policy.fast, name))
+        setattr(subject.policy.fast, name, value)
+
+
+def _require_gpu(policy: PolicyModel, capability: int = 0) -> None:
+    if policy.device.type != "cuda":
+        raise NotApplicableError("it is for GPUs")
+    if torch.cuda.get_device_capability(policy.device)[0] < capability:
+        raise NotApplicableError(f"it needs a GPU of compute capability {capability}.0 or later")
+
+
+def _chunked_logits(subject: Subject, undo: ExitStack) -> None:
+    policy = subject.policy
+    if (layer := policy.model.get_output_embeddings()) is None:
+        raise UnsupportedError("the model has no output layer that can be run by itself")
+    head = Head.of(layer, policy.config)
+    coarse = policy.dtype != torch.float32 and subject.reference.mean_logit > _FAR_FROM_ZERO
+    _set(subject, undo, head=head.centred() if coarse and not policy.shards else head)
+
+
+def _fused_lora(subject: Subject, undo: ExitStack) -> None:
+    if not adapters.plain_layers(subject.policy.model):
+        raise NotApplicableError("there is no plain LoRA")
+    adapters.fuse(subject.policy.model, undo)
+
+
+def _prefix_tree(subject: Subject, undo: ExitStack) -> None:
+    policy = subject.policy
+    windows = _windows(policy.config, len(blocks_of(policy.model)))
+    undo.callback(policy.use_tree_attention, False)
+    policy.use_tree_attention(True)
+    subject.layers = probes.layer_shapes(policy)
+    if len(subject.layers) < len(windows):
+        raise UnsupportedError("not all the model's layers use transformers' attention interface")
+    if any(windows) and [layer.spec.window for layer in subject.layers] != windows:
+        raise UnsupportedError("the model applies its sliding window through a mask alone")
+    if probes.leak_between_replies(policy, subject.reference.batch) > (1e-4 if policy.dtype == torch.float32 else 0.02):
+        raise UnsupportedError("some of the model's layers carry state from one reply into the next")
+
+
+def _windows(config: Any, layers: int) -> list[int | None]:
+    """Return each layer's window, or raise for what a short input would never show."""
+    kinds = getattr(config, "layer_types", None)
+    if others := set(kinds or ()) - {"full_attention", "sliding_attention"}:
+        raise UnsupportedError(f"the model has layers of the kind {', '.join(sorted(others))}")
+    if getattr(config, "attention_chunk_size", None):
+        raise UnsupportedError("the model attends in chunks")
+    if "longrope" in str(getattr(config, "rope_parameters", "")):
+        raise UnsupportedError("the model's rotary embedding changes with the longest sequence in a batch")
+    window = getattr(config, "sliding_window", None) or None
+    return [window if kind == "sliding_attention" else None for kind in kinds] if kinds else [window] * layers
+
+
+def _flash_attention(subject: Subject, undo: ExitStack) -> None:
+    _require_gpu(subject.policy, capability=8)
+    obstacles = [flash.obstacle(subject.policy.dtype, x.key_width, x.value_width, x.spec) for x in subject.layers]
+    if all(obstacles):
+        raise NotApplicableError(obstacles[0])
+    _set(subject, undo, flash_attention=True)
+
+
+def _fused_norms(subject: Subject, undo: ExitStack) -> None:
+    if not norms.fuse(subject.policy.model, undo):
+        raise NotApplicableError("the model has no RMS norm of the usual kind")
+
+
+def _paged_cache(subject: Subject, undo: ExitStack) -> None:
+    _set(subject, undo, paged_cache=True)
+
+
+def _decode_kernel(subject: Subject, undo: ExitStack) -> None:
+    policy = subject.policy
+    kernel = _triton_kernel() if policy.device.type == "cuda" else _c_kernel(subject, undo)
+    allowed = max(1e-3, 2 * torch.finfo(policy.dtype).eps)
+    for shape in set(subject.layers):
+        if not (error := probes.kernel_error(kernel, shape, policy.dtype, policy.device)) <= allowed:
+            raise UnsupportedError(f"its attention is off by {error:.1%}, where {allowed:.1%} is allowed")
+    _set(subject, undo, decode_kernel=kernel)
+
+
+def _triton_kernel() -> paged.DecodeKernel:
+    try:
+        return importlib.import_module("headway.models.kernels.cuda.paged_attention").attend  # type: ignore[no-any-return]
+    except ImportError as error:
+        raise UnsupportedError(f"Triton cannot be imported ({summarize(error)})") from None
+
+
+def _c_kernel(subject: Subject, undo: ExitStack) -> paged.DecodeKernel:
+    policy, layer = subject.policy, subject.layers[0]
+    if policy.dtype == torch.float16:
+        raise NotApplicableError("on a CPU it needs float32 or bfloat16")
+    if policy.model.num_parameters() < _WORTH_BUILDING:
+        raise NotApplicableError("the model is too small to repay building it")
+    kernels = native.build(native.Target(policy.dtype, layer.key_width, layer.heads // layer.key_heads))
+    _set(subject, undo, native=kernels)
+    return kernels.attend
+
+
+def _merged_weights(subject: Subject, undo: ExitStack) -> None:
+    _set(subject, undo, merged_weights=True)
+
+
+def _fused_projections(subject: Subject, undo: ExitStack) -> None:
+    policy = subject.policy
+    siblings = weights.find_siblings(
+        policy.model, torch.no_grad()(lambda: policy.features(subject.reference.batch[2:3]))
+    )
+    if not siblings:
+        raise NotApplicableError("no two linear layers read the same input")
+    _set(subject, undo, siblings=siblings)
+
+
+def _cuda_graphs(subject: Subject, undo: ExitStack) -> None:
+    _require_gpu(subject.policy)
+    _set(subject, undo, cuda_graphs=True)
+
+
+# In the order in which they are tried. Each is tried with all that passed before it still on.
+FEATURES = {
+    "chunked_logits": Feature(_chunked_logits),
+    "fused_lora": Feature(_fused_lora),
+    "prefix_tree": Feature(_prefix_tree),
+    "flash_attention": Feature(_flash_attention, needs="prefix_tree"),
+    "fused_norms": Feature(_fused_norms, needs="prefix_tree"),
+    "paged_cache": Feature(_paged_cache, needs="prefix_tree", decodes=True),
+    "decode_kernel": Feature(_decode_kernel, needs="paged_cache", decodes=True),
+    "merged_weights": Feature(_merged_weights, decodes=True),
+    "fused_projections": Feature(_fused_projections, needs="merged_weights", decodes=True),
+    "cuda_graphs": Feature(_cuda_graphs, needs="decode_kernel", decodes=True),
+}

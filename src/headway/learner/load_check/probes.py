@@ -1,0 +1,142 @@
+"""The inputs on which features are tried."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headway.core.protocol import Batch, Item, Limits, Query, Sample
+from headway.core.tables import Sampling
+from headway.core.types import Ids
+from headway.inference.builtin import session
+from headway.inference.builtin.engine import PAGE_SIZE
+from headway.models.attention import AttentionSpec
+from headway.models.kernels import paged
+from headway.models.policy import PolicyModel
+
+# Each prompt's length, and its replies'. A GPU's kernels work in tiles of up to 128 tokens, so its branches are longer.
+_GROUPS = {"cpu": ((7, (4, 2)), (3, (1, 5))), "cuda": ((150, (140, 2)), (3, (1, 70)))}
+_LONGEST = 300
+_NEW_TOKENS = 4
+_LARGE_SCORE = 300
+
+
+@dataclass(frozen=True, slots=True)
+class LayerShape:
+    heads: int
+    key_heads: int
+    key_width: int
+    value_width: int
+    spec: AttentionSpec
+
+
+def learning_batch(policy: PolicyModel) -> Batch:
+    random, batch = np.random.default_rng(0), []
+    for group, (length, replies) in enumerate(_GROUPS[policy.device.type]):
+        prompt = _tokens(policy, length, random)
+        batch += [_item(group, prompt, _tokens(policy, count, random)) for count in replies]
+    return batch
+
+
+def layer_shapes(policy: PolicyModel) -> list[LayerShape]:
+    """Return what each layer gives headway's attention."""
+    shapes: list[LayerShape] = []
+
+    class Recorder:
+        def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+            shapes.append(LayerShape(query.shape[1], key.shape[1], key.shape[3], value.shape[3], spec))
+            return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
+
+    with torch.no_grad():
+        policy.run(policy.tensor([[0, 0]]), policy.tensor([[0, 1]]), Recorder(), slice(None))
+    return shapes
+
+
+@torch.no_grad()
+def leak_between_replies(policy: PolicyModel, batch: Batch) -> float:
+    """Return how much the other replies' hidden states move when the first is changed. Rounding cannot hide that."""
+    changed = [replace(batch[0], ids=batch[0].ids[::-1].copy()), *batch[1:]]
+    before, after = (policy.features(items).hidden[len(batch[0].ids) :] for items in (batch, changed))
+    return _distance(before, after)
+
+
+@torch.no_grad()
+def sampler_gap(policy: PolicyModel, sampling: Sampling) -> float:
+    """Sample, and return how far the sampler's log-probs are from the learner's.
+
+    The replies cross a page boundary, and the cache starts full of NaN. On a GPU there are more replies than rows, so
+    that a CUDA graph is replayed with other tokens, lengths and pages than those that it was captured with.
+    """
+    random, page = np.random.default_rng(1), PAGE_SIZE[policy.device.type]
+    lengths = (page - 2, 3, 2 * page) if policy.device.type == "cuda" else (page - 2, 3)
+    queries = [Query(prompt_ids=_tokens(policy, length, random), seeds=[1, 2]) for length in lengths]
+    limits = Limits(
+        micro_batch_tokens=_LONGEST, sampling_rows=4, cache_tokens=32 * page, activation_checkpointing=False, merge=True
+    )
+    sampling = sampling.model_copy(update={"max_new_tokens": _NEW_TOKENS, "stop": [], "temperature": 1.0})
+    if policy.shards:
+        policy.shards.gather()
+    request = Sample(queries=queries, sampling=sampling, eos_ids=frozenset(), limits=limits)
+    groups = session.sample(policy, request, decode=str, poison_cache=True)
+    policy.release()
+    items = [
+        replace(_item(number, query.prompt_ids, reply.ids), sampler_logprobs=reply.logprobs)
+        for number, (query, replies) in enumerate(zip(queries, groups, strict=True))
+        for reply in replies
+    ]
+    learned, _ = policy.logprobs(policy.features(items), items, temperature=1.0)
+    policy.release()
+    return float(np.abs(learned.cpu().numpy() - np.concatenate([item.sampler_logprobs for item in items])).mean())
+
+
+def kernel_error(kernel: paged.DecodeKernel, shape: LayerShape, dtype: torch.dtype, device: torch.device) -> float:
+    """Return a decode kernel's worst relative error over rows, against float32 on the CPU.
+
+    Rows end on both sides of page boundaries, their pages are out of order, and all that lies past their ends is NaN.
+    The last two have scores in the hundreds, which differ by little enough for rounding them to show.
+    """
+    generator, page = torch.Generator().manual_seed(0), PAGE_SIZE[device.type]
+    lengths = torch.tensor([1, page, page + 1, 6 * page - 3, page + 2, 3 * page])
+    rows, width, spec = len(lengths), 6, replace(shape.spec, window=shape.spec.window and 2 * page + 5)
+    page_table = torch.randperm(rows * width, generator=generator).view(rows, width)
+    unwritten = (torch.arange(width * page) >= lengths[:, None] - 1).view(rows, width, 1, page, 1)
+    query = torch.randn(rows, shape.heads, shape.key_width, generator=generator) / (spec.scale * shape.key_width**0.5)
+    offset = torch.zeros(rows)
+    offset[-2:] = (_LARGE_SCORE / (spec.scale * shape.key_width)) ** 0.5
+    query += offset[:, None, None]
+    new, cache = [], []
+    for size, shift in ((shape.key_width, offset), (shape.value_width, 0 * offset)):
+        new.append(torch.randn(rows, shape.key_heads, size, generator=generator) + shift.view(-1, 1, 1))
+        by_row = torch.randn(rows, width, shape.key_heads, page, size, generator=generator) + shift.view(-1, 1, 1, 1, 1)
+        cache.append(by_row.masked_fill(unwritten, torch.nan).flatten(0, 1)[page_table.flatten().argsort()])
+
+    def run(attend: paged.DecodeKernel, on: torch.device, precision: torch.dtype) -> Tensor:
+        q, key, value, keys, values = (x.to(dtype).to(on, precision, copy=True) for x in (query, *new, *cache))
+        batch = paged.PagedBatch(
+            page_table=page_table.int().to(on),
+            lengths=lengths.to(on),
+            write_pages=page_table[torch.arange(rows), (lengths - 1) // page].to(on),
+            write_offsets=((lengths - 1) % page).to(on),
+        )
+        return attend(q, (key, value), (keys, values), batch, spec).cpu()
+
+    return max(map(_distance, run(kernel, device, dtype), run(paged.attend, torch.device("cpu"), torch.float32)))
+
+
+def _distance(a: Tensor, b: Tensor) -> float:
+    return float(((a.float() - b.float()).norm() / b.float().norm()).nan_to_num(nan=torch.inf))
+
+
+def _tokens(policy: PolicyModel, count: int, random: np.random.Generator) -> Ids:
+    """Low ids are common tokens, which keep a real model's activations ordinary. A short context gets fewer."""
+    context = getattr(policy.config, "max_position_embeddings", None) or _LONGEST
+    highest = min(policy.config.vocab_size, 1000)
+    return random.integers(highest // 3, highest, min(count, max(1, context // 2 - 2)), dtype=np.int32)
+
+
+def _item(group: int, prompt: Ids, ids: Ids) -> Item:
+    everything = np.ones(len(ids), np.bool_)
+    return Item(group=group, prompt_ids=prompt, ids=ids, trained=everything, sampler_logprobs=np.zeros(len(ids)))

@@ -1,0 +1,97 @@
+"""A learner's start: load the models, check the fast path, plan memory and set up the optimizer."""
+
+from __future__ import annotations
+
+import sys
+
+import torch
+import transformers
+
+from headway.core import protocol
+from headway.core.progress import Pace, phase
+from headway.distributed.process_group import ProcessGroup
+from headway.learner import assembly
+from headway.learner.learner import Learner
+from headway.learner.load_check.check import LoadCheck
+from headway.models import devices, loading
+from headway.models.policy import PolicyModel
+
+
+class Startup:
+    check: LoadCheck
+
+    def __init__(self, load: protocol.Load, ranks: ProcessGroup) -> None:
+        """Load the models onto their devices, on the plain path."""
+        config, self._load, self._ranks = load.config, load, ranks
+        sys.path[:0] = load.search_path
+        self.homes = assembly.homes_of(load, ranks)
+        devices.use(self.homes["policy"])
+        self._notices = [notice for device in set(self.homes.values()) if (notice := devices.other_holders(device))]
+        if config.device == "auto" and (cause := devices.unusable_gpus()):
+            self._notices.append(f'Running on the CPU. {cause} To use the CPU on purpose, set device = "cpu".')
+        dtype = devices.choose_dtype(config.dtype, self.homes["policy"])
+        with phase("downloading and loading the model", Pace.PATIENT):
+            trusted = config.trust_remote_code
+            self.tokenizer = load.sources.tokenizer.load(transformers.AutoTokenizer, trust_remote_code=trusted)
+            self._models = self._load_models(dtype)
+        self.policy = self._models["policy"]
+        if load.shard:
+            with phase("sharding the model", Pace.OPAQUE):
+                for model in self._models.values():
+                    model.shard(ranks, dtype, offload=config.cluster.offload)
+        with phase("planning memory", Pace.OPAQUE):
+            shards = ranks.size if load.shard else 1
+            self._planner = assembly.planner_for(load, self._models, self.homes, ranks, shards=shards)
+
+    def begin_check(self) -> protocol.Untried:
+        """Run the plain path, against which each feature will be tried. An export runs no model, and tries none."""
+        load, policy = self._load, self.policy
+        with phase("checking the plain path", Pace.OPAQUE):
+            self.check = LoadCheck(
+                {} if load.purpose == "export" else self._models,
+                load.config,
+                with_gradient=load.purpose in ("train", "check"),
+                decodes=load.purpose != "train" or load.config.sampler.name == "builtin",
+                merge=self._planner.plan().limits.merge,
+            )
+        versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+        platform = f"{devices.describe(policy.device)}, {policy.dtype}, {versions}"
+        return protocol.Untried(self.check.features, self.check.unwanted, platform)
+
+    def finish(self) -> tuple[protocol.Loaded, Learner | None]:
+        load, policy, learner = self._load, self.policy, None
+        notices = self._notices + self.check.close()
+        del self.check  # its gradients make room for the optimizer's state
+        devices.release_memory()
+        if load.purpose == "train":
+            with phase("setting up the optimizer", Pace.PATIENT):
+                if load.config.kl.coef and (load.sources.policy.base or not policy.adapter):
+                    policy.keep_reference()
+                learner = Learner(load.config, self._ranks, policy, self._models.get("critic"))
+        loaded = protocol.Loaded(
+            description=self._describe(),
+            notices=notices,
+            shared=all(model.fast.prefix_tree for model in self._models.values()),
+            limits=self._planner.plan(may_merge=policy.fast.merged_weights).limits,
+            longest_sequence=self._planner.tokens_that_fit(checkpointing=True),
+        )
+        return loaded, learner
+
+    def _load_models(self, dtype: torch.dtype) -> dict[str, PolicyModel]:
+        load = self._load
+        if load.purpose == "eval-model":
+            return {"policy": loading.load_frozen(load.sources.policy, load.config, self.homes["policy"], dtype)}
+        if load.shard:
+            return assembly.load_models(load, dict.fromkeys(self.homes, torch.device("cpu")), None)
+        return assembly.load_models(load, self.homes, dtype)
+
+    def _describe(self) -> str:
+        load, policy = self._load, self.policy
+        precision, path = str(policy.dtype).removeprefix("torch."), "fast" if policy.fast.prefix_tree else "plain"
+        parts = [f"{load.sources.policy.name} on {policy.device} in {precision}", f"{path} path"]
+        if self._ranks.size > 1:
+            parts.append(f"{self._ranks.size} learners ({'sharded' if load.shard else 'replicated'})")
+        if load.purpose == "train":
+            trained = sum(parameter.numel() for parameter in policy.trained.values())
+            parts.append(f"{trained:,} trained parameters{' (LoRA)' if policy.adapter else ''}")
+        return ", ".join(parts)

@@ -1,0 +1,31 @@
+"""Keep libraries from downloading kernels and running them.
+
+On a GPU, transformers swaps a model's layers for kernels from the hub by default. Those for inference have no backward
+pass, so part of the gradient would be lost without a word. A user who wants them sets USE_HUB_KERNELS=YES.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+
+from headway.core.sources import no_hub_kernels
+
+
+def switch_off() -> None:
+    """Workers are also started with this setting, since older transformers read it on import."""
+    os.environ.update(no_hub_kernels())
+
+
+@contextlib.contextmanager
+def hidden() -> Iterator[None]:
+    """Hide the `kernels` package. bitsandbytes asks it for a kernel on import, and PEFT imports bitsandbytes."""
+    real = sys.modules.pop("kernels", None)
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": real} if real else {})

@@ -1,0 +1,167 @@
+"""Attention over a row of branches in plain torch, a block of queries at a time.
+
+It serves the CPU, and on a GPU whatever flash attention cannot do. Scores are never rounded to half precision: real
+models have scores in the hundreds, where bfloat16 moves in steps of 2.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from headway.core.progress import tick
+from headway.models.attention import AttentionSpec
+from headway.models.devices import upload
+from headway.models.prefix_tree import Branch, Indices, runs
+
+_BLOCK = 192  # queries in one call
+_GPU_BLOCK = 1024  # the same on a GPU, where the fused kernel keeps no scores
+_SMALL = 1 << 19  # queries × keys up to which, in half precision on a CPU, two plain products beat the fused kernel
+_LARGEST_MASK = 1 << 22
+
+
+@dataclass(slots=True)
+class _Call:
+    """Neighbouring branches that attend together."""
+
+    branches: list[Branch]
+    keys: Indices
+    masks: dict[int | None, Tensor] = field(default_factory=dict)  # by window
+
+    @property
+    def queries(self) -> int:
+        return sum(len(branch.own) for branch in self.branches)
+
+    def mask(self, window: int | None, device: torch.device) -> Tensor:
+        if window not in self.masks:
+            allowed, row = np.zeros((self.queries, len(self.keys)), np.bool_), 0
+            for branch in self.branches:
+                keys, count = branch.keys(), len(branch.own)
+                distance = np.arange(len(keys) - count, len(keys))[:, None] - np.arange(len(keys))
+                allowed[row : row + count, np.searchsorted(self.keys, keys)] = _visible(distance, window)
+                row += count
+            self.masks[window] = _additive(upload(allowed, device))
+        return self.masks[window]
+
+
+class BlockwiseAttention:
+    def __init__(self, branches: list[Branch]) -> None:
+        self._calls = _calls(branches)
+        self._causal_masks: dict[tuple[int, int, int | None], Tensor] = {}  # shared by all layers
+        # Keys are split once and joined for each call. Slices would each get a gradient the size of the row.
+        spans = [runs(call.keys) for call in self._calls]
+        self._cuts = sorted({0, *(edge for own in spans for span in own for edge in (span.start, span.stop))})
+        self._pieces = [[piece for span in own for piece in self._pieces_of(span)] for own in spans]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        """Map [1, heads, time, width] inputs to [1, time, heads, width]."""
+        queries = query.split([call.queries for call in self._calls], dim=2)
+        sizes = [stop - start for start, stop in itertools.pairwise([*self._cuts, key.shape[2]])]
+        keys, values, outputs = key.split(sizes, dim=2), value.split(sizes, dim=2), []
+        for call, pieces, q in zip(self._calls, self._pieces, queries, strict=True):
+            k = torch.cat([keys[piece] for piece in pieces], dim=2)
+            v = torch.cat([values[piece] for piece in pieces], dim=2)
+            if len(call.branches) == 1:
+                outputs.append(self._causal(q, k, v, spec))
+            else:
+                outputs.append(_masked(q, k, v, spec, call.mask(spec.window, q.device)))
+        return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
+
+    def _pieces_of(self, span: range) -> range:
+        return range(bisect.bisect_left(self._cuts, span.start), bisect.bisect_left(self._cuts, span.stop))
+
+    def _causal(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        """Attend from queries that are the last positions of the keys."""
+        count, length = query.shape[2], key.shape[2]
+        if _plain_is_faster(query, length):
+            return self._in_blocks(query, key, value, spec, recompute=False)
+        windowed = spec.window and spec.window < length
+        if windowed or spec.softcap or (count < length and count * length > _LARGEST_MASK):
+            return self._in_blocks(query, key, value, spec, recompute=True)
+        return _fused(query, key, value, spec, None if count == length else self._causal_mask(query, length, None))
+
+    def _in_blocks(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, *, recompute: bool) -> Tensor:
+        """A block skips the keys after it. Recomputing its mask and scores for the gradient keeps memory linear."""
+
+        def attend(block: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            mask = self._causal_mask(block, keys.shape[2], spec.window, keep=not recompute)
+            return _masked(block, keys, values, spec, mask)
+
+        size = _GPU_BLOCK if query.is_cuda and not spec.softcap else _BLOCK
+        outputs, end = [], key.shape[2] - query.shape[2]
+        for block in query.chunk(-(-query.shape[2] // size), dim=2):
+            start = max(0, end + 1 - spec.window) if spec.window else 0
+            end += block.shape[2]
+            inputs = block, key[:, :, start:end], value[:, :, start:end]
+            if recompute:
+                outputs.append(checkpoint(attend, *inputs, use_reentrant=False, preserve_rng_state=False))
+            else:
+                outputs.append(attend(*inputs))
+            tick()
+        return torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]
+
+    def _causal_mask(self, query: Tensor, length: int, window: int | None, *, keep: bool = True) -> Tensor:
+        count = query.shape[2]
+        if (mask := self._causal_masks.get((count, length, window))) is None:
+            positions = torch.arange(length, device=query.device)
+            mask = _additive(_visible(positions[length - count :, None] - positions, window))
+            if keep or count * length <= _SMALL:  # all the blocks' masks together would be square
+                self._causal_masks[count, length, window] = mask
+        return mask
+
+
+def _calls(branches: list[Branch]) -> list[_Call]:
+    """Short neighbours share a call, since starting one costs more than the work that a mask then wastes."""
+    calls: list[_Call] = []
+    for branch in branches:
+        keys = branch.keys()
+        if calls and (queries := calls[-1].queries + len(branch.own)) <= _BLOCK:
+            both = np.union1d(calls[-1].keys, keys)
+            if queries * len(both) <= _SMALL:
+                calls[-1] = _Call([*calls[-1].branches, branch], both)
+                continue
+        calls.append(_Call([branch], keys))
+    return calls
+
+
+def _plain_is_faster(query: Tensor, length: int) -> bool:
+    return query.is_cpu and query.dtype != torch.float32 and query.shape[2] * length <= _SMALL
+
+
+def _masked(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, mask: Tensor) -> Tensor:
+    explicit = spec.softcap or _plain_is_faster(query, key.shape[2])
+    return (_explicit if explicit else _fused)(query, key, value, spec, mask)
+
+
+def _explicit(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, mask: Tensor) -> Tensor:
+    (_, heads, count, width), (_, key_heads, length, _) = query.shape, key.shape
+    with torch.autocast(query.device.type, enabled=False):
+        scores = spec.capped((query.float() * spec.scale).reshape(1, key_heads, -1, width) @ key.float().mT)
+        scores.detach().view(heads, count, length).add_(mask)  # a constant term leaves the gradient as it is
+        return (scores.softmax(-1).to(value.dtype) @ value).view(1, heads, count, -1)
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, mask: Tensor | None) -> Tensor:
+    if query.is_cuda:  # its memory-efficient kernel wants a key head for each query head
+        key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
+    bias = None if mask is None else mask.to(query.dtype)
+    return F.scaled_dot_product_attention(
+        query, key, value, bias, is_causal=mask is None, scale=spec.scale, enable_gqa=query.is_cpu
+    )
+
+
+def _visible(distance: Any, window: int | None) -> Any:
+    """Return whether a query may see a key that lies this many positions before it."""
+    return (distance >= 0) & (distance < window) if window else distance >= 0
+
+
+def _additive(allowed: Tensor) -> Tensor:
+    return torch.zeros(allowed.shape, device=allowed.device).masked_fill_(~allowed, -torch.inf)

@@ -1,0 +1,1 @@
+"""Kernels for NVIDIA GPUs. Only `paged_attention` needs Triton."""

@@ -1,0 +1,78 @@
+"""Attention over a whole prefix tree in one call of the flash kernel that ships in torch.
+
+To that kernel each branch is a sequence: its own tokens are the queries, and its past and itself are the keys. The
+causal mask is aligned to the lower right, which is just what a branch needs.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headway.models.attention import AttentionSpec
+from headway.models.devices import upload
+from headway.models.prefix_tree import Branch
+
+
+def obstacle(dtype: torch.dtype, key_width: int, value_width: int, spec: AttentionSpec) -> str | None:
+    """Return why the kernel cannot serve such a layer, or None if it can."""
+    if dtype not in (torch.bfloat16, torch.float16):
+        return "it needs half precision"
+    if spec.softcap:
+        return "it has no soft cap on scores"
+    if key_width != value_width or key_width % 8 or key_width > 256:
+        return "it needs keys and values of one width, a multiple of 8 up to 256"
+    return None
+
+
+class FlashAttention:
+    def __init__(self, branches: list[Branch], device: torch.device) -> None:
+        keys = [branch.keys() for branch in branches]
+        query_lengths, key_lengths = [len(branch.own) for branch in branches], [len(own) for own in keys]
+        self.key_index = upload(np.concatenate(keys), device)
+        self.sequences = (
+            upload(np.cumsum([0, *query_lengths], dtype=np.int32), device),
+            upload(np.cumsum([0, *key_lengths], dtype=np.int32), device),
+            max(2, *query_lengths),  # at 1 the kernel takes a short cut for decoding, which reshapes its outputs
+            max(key_lengths),
+        )
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        """Map [1, heads, time, width] inputs to [1, time, heads, width]."""
+        q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+        output: Tensor = _TreeAttention.apply(q.contiguous(), k.contiguous(), v.contiguous(), self, spec)  # type: ignore[no-untyped-call]
+        return output[None]
+
+
+class _TreeAttention(torch.autograd.Function):
+    """Each branch gets its own copy of the prompt's keys. They are gathered again for the gradient, and not kept."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tree: FlashAttention, spec: AttentionSpec) -> Any:
+        ctx.tree, ctx.options = tree, {"scale": spec.scale}
+        if spec.window:
+            ctx.options |= {"window_size_left": spec.window - 1, "window_size_right": 0}
+        keys, values = key.index_select(0, tree.key_index), value.index_select(0, tree.key_index)
+        dropout, causal, debug = 0.0, True, False
+        output, logsumexp, rng_state, unused, _ = torch.ops.aten._flash_attention_forward(
+            query, keys, values, *tree.sequences, dropout, causal, debug, **ctx.options
+        )
+        ctx.save_for_backward(query, key, value, output, logsumexp, rng_state, unused)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, logsumexp, rng_state, unused = ctx.saved_tensors
+        index, dropout, causal = ctx.tree.key_index, 0.0, True
+        tensors = grad_output.contiguous(), query, key.index_select(0, index), value.index_select(0, index), output
+        grad_query, *gathered = torch.ops.aten._flash_attention_backward(
+            *tensors, logsumexp, *ctx.tree.sequences, dropout, causal, rng_state, unused, **ctx.options
+        )
+        grad_key, grad_value = (
+            torch.zeros_like(key, dtype=torch.float32).index_add_(0, index, copies.float()).to(key.dtype)
+            for copies in gathered
+        )
+        return grad_query, grad_key, grad_value, None, None

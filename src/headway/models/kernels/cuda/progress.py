@@ -1,0 +1,35 @@
+"""Progress on a GPU, counted as work finishes.
+
+The host runs far ahead of its GPU. If launches counted, a rank whose kernel hangs would seem to have entered the same
+collectives as the ranks that wait for it, and any of them might be blamed.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import torch
+
+
+class DeviceProgress:
+    """The working thread puts marks into the GPUs' streams, and another thread sees which have been passed."""
+
+    def __init__(self, devices: Sequence[torch.device], collectives: Callable[[], int]) -> None:
+        """collectives() gives how many the host has launched."""
+        self._devices, self._launched = devices, collectives
+        self._marks: deque[tuple[list[torch.cuda.Event], int]] = deque()
+        self.collectives = collectives()  # those that the GPU has reached
+
+    def mark(self) -> None:
+        if not torch.cuda.is_current_stream_capturing():
+            events = [torch.cuda.current_stream(device).record_event() for device in self._devices]
+            self._marks.append((events, self._launched()))
+
+    def advanced(self) -> bool:
+        """Return whether the GPUs have passed a mark since the last call. This never blocks."""
+        passed = False
+        while self._marks and all(event.query() for event in self._marks[0][0]):
+            _, self.collectives = self._marks.popleft()
+            passed = True
+        return passed
