@@ -19,7 +19,9 @@ def first_gradient(folder):
 
 
 @pytest.mark.slow
-def test_smollm2_learns_sums_with_every_feature_on_and_has_the_cpus_gradient(project, sim, record_property, monkeypatch):
+def test_smollm2_learns_sums_with_every_feature_on_and_has_the_cpus_gradient(
+    project, sim, record_property, monkeypatch
+):
     monkeypatch.setattr(runs, "PATIENCE", 1800)
     workloads.write(project.folder)
     project.settings |= {
@@ -30,6 +32,7 @@ def test_smollm2_learns_sums_with_every_feature_on_and_has_the_cpus_gradient(pro
         "sampling": {"max_new_tokens": 16},
         "optimizer": {"lr": 3e-4},
         "checkpoint": {"every": 1, "keep": 9},
+        "seed": 1,  # with seed 0 every group of the first step ties, and there is no gradient
         "prompts_per_step": 4,
         "group_size": 8,
     }

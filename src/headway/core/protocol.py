@@ -80,6 +80,11 @@ class Load(Request[Untried]):
     device: str | None = None  # where it was placed; by default `config.device`
     reward_models: tuple[tuple[Source, str], ...] = ()  # each with its device, for planning memory
 
+    @property
+    def trains(self) -> bool:
+        """Whether the models are wanted as they are for training, with gradients and any critic."""
+        return self.purpose in ("train", "check")
+
 
 @dataclass(frozen=True, slots=True)
 class Verdict:

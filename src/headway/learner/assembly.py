@@ -25,7 +25,7 @@ def homes_of(load: protocol.Load, ranks: ProcessGroup) -> Homes:
     config = load.config
     usable = config.device != "auto" or torch.cuda.is_available()
     homes = {"policy": ranks.device or devices.choose_device((load.device or config.device) if usable else "cpu")}
-    if load.purpose in ("train", "check") and load.sources.critic and config.critic:
+    if load.trains and load.sources.critic and config.critic:
         homes["critic"] = devices.choose_device(config.critic.device or str(homes["policy"]), "critic.device")
     return homes
 
@@ -59,7 +59,13 @@ def planner_for(
         if device in capacity:
             reward_models[device] += _reward_model_bytes(source, device, load.config.trust_remote_code)
     return Planner(
-        load.config, sizes, capacity, prompt_tokens=load.prompt_tokens, shards=shards, reward_models=reward_models
+        load.config,
+        sizes,
+        capacity,
+        prompt_tokens=load.prompt_tokens,
+        shards=shards,
+        reward_models=reward_models,
+        trains=load.trains,
     )
 
 

@@ -33,10 +33,11 @@ class Planner:
         capacity: Mapping[str, int],
         *,
         prompt_tokens: int,
-        shards: int = 1,
-        reward_models: Mapping[str, int] | None = None,
+        shards: int,
+        reward_models: Mapping[str, int],
+        trains: bool,
     ) -> None:
-        """models: the size and device of the `policy`, and of any separate `critic`. The other two are by device."""
+        """models: the size and device of the `policy`, and of any separate `critic`. The other mappings are by device."""
         self._config, self._models, self._shards, self._prompt = config, models, shards, prompt_tokens
         self._usable = {device: int(size * USABLE) for device, size in capacity.items()}
         self._policy, self._home = models["policy"]
@@ -44,7 +45,7 @@ class Planner:
         self._sequence = prompt_tokens + config.reply_tokens
         self._group = prompt_tokens + config.group_size * config.reply_tokens
         self._on_device = 0 if shards > 1 and config.cluster.offload else 1 / shards  # the share of a model's state
-        self._resident = {device: self._resident_on(device, reward_models or {}) for _, device in models.values()}
+        self._resident = {device: self._resident_on(device, reward_models, trains) for _, device in models.values()}
 
     def plan(self, *, may_merge: bool = True) -> MemoryPlan:
         limits = self._with_sampling(self._for_learning(), may_merge)
@@ -74,12 +75,12 @@ class Planner:
     def _on(self, device: str) -> dict[str, ModelSize]:
         return {name: size for name, (size, home) in self._models.items() if home == device}
 
-    def _resident_on(self, device: str, reward_models: Mapping[str, int]) -> Parts:
+    def _resident_on(self, device: str, reward_models: Mapping[str, int], trains: bool) -> Parts:
         config, parts = self._config, {"reward models": reward_models.get(device, 0)}
         for name, size in self._on(device).items():
             parts[f"{name} weights"] = int((size.frozen + size.trained) * self._on_device)
-            parts[f"{name} AdamW"] = int(2 * size.trained * self._on_device)
-        if device == self._home and config.kl.coef and not config.lora.rank:
+            parts[f"{name} AdamW"] = int(2 * size.trained * self._on_device) * trains
+        if trains and device == self._home and config.kl.coef and not config.lora.rank:
             policy = self._policy  # only its matrices are kept in the compute precision
             parts["reference"] = int((policy.trained - policy.trained_matrices) * self._on_device)
         if device == self._home and self._kind == "cuda" and config.sampler.shares_gpus:

@@ -50,7 +50,7 @@ class Startup:
             self.check = LoadCheck(
                 {} if load.purpose == "export" else self._models,
                 load.config,
-                with_gradient=load.purpose in ("train", "check"),
+                with_gradient=load.trains,
                 decodes=load.purpose != "train" or load.config.sampler.name == "builtin",
                 merge=self._planner.plan().limits.merge,
             )

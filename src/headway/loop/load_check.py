@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -14,7 +15,7 @@ from headway.store import features
 
 AskAll = Callable[[Callable[[], Request[Any]], str], Awaitable[list[Any]]]
 
-_INTERRUPTIONS = 2  # one may be a Ctrl-C or a scheduler's kill that merely came at that moment
+_INTERRUPTIONS = 2  # one may be a kill from outside that merely came at that moment
 
 
 class FeatureTrials:
@@ -46,7 +47,8 @@ class FeatureTrials:
     async def crashed(self, name: str, why: str, evidence: dict[str, str]) -> None:
         """Note that trying this feature cost us the learners, so that their replacements do without it."""
         assert self._record
-        self._record.crashed[name], self._record.trying = why, None
+        self._record.crashed.setdefault(name, why)  # a learner that has named the cause may then die of it
+        self._record.trying = None
         await self._save()
         incident = Incident(
             kind=f"feature-{name}",
@@ -61,7 +63,12 @@ class FeatureTrials:
     async def _try(self, name: str, record: features.FeatureRecord, ask: AskAll) -> Verdict:
         record.trying = name
         await self._save()
-        verdicts: list[Verdict] = await ask(functools.partial(TryFeature, name), f"the check of {name}")
+        try:
+            verdicts: list[Verdict] = await ask(functools.partial(TryFeature, name), f"the check of {name}")
+        except asyncio.CancelledError:  # the run has been told to stop, which says nothing of the feature
+            record.trying = None
+            await self._save()
+            raise
         record.interruptions.pop(name, None)
         failed = [verdict for verdict in verdicts if not verdict.on]
         if 0 < len(failed) < len(verdicts):

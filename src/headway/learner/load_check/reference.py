@@ -22,8 +22,7 @@ from headway.models.attention import UnsupportedError
 from headway.models.patching import replace_forward
 from headway.models.policy import PolicyModel, blocks_of
 
-_MULTIPLE = 4  # of the plain path's own error in the same precision
-_LEAST_ALLOWED, _MOST_ALLOWED = 2e-3, 0.5
+_LEAST_ALLOWED, _LARGE_ERROR = 2e-3, 0.5
 _ASSUMED_ERROR = 0.04  # of half precision, for a model that cannot be run in float32
 _TOKEN_WEIGHT = 0.125  # about what a token has in float16 training, with the loss scale
 
@@ -112,7 +111,10 @@ class Reference:
 
 
 def _allowed(own_error: float) -> float:
-    return min(_MOST_ALLOWED, max(_LEAST_ALLOWED, _MULTIPLE * own_error)) if math.isfinite(own_error) else _MOST_ALLOWED
+    """Return a small multiple of the plain path's own error. Where that is large already, little more is allowed."""
+    if not math.isfinite(own_error):
+        return _LARGE_ERROR
+    return max(_LEAST_ALLOWED, min(4 * own_error, _LARGE_ERROR), 1.5 * own_error)
 
 
 @contextlib.contextmanager
