@@ -57,6 +57,14 @@ def test_rows_that_wait_or_are_preempted_get_the_same_tokens(tiny, pair):
     assert len(prefilled) > 1  # the prompt, and then a preempted row
 
 
+def test_a_size_at_which_the_model_reads_the_device_runs_without_a_graph(pair):
+    """A mixture of experts does so from a few dozen rows on, which the load check never reaches."""
+    reads, norm = [], pair[0].learner.policy.model.model.norm
+    with norm.register_forward_hook(lambda _, x, y: reads.append(y.sum().item()) if len(y) > 8 else None):
+        assert_same_replies(*(flat(local.sample(PROMPTS, **ROW_OPTIONS)) for local in pair))
+    assert len(reads) >= 16
+
+
 def test_turns_get_the_cpus_tokens(pair):
     (gpu_contexts, gpu), (cpu_contexts, cpu) = (zip(*play(local, episodes=3), strict=True) for local in pair)
     assert gpu_contexts == cpu_contexts

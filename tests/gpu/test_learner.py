@@ -26,7 +26,7 @@ def assert_gradient_is_the_cpus(model, dtype, groups, limits=None, **given):
         ("llama", "bfloat16", set()),
         ("qwen3", "float16", set()),
         ("mistral", "float16", set()),
-        ("qwen2", "float32", {"flash_attention"}),
+        ("mixtral", "float32", {"flash_attention"}),
         ("gemma2", "float16", {"flash_attention", "fused_norms"}),
         ("gpt2", "float16", {"fused_norms", "fused_projections"}),
     ],

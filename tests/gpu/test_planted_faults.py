@@ -1,5 +1,7 @@
 """The load check finds faults that are planted in the GPU's code, and leaves off just the feature that has one."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import transformers
@@ -111,13 +113,23 @@ def test_a_wrong_decode_kernel(tiny, monkeypatch, fault):
     assert len(local.sample([[5, 6]], eos=[])[0][0].ids) == 12
 
 
-def test_a_graph_that_keeps_the_inputs_it_was_captured_with(tiny, monkeypatch):
+def test_flash_attention_that_ignores_a_window_longer_than_the_probe(tiny, monkeypatch):
+    def attend(*arguments, own=flash.FlashAttention.attend):
+        return own(*arguments[:-1], replace(arguments[-1], window=None))
+
+    monkeypatch.setattr(flash.FlashAttention, "attend", attend)
+    assert_only_off(
+        on_gpu(tiny("mistral", sliding_window=512)), ["flash_attention"], "its attention in a window is off"
+    )
+
+
+def test_a_graph_that_keeps_the_pages_it_was_captured_with(tiny, monkeypatch):
     def step(runner, state, own=ModelRunner._step):
-        fixed = vars(runner).setdefault("first_table", state[0].clone())
-        own(runner, (fixed, *state[1:]) if runner._graphs else state)
+        captured_with = vars(runner).setdefault("tables", {}).setdefault(state[0].shape, state[0].clone())
+        own(runner, (captured_with, *state[1:]) if runner._graphs else state)
 
     monkeypatch.setattr(ModelRunner, "_step", step)
-    assert_only_off(on_gpu(tiny()), ["cuda_graphs"], "it")
+    assert_only_off(on_gpu(tiny()), ["cuda_graphs"], "its log-probs are off by")
 
 
 def test_a_model_that_reads_the_device_while_decoding_gets_no_graphs(tmp_path):

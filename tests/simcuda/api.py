@@ -71,6 +71,9 @@ def _properties(*_, **__):
         major=capability[0],
         minor=capability[1],
         multi_processor_count=2,
+        memory_clock_rate=2_619_000,
+        memory_bus_width=5120,
+        clock_rate=1_980_000,
         uuid="0",
     )
 

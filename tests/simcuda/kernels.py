@@ -28,6 +28,12 @@ def _softmax_backward(grad, output, dim, dtype):
     return (output * (grad - (grad * output).sum(dim, keepdim=True))).to(dtype)
 
 
+@cuda_only("histc")
+def _histc(x, *args):
+    """On a GPU it also takes integers, which is how a mixture of experts counts its tokens."""
+    return x.float().histc(*args).to(x.dtype)
+
+
 @cuda_only("_fused_rms_norm")
 def _rms_norm(x, shape, weight, epsilon):
     factor = (x.float().square().mean(-1, keepdim=True) + epsilon).rsqrt()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum
@@ -20,10 +21,12 @@ class _Reporter:
         self.send: Callable[[str, Pace, bool], None] = lambda doing, pace, changed: None
         self.doing, self.pace = "starting", Pace.OPAQUE
         self.defer: Callable[[], None] | None = None
+        self.lock = threading.RLock()  # or another thread might report a phase just after it has ended
 
     def enter(self, doing: str, pace: Pace) -> None:
-        self.doing, self.pace = doing, pace
-        self.send(doing, pace, True)
+        with self.lock:
+            self.doing, self.pace = doing, pace
+            self.send(doing, pace, True)
 
 
 _reporter = _Reporter()
@@ -48,7 +51,8 @@ def tick() -> None:
 
 
 def finished() -> None:
-    _reporter.send(_reporter.doing, _reporter.pace, False)
+    with _reporter.lock:
+        _reporter.send(_reporter.doing, _reporter.pace, False)
 
 
 @contextmanager

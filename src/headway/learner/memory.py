@@ -37,7 +37,7 @@ class Planner:
         reward_models: Mapping[str, int],
         trains: bool,
     ) -> None:
-        """models: the size and device of the `policy`, and of any separate `critic`. The other mappings are by device."""
+        """models: the size and device of the `policy`, and of any separate `critic`. Other bytes are by device."""
         self._config, self._models, self._shards, self._prompt = config, models, shards, prompt_tokens
         self._usable = {device: int(size * USABLE) for device, size in capacity.items()}
         self._policy, self._home = models["policy"]
@@ -129,7 +129,9 @@ class Planner:
         # The output layer is done with before the backward pass reaches the layers.
         backward = tokens * max(size.working_per_token + size.layer_per_token * checkpointing for size in sizes)
         if self._kind == "cuda":  # each reply attends to a copy of its prompt's keys, in one layer at a time
-            backward += int(replies * self._prompt) * max(size.attention_per_key for size in sizes)
+            short_group = self._prompt + config.group_size * config.reply_tokens / 8  # short replies make more copies
+            copies = int(config.group_size * tokens / short_group * self._prompt)
+            backward += copies * max(size.attention_per_key for size in sizes)
         logits = min(CHUNK_LOGITS[self._kind], int(replies * config.reply_tokens) * policy.vocabulary)
         head = (_BYTES_PER_LOGIT * logits + policy.trained_head) * (device == self._home)
         parts["logits" if head > backward else "backward pass"] = max(head, backward)

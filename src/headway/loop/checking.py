@@ -89,7 +89,7 @@ async def _plan_memory(crew: Crew, load: protocol.Load) -> protocol.MemoryPlan:
     limits = plan.limits
     crew.reporter.notice(
         f"batches   {limits.micro_batch_tokens} tokens to learn, up to {limits.sampling_rows} rows to sample, "
-        f"from a cache of {limits.cache_tokens} tokens; "
+        f"from a cache of {max(limits.cache_tokens, load.prompt_tokens + load.config.reply_tokens)} tokens; "
         f"activation checkpointing {'on' if limits.activation_checkpointing else 'off'}, "
         f"merged copy {'on' if limits.merge else 'off'}"
     )

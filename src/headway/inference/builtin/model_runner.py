@@ -18,6 +18,8 @@ from headway.models.kernels.paged import DecodeKernel, PagedBatch
 from headway.models.policy import PolicyModel
 from headway.models.prefix_tree import Branch, PrefixTree
 
+_FEWEST_ROWS = 8  # in a CUDA graph. This is the size that the load check tries
+
 
 @dataclass(frozen=True, slots=True)
 class PagedLayout:
@@ -65,7 +67,7 @@ class ModelRunner:
         state: tuple[Tensor, ...] = (*self._upload_places(rows, size), *burst)
         steps = min(steps, max(sequence.remaining for sequence in sequences))
         if self._graphs:
-            state = self._graphs.repeat(self._step, state, steps)
+            state = self._graphs.repeat(self._step, state, steps, required=size == _FEWEST_ROWS)
         else:
             for _ in range(steps):
                 self._step(state)
@@ -148,4 +150,4 @@ class ModelRunner:
 
 def padded_rows(rows: int) -> int:
     """Return the size of the graph that serves this many rows. An idle row costs little, and a capture much."""
-    return max(8, 1 << (rows - 1).bit_length()) if rows <= 64 else -(-rows // 64) * 64
+    return max(_FEWEST_ROWS, 1 << (rows - 1).bit_length()) if rows <= 64 else -(-rows // 64) * 64

@@ -13,8 +13,8 @@ from headway.core.errors import summarize
 from headway.core.protocol import Verdict
 from headway.distributed.fsdp import local
 from headway.learner.load_check import probes
-from headway.learner.load_check.features import FEATURES, NotApplicableError, Subject
-from headway.learner.load_check.reference import Reference
+from headway.learner.load_check.features import FEATURES, ArchitectureError, NotApplicableError, Subject
+from headway.learner.load_check.reference import MismatchError, Reference
 from headway.models import adapters, devices
 from headway.models.attention import UnsupportedError
 from headway.models.kernels.cuda.graphs import CaptureError
@@ -107,7 +107,8 @@ def _explain(error: Exception, policy: PolicyModel) -> str:
     if devices.is_out_of_memory(error):
         raise error
     why = str(error) if isinstance(error, UnsupportedError) else f"it raised {summarize(error).rstrip('.')}"
-    if policy.shards or isinstance(error, CaptureError):  # a pass that broke off leaves the other ranks waiting
+    others_wait = policy.shards and not isinstance(error, ArchitectureError | MismatchError)  # in a collective
+    if others_wait or isinstance(error, CaptureError):
         raise UnsoundError(why) from error
     if policy.device.type == "cuda":
         try:

@@ -30,6 +30,10 @@ class NotApplicableError(Exception):
     """The feature is not meant for this device or model, so nobody need be warned. The message completes "because"."""
 
 
+class ArchitectureError(UnsupportedError):
+    """The model's config rules the feature out. Every rank sees that alike, before any pass."""
+
+
 @dataclass(slots=True)
 class Subject:
     """A model under the check."""
@@ -57,6 +61,11 @@ def _require_gpu(policy: PolicyModel, capability: int = 0) -> None:
         raise NotApplicableError("it is for GPUs")
     if torch.cuda.get_device_capability(policy.device)[0] < capability:
         raise NotApplicableError(f"it needs a GPU of compute capability {capability}.0 or later")
+
+
+def _require_within(what: str, error: float, allowed: float) -> None:
+    if not error <= allowed:
+        raise UnsupportedError(f"{what} is off by {error:.1%}, where {allowed:.1%} is allowed")
 
 
 def _chunked_logits(subject: Subject, undo: ExitStack) -> None:
@@ -92,20 +101,25 @@ def _windows(config: Any, layers: int) -> list[int | None]:
     """Return each layer's window, or raise for what a short input would never show."""
     kinds = getattr(config, "layer_types", None)
     if others := set(kinds or ()) - {"full_attention", "sliding_attention"}:
-        raise UnsupportedError(f"the model has layers of the kind {', '.join(sorted(others))}")
+        raise ArchitectureError(f"the model has layers of the kind {', '.join(sorted(others))}")
     if getattr(config, "attention_chunk_size", None):
-        raise UnsupportedError("the model attends in chunks")
+        raise ArchitectureError("the model attends in chunks")
     if "longrope" in str(getattr(config, "rope_parameters", "")):
-        raise UnsupportedError("the model's rotary embedding changes with the longest sequence in a batch")
+        raise ArchitectureError("the model's rotary embedding changes with the longest sequence in a batch")
     window = getattr(config, "sliding_window", None) or None
     return [window if kind == "sliding_attention" else None for kind in kinds] if kinds else [window] * layers
 
 
 def _flash_attention(subject: Subject, undo: ExitStack) -> None:
-    _require_gpu(subject.policy, capability=8)
-    obstacles = [flash.obstacle(subject.policy.dtype, x.key_width, x.value_width, x.spec) for x in subject.layers]
-    if all(obstacles):
-        raise NotApplicableError(obstacles[0])
+    policy = subject.policy
+    _require_gpu(policy, capability=8)
+    obstacles = {x: flash.obstacle(policy.dtype, x.key_width, x.value_width, x.spec) for x in subject.layers}
+    if all(obstacles.values()):
+        raise NotApplicableError(obstacles[subject.layers[0]])
+    for shape, obstacle in obstacles.items():
+        if shape.spec.window and not obstacle:
+            error = probes.flash_window_error(shape, subject.reference.batch, policy.dtype, policy.device)
+            _require_within("its attention in a window", error, 4 * torch.finfo(policy.dtype).eps)
     _set(subject, undo, flash_attention=True)
 
 
@@ -121,10 +135,9 @@ def _paged_cache(subject: Subject, undo: ExitStack) -> None:
 def _decode_kernel(subject: Subject, undo: ExitStack) -> None:
     policy = subject.policy
     kernel = _triton_kernel() if policy.device.type == "cuda" else _c_kernel(subject, undo)
-    allowed = max(1e-3, 2 * torch.finfo(policy.dtype).eps)
     for shape in set(subject.layers):
-        if not (error := probes.kernel_error(kernel, shape, policy.dtype, policy.device)) <= allowed:
-            raise UnsupportedError(f"its attention is off by {error:.1%}, where {allowed:.1%} is allowed")
+        error = probes.kernel_error(kernel, shape, policy.dtype, policy.device)
+        _require_within("its attention", error, max(1e-3, 2 * torch.finfo(policy.dtype).eps))
     _set(subject, undo, decode_kernel=kernel)
 
 

@@ -15,13 +15,17 @@ from headway.inference.builtin import session
 from headway.inference.builtin.engine import PAGE_SIZE
 from headway.models.attention import AttentionSpec
 from headway.models.kernels import paged
+from headway.models.kernels.blockwise import BlockwiseAttention
+from headway.models.kernels.cuda.flash import FlashAttention
 from headway.models.policy import PolicyModel
+from headway.models.prefix_tree import PrefixTree
 
 # Each prompt's length, and its replies'. A GPU's kernels work in tiles of up to 128 tokens, so its branches are longer.
 _GROUPS = {"cpu": ((7, (4, 2)), (3, (1, 5))), "cuda": ((150, (140, 2)), (3, (1, 70)))}
 _LONGEST = 300
 _NEW_TOKENS = 4
 _LARGE_SCORE = 300
+_SHORT_WINDOW = 37
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +75,7 @@ def sampler_gap(policy: PolicyModel, sampling: Sampling) -> float:
     that a CUDA graph is replayed with other tokens, lengths and pages than those that it was captured with.
     """
     random, page = np.random.default_rng(1), PAGE_SIZE[policy.device.type]
-    lengths = (page - 2, 3, 2 * page) if policy.device.type == "cuda" else (page - 2, 3)
+    lengths = (2 * page, 3, page - 2) if policy.device.type == "cuda" else (page - 2, 3)  # the first sizes the graph
     queries = [Query(prompt_ids=_tokens(policy, length, random), seeds=[1, 2]) for length in lengths]
     limits = Limits(
         micro_batch_tokens=_LONGEST, sampling_rows=4, cache_tokens=32 * page, activation_checkpointing=False, merge=True
@@ -124,6 +128,28 @@ def kernel_error(kernel: paged.DecodeKernel, shape: LayerShape, dtype: torch.dty
         return attend(q, (key, value), (keys, values), batch, spec).cpu()
 
     return max(map(_distance, run(kernel, device, dtype), run(paged.attend, torch.device("cpu"), torch.float32)))
+
+
+def flash_window_error(shape: LayerShape, batch: Batch, dtype: torch.dtype, device: torch.device) -> float:
+    """Return flash attention's worst relative error, in its output and gradients, under a window that the batch passes.
+
+    A model's own window is longer than any probe.
+    """
+    tree = PrefixTree.of([np.concatenate([item.prompt_ids, item.ids]) for item in batch])
+    generator, spec = torch.Generator().manual_seed(0), replace(shape.spec, window=_SHORT_WINDOW)
+    counts = shape.heads, shape.key_heads, shape.key_heads, shape.heads
+    *inputs, upstream = (torch.randn(1, n, len(tree.ids), shape.key_width, generator=generator) for n in counts)
+    inputs[0] /= spec.scale * shape.key_width**0.5
+
+    def run(attention: FlashAttention | BlockwiseAttention, on: torch.device, precision: torch.dtype) -> list[Tensor]:
+        query, key, value = (x.to(dtype).to(on, precision).requires_grad_() for x in inputs)
+        with torch.enable_grad():
+            output = attention.attend(query, key, value, spec)
+        gradients = torch.autograd.grad(output, (query, key, value), upstream.transpose(1, 2).to(on, precision))
+        return [tensor.detach().cpu() for tensor in (output, *gradients)]
+
+    truth = run(BlockwiseAttention(tree.branches), torch.device("cpu"), torch.float32)
+    return max(map(_distance, run(FlashAttention(tree.branches, device), device, dtype), truth))
 
 
 def _distance(a: Tensor, b: Tensor) -> float:

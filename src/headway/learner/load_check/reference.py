@@ -27,6 +27,10 @@ _ASSUMED_ERROR = 0.04  # of half precision, for a model that cannot be run in fl
 _TOKEN_WEIGHT = 0.125  # about what a token has in float16 training, with the loss scale
 
 
+class MismatchError(UnsupportedError):
+    """A feature's passes ran to their end, and gave another result."""
+
+
 @dataclass(frozen=True, slots=True)
 class _Result:
     logprobs: Tensor
@@ -50,22 +54,22 @@ class Reference:
             raise InputError("The model's logits are not finite even before training, so its weights may be damaged.")
 
     def check_learning(self) -> str:
-        """Run the probe as an update would. Return how close it came, or raise UnsupportedError."""
+        """Run the probe as an update would. Return how close it came, or raise MismatchError."""
         policy = self._policy
         result = self._measure(lambda: policy.logprobs(policy.features(self.batch), self.batch, temperature=1.0)[0])
         if lost := [name for name in self._truth.gradients if name not in result.gradients]:
-            raise UnsupportedError(f"it leaves {len(lost)} trained parameters with no gradient, such as {lost[0]}")
+            raise MismatchError(f"it leaves {len(lost)} trained parameters with no gradient, such as {lost[0]}")
         logprob_error, gradient_error = self._errors(result)
         found = self.check_logprobs(logprob_error)
         if not self._with_gradient:
             return found
         if not gradient_error <= (allowed := _allowed(self._own_errors[1])):
-            raise UnsupportedError(f"its gradient is off by {gradient_error:.1%}, where {allowed:.1%} is allowed")
+            raise MismatchError(f"its gradient is off by {gradient_error:.1%}, where {allowed:.1%} is allowed")
         return f"{found}, and its gradient within {gradient_error:.2%}"
 
     def check_logprobs(self, error: float) -> str:
         if not error <= (allowed := _allowed(self._own_errors[0])):
-            raise UnsupportedError(f"its log-probs are off by {error:.3f}, where {allowed:.3f} is allowed")
+            raise MismatchError(f"its log-probs are off by {error:.3f}, where {allowed:.3f} is allowed")
         return f"its log-probs are within {error:.1e}"
 
     def _measure_in_float32(self, plain: _Result) -> None:

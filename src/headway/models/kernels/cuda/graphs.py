@@ -30,21 +30,34 @@ class GraphRunner(Generic[State]):
         self._stream = _capture_stream(device)
         self._pool = torch.cuda.graph_pool_handle()  # the graphs can share it, since none leaves a result there
         self._graphs: dict[tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, State]] = {}
+        self._uncapturable: set[tuple[torch.Size, ...]] = set()
 
-    def repeat(self, step: Callable[[State], None], state: State, times: int) -> State:
-        """Take the step so many times, and return the tensors that then hold the state."""
+    def repeat(self, step: Callable[[State], None], state: State, times: int, *, required: bool) -> State:
+        """Take the step so many times, and return the tensors that then hold the state.
+
+        A model may read from the device only at some sizes, as a mixture of experts does. Unless a graph is `required`,
+        such a size runs without one. So the step must not have changed the state by the time that it reads.
+        """
         shapes = tuple(tensor.shape for tensor in state)
         if shapes in self._graphs:
-            graph, captured = self._graphs[shapes]
-            for target, source in zip(captured, state, strict=True):
+            for target, source in zip(self._graphs[shapes][1], state, strict=True):
                 target.copy_(source)
-        else:
-            graph, captured = self._graphs[shapes] = self._step_and_capture(step, state), state
-            times -= 1
+        elif shapes not in self._uncapturable:
+            try:
+                self._graphs[shapes] = self._step_and_capture(step, state), state
+                times -= 1
+            except RuntimeError as error:
+                if required or isinstance(error, CaptureError) or "synchronizing CUDA operation" not in str(error):
+                    raise
+                self._uncapturable.add(shapes)
+        graph, state = self._graphs.get(shapes, (None, state))
         for _ in range(times):
-            graph.replay()
+            if graph:
+                graph.replay()
+            else:
+                step(state)
             tick()
-        return captured
+        return state
 
     def _step_and_capture(self, step: Callable[[State], None], state: State) -> torch.cuda.CUDAGraph:
         """The first step really runs, and so compiles and loads whatever a capture could not."""
@@ -54,6 +67,7 @@ class GraphRunner(Generic[State]):
             with torch.cuda.stream(self._stream):
                 with _syncs_forbidden():
                     step(state)
+                torch.cuda.empty_cache()  # torch cannot give up what it holds in reserve during a capture
                 try:
                     # NCCL's watchdog and our own progress thread query events meanwhile.
                     graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")

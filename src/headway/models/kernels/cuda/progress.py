@@ -28,6 +28,7 @@ class DeviceProgress:
 
     def advanced(self) -> bool:
         """Return whether the GPUs have passed a mark since the last call. This never blocks."""
+        torch.cuda.set_device(self._devices[0])  # a thread starts on GPU 0, and a query would open a context there
         passed = False
         while self._marks and all(event.query() for event in self._marks[0][0]):
             _, self.collectives = self._marks.popleft()
