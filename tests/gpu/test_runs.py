@@ -80,7 +80,7 @@ def test_two_gpus_learn_what_one_cpu_does(project, two_gpus, tmp_path, tiny, lay
     cpu.run(**settings)
     cluster = {"learners": 2, "shard": layout != "replicated", "offload": layout == "offloaded"}
     memory = {"sequence_parallel": sequence_parallel, "micro_batch_tokens": 16}
-    project.run(cluster=cluster, memory=memory, dtype="float16", **settings)
+    project.run(cluster=cluster, memory=memory, recovery={"restarts": 0}, dtype="float16", **settings)
     assert project.metrics[0]["grad_norm"] == pytest.approx(cpu.metrics[0]["grad_norm"], rel=0.02)
     assert features_on(project) >= EVERYTHING - {"fused_lora"}
     assert project.incidents == []

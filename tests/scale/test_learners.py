@@ -26,7 +26,7 @@ RECIPES = {
 }
 # Adam's first steps follow the sign of the gradient, which would blow rounding up unless ε is large.
 COMMON = {"steps": 4, "optimizer": {"lr": 1e-2, "eps": 1e-3}}
-QUICK = [("grpo-lora", 2, False), ("ppo-weights", 3, True)]
+QUICK = [("grpo-lora", 2, False)]  # the quick tests below shard ppo-weights between 2 and 3
 LAYOUTS = sample_of(
     [(recipe, count, shard) for recipe in RECIPES for count in (2, 3) for shard in (False, True)], *QUICK
 )

@@ -20,7 +20,7 @@ COMMAND = [os.environ.get("VLLM_PYTHON", ""), "-m", "vllm.entrypoints.launchers.
 SAMPLER = {
     "name": "vllm",
     "command": COMMAND,
-    "args": ["--enforce-eager", "--max-model-len=256"],
+    "args": ["--enforce-eager"],
 }
 ENV = {
     "HF_HUB_OFFLINE": "1",
