@@ -161,7 +161,7 @@ def test_a_learner_lost_between_turns_repeats_only_that_step(calling, drill):
     hoard = "import torch; torch.empty(2**60, dtype=torch.uint8)"
     at = "headway.inference.builtin.model_runner:ModelRunner._prefill_continuations"
     command = project.run(
-        mcp=[{"command": SERVER}], faults=[{"at": at, "do": KILL, "call": 5}, {"at": at, "do": hoard, "call": 7}]
+        mcp=[{"command": SERVER}], faults=[{"at": at, "do": KILL, "call": 4}, {"at": at, "do": hoard, "call": 2}]
     )
     assert (lost(project), project.incidents) == ([0, 0, 0], ["learner-died-SIGKILL", "out-of-memory"])
     drill("The learner is killed between turns", command, "The learner .pid", within=1)
