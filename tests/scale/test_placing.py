@@ -97,9 +97,11 @@ def test_what_vllm_cannot_load_is_refused(tiny, tmp_path, kind, adapter, given, 
     support.refuse_unsupported(whole, locate(tiny(kind), "model"), on_gpus=True)
 
 
-def test_lag_is_refused_where_vllms_logprobs_cannot_correct_for_it():
+def test_lag_is_refused_where_vllms_logprobs_cannot_correct_for_it(tiny):
+    """The settings themselves stay valid, so that a run which has them can still be exported and evaluated."""
+    config = config_of(sampler="vllm", max_lag=1, sampling={"temperature": 0.7, "top_p": 0.9})
     with pytest.raises(headway.InputError, match="over the whole vocabulary"):
-        config_of(sampler="vllm", max_lag=1, sampling={"temperature": 0.7, "top_p": 0.9})
+        support.refuse_unsupported(config, locate(tiny(), "model"), on_gpus=False)
 
 
 def tensors_in(folder):

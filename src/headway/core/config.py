@@ -137,8 +137,6 @@ class Config(Table):
             "max_lag learns from older weights, which importance_cap corrects for. Set that above 0": (
                 self.max_lag and not algorithm.importance_cap
             ),
-            "max_lag needs vLLM's log-probs over the whole vocabulary, which it gives only at temperature 1 or without "
-            "top_p, top_k and repetition_penalty. Remove one of them": self.max_lag and self.sampler_renormalises,
             "4-bit weights cannot be sharded or sent to vLLM. Remove quantize": (
                 self.quantize and (cluster.shard is True or cluster.offload or vllm)
             ),

@@ -12,6 +12,11 @@ MAX_STOP_STRINGS = 4  # unless the server was started with another VLLM_MAX_STOP
 def refuse_unsupported(config: Config, policy: Source, *, on_gpus: bool) -> None:
     """Raise InputError for a run that vLLM could not sample for. `on_gpus` is of servers that headway starts."""
     sampler, instead = config.sampler, 'or use sampler = "builtin"'
+    if config.max_lag and config.sampler_renormalises:
+        raise InputError(
+            "max_lag needs vLLM's log-probs over the whole vocabulary, which it gives only at temperature 1 or without "
+            "top_p, top_k and repetition_penalty. Remove one of them."
+        )
     if policy.variants:
         raise InputError(
             f"vLLM cannot load the adapter {policy.name}, which has {' and '.join(policy.variants)}. "
