@@ -202,7 +202,8 @@ class Config(Table):
 
     @property
     def patience(self) -> Patience:
-        return Patience(stall=self.deadlines.stall, startup=self.deadlines.startup, restarts=self.recovery.restarts)
+        deadlines, restarts = self.deadlines, self.recovery.restarts
+        return Patience(stall=deadlines.stall, startup=deadlines.startup, restarts=restarts, ceiling=deadlines.ceiling)
 
     @property
     def factories(self) -> dict[str, Function]:

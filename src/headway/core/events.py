@@ -19,6 +19,7 @@ class Patience:
     stall: float
     startup: float
     restarts: int
+    ceiling: float = 12 * 3600.0  # for one piece of work, whatever progress it shows
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -117,3 +118,4 @@ class Incident:
     action: str  # what was done
     advice: str  # what to try
     evidence: Mapping[str, str] = field(default_factory=dict)  # heading: verbatim text
+    step: int | None = None  # the step that it is about, if not the one under way

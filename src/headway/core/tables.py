@@ -220,6 +220,8 @@ class Deadlines(Table):
     """For one of headway's own processes to show any progress."""
     startup: Positive = 900
     """For work that cannot report progress, such as an import. Reading or writing data starts it afresh."""
+    ceiling: Positive = 43_200
+    """For any one piece of work, such as a download or a step's sampling, however much progress it shows."""
 
 
 class Recovery(Table):

@@ -16,7 +16,8 @@ from headway.core.text import redact
 from headway.store import features, files
 
 FORMAT = 1
-_BOOKKEEPING = {"lock", "status.json", "logs", "incidents", features.NAME}  # written before the input is accepted
+# Written before the input is accepted.
+_BOOKKEEPING = {"lock", "status.json", "logs", "incidents", "cache", features.NAME}
 _HARMLESS = {".DS_Store", ".ipynb_checkpoints", "lost+found"}
 
 

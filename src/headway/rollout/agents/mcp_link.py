@@ -13,8 +13,8 @@ from headway.core.errors import InputError, did_you_mean
 from headway.core.tables import Deadlines
 from headway.rollout.agents.parsing import Schema
 from headway.rollout.calls import Failure
-from headway.rollout.remote import DownError, Remote
 from headway.runtime.child import Child
+from headway.runtime.remote import DownError, Remote
 from headway.runtime.reporter import Reporter
 from headway.runtime.supervised import Launch
 from headway.runtime.waiting import OverdueError, pause, wait

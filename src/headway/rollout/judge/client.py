@@ -15,7 +15,7 @@ from headway.core.text import redact, shorten
 from headway.core.types import Message
 from headway.rollout.judge import prompt
 from headway.rollout.judge.prompt import Verdict, VerdictError
-from headway.rollout.remote import DownError, Remote
+from headway.runtime.remote import DownError, Remote
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import OverdueError, now, pause, wait
 
