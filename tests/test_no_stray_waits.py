@@ -22,6 +22,7 @@ METHODS = {
 METHODS_WITHOUT_ARGUMENTS = {"join", "get"}  # unlike str.join and dict.get
 FLAGS = {"recv": "MSG_DONTWAIT", "waitpid": "WNOHANG"}  # these block unless given the flag
 PRIMITIVE = "headway.runtime.waiting"
+BOUNDING = (f"{PRIMITIVE}.wait", f"{PRIMITIVE}.follow")
 
 
 def stray_waits(source):
@@ -42,7 +43,7 @@ def stray_waits(source):
             target = ast.unparse(node.parent.targets[0])
             uses = [use for use in ast.walk(node.parent.parent) if isinstance(use, ast.Name) and use.id == target]
             return any(isinstance(use.ctx, ast.Load) and handed_to_the_primitive(use) for use in uses)
-        return isinstance(node.parent, ast.Call) and full_name(node.parent) == f"{PRIMITIVE}.wait"
+        return isinstance(node.parent, ast.Call) and full_name(node.parent) in BOUNDING
 
     def stray(node):
         if isinstance(node, ast.Await):  # of a bare future or task

@@ -14,13 +14,14 @@ from headway.core.config import Config
 from headway.core.errors import GaveUpError, InputError, error_for, summarize
 from headway.core.events import Job, Outcome
 from headway.core.orders import Order
-from headway.core.text import safe
+from headway.core.text import keep_secret, known_secrets, safe, scrub
 from headway.report.display import Display
 from headway.runtime import notify, tree
 from headway.runtime.caller import Caller
 from headway.store.checkpoints import Checkpoints
 from headway.store.folder import RunFolder
 from headway.store.run import Run
+from headway.store.settings import secrets_in
 
 PathLike = str | os.PathLike[str]
 
@@ -110,8 +111,10 @@ def _carry_out(order: Order, *, quiet: bool) -> Any:
     config, training = order.config, order.command == "train"
     _refuse_wrong_launch()
     _refuse_missing_files(config if order.command != "export" and not order.card_gb else None)
+    keep_secret(*_secrets_of(config))
     try:
-        job = Job(order=pickle.dumps(order), folder=config.out if training else None, patience=config.patience)
+        folder = config.out if training else None
+        job = Job(order=pickle.dumps(order), folder=folder, patience=config.patience, secrets=known_secrets())
     except Exception as error:
         raise InputError(
             f"The settings hold something that cannot be sent to another process: {summarize(error)}"
@@ -120,7 +123,7 @@ def _carry_out(order: Order, *, quiet: bool) -> Any:
 
     async def at_end(outcome: Outcome) -> None:
         if training and outcome.exit_code == GaveUpError.exit_code:
-            text = safe(f"headway gave up on {config.out}. {outcome.message}")
+            text = safe(scrub(f"headway gave up on {config.out}. {outcome.message}"))
             news = {"text": text, "run": str(config.out), "exit_code": outcome.exit_code}
             await notify.tell(news, config.notify.webhook, config.notify.command, display.hear)
 
@@ -132,12 +135,17 @@ def _carry_out(order: Order, *, quiet: bool) -> Any:
         display.close(last_words)
     if not outcome.exit_code:
         return outcome.result
-    message = safe(outcome.message) + " The same command resumes." * (training and outcome.exit_code > 128)
+    message = safe(scrub(outcome.message)) + " The same command resumes." * (training and outcome.exit_code > 128)
     raise (
         KeyboardInterrupt(message)
         if outcome.exit_code == 128 + signal.SIGINT
         else error_for(outcome.exit_code, message)
     )
+
+
+def _secrets_of(config: Config) -> set[str]:
+    named = {os.environ.get(variable, "") for variable in config.secret_variables}
+    return named | secrets_in(config.model_dump()) | secrets_in(config.notify.model_dump())
 
 
 def _from_run(run: PathLike, checkpoint: int | str) -> tuple[dict[str, Any], Path, dict[str, str]]:

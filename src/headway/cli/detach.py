@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from headway.core.config import Config
 from headway.core.errors import InputError
-from headway.runtime.waiting import block, now
+from headway.runtime.waiting import block
 from headway.store import files, lock
 from headway.store.folder import RunFolder
 
@@ -35,7 +35,7 @@ def start(words: Sequence[str], config: Config) -> int:
             return ended or (ours and (files.read_json(folder / "status.json") or {}).get("state") == "running")
 
         # The run times its own start-up, and ends if that goes nowhere.
-        block(settled, what="the first step", whom=f"pid {process.pid}", seconds=config.deadlines.startup, moved=now)
+        block(settled, what="the first step", whom=f"pid {process.pid}", seconds=2 * config.deadlines.ceiling)
     if process.returncode is None:
         print(f"Training as pid {process.pid}, with its output in {path}. Follow it with `headway status {folder}`.")
     return process.returncode or 0

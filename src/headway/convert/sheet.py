@@ -11,7 +11,7 @@ import tomli_w
 from headway.core.errors import InputError
 from headway.core.text import printable, shorten
 from headway.core.tracking import CLIENTS
-from headway.store.folder import storable
+from headway.store.settings import storable
 
 _NOT_NEEDED = (
     r"vllm|rollout\.(name|mode|free_cache|enforce|enable_chunked|max_num|load_format|dtype)|gpu_memory|tensor_\w*parallel|"

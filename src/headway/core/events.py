@@ -11,6 +11,8 @@ from headway.core.progress import Pace
 
 Metrics = dict[str, Any]  # one line of metrics.jsonl
 
+CEILING = 12 * 3600.0
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Patience:
@@ -19,7 +21,7 @@ class Patience:
     stall: float
     startup: float
     restarts: int
-    ceiling: float = 12 * 3600.0  # for one piece of work, whatever progress it shows
+    ceiling: float = CEILING  # for one piece of work, whatever progress it shows
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,6 +31,7 @@ class Job:
     order: bytes
     folder: Path | None  # where status, logs and incidents go, if anywhere
     patience: Patience
+    secrets: frozenset[str] = field(default=frozenset(), repr=False)  # to be hidden in whatever is shown or logged
     memo: object = None  # the last Memo of the process being replaced
     restarted: bool = False
 

@@ -7,18 +7,22 @@ import re
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SECRET_NAME = re.compile(r"(?:^|_)(?:API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|WEBHOOK)(?:_|$)", re.I)
-_SECRET_SHAPES = re.compile(
-    r"\b(?:hf_|sk-|gh[pousr]_|xox[abp]-)[\w-]{16,}"
+_CREDENTIAL = re.compile(
+    r"\b(?:hf_|gh[pousr]_)[A-Za-z0-9]{16,}\b"
+    r"|\b(?:sk|xox[abp])-(?=[\w-]*[A-Z0-9])[\w-]{16,}"
     r"|\bAKIA[0-9A-Z]{16}"
     r"|(?<=[Bb]earer )[\w.~+/=-]{8,}"
     r"|(?<=://)[^\s/@:]{1,200}:[^\s/@]{1,200}(?=@)"
 )
-_SECRET_ASSIGNMENT = re.compile(
-    r"""((?:api[_-]?key|secret|password|(?:access|auth|[?&])[_-]?token|[?&](?:key|sig)|signature)["']?\s?[=:]\s?["']?)[^\s"'&,;)]{6,}""",
-    re.I,
+_IN_QUERY = re.compile(r"[?&](?:[\w-]*(?:key|token|secret|password|signature)|sig)=([^\s\"'&,;)]{6,})", re.I)
+_ASSIGNMENT = re.compile(
+    r"""(?:api[_-]?key|secret|password|(?:access|auth)[_-]?token)["']?\s?[=:]\s?["']?([^\s"'&,;()]{6,}+)(?!\()""", re.I
 )
-_SHORTEST_SECRET = 8
-SECRET_VARIABLES = "HEADWAY_HIDE"  # names more variables whose values are to be hidden
+_SHORTEST_SECRET = 6  # anything shorter turns up in ordinary text
+_SHORTEST_GUESS = 8  # of a variable that only its name marks as secret
+REDACTED = "[redacted]"
+
+_secrets: set[str] = set()
 
 
 def printable(text: str) -> str:
@@ -26,13 +30,35 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def keep_secret(*values: str) -> None:
+    """Have `redact` hide these values in this process from now on."""
+    _secrets.update(value.strip() for value in values if len(value.strip()) >= _SHORTEST_SECRET)
+
+
+def known_secrets() -> frozenset[str]:
+    """Return the values given to `keep_secret`, and those of environment variables that are named like secrets."""
+    named = (value.strip() for name, value in os.environ.items() if _SECRET_NAME.search(name))
+    return frozenset(_secrets | {value for value in named if len(value) >= _SHORTEST_GUESS})
+
+
 def redact(text: str) -> str:
-    """Hide the values of secret-looking environment variables, and anything shaped like a credential."""
-    named = os.environ.get(SECRET_VARIABLES, "").split()
-    for name, value in os.environ.items():
-        if len(value := value.strip()) >= _SHORTEST_SECRET and (name in named or _SECRET_NAME.search(name)):
-            text = text.replace(value, "[redacted]")
-    return _SECRET_ASSIGNMENT.sub(r"\1[redacted]", _SECRET_SHAPES.sub("[redacted]", text))
+    """Hide the known secrets and change nothing else, so that it suits a model's own words."""
+    for secret in sorted(known_secrets(), key=len, reverse=True):
+        text = text.replace(secret, REDACTED)
+    return text
+
+
+def credentials_in(text: str) -> set[str]:
+    """Return what can only be a credential: a provider's token, or a password or key inside a URL."""
+    return {*_CREDENTIAL.findall(text), *_IN_QUERY.findall(text)}
+
+
+def scrub(text: str) -> str:
+    """Hide the known secrets, and whatever looks like one. For the output of programs, whose secrets are not known."""
+    text = _CREDENTIAL.sub(REDACTED, redact(text))
+    for pattern in (_IN_QUERY, _ASSIGNMENT):
+        text = pattern.sub(lambda match: match[0].removesuffix(match[1]) + REDACTED, text)
+    return text
 
 
 def safe(text: str) -> str:

@@ -8,7 +8,7 @@ import socket
 from collections import defaultdict
 from dataclasses import asdict
 
-from headway.core.text import fenced, safe
+from headway.core.text import fenced, printable, scrub
 from headway.doctor.case import Case, Finding, Process
 
 _FRAMES, _GROUPS = 8, 8
@@ -20,7 +20,7 @@ _PERSONAL = [
 
 
 def as_json(finding: Finding) -> str:
-    fields = {name: safe(x) if isinstance(x, str) else list(map(safe, x)) for name, x in asdict(finding).items()}
+    fields = {name: _shown(x) if isinstance(x, str) else list(map(_shown, x)) for name, x in asdict(finding).items()}
     return json.dumps(fields, indent=1)
 
 
@@ -34,7 +34,7 @@ def as_text(finding: Finding, case: Case) -> str:
     }
     parts = [f"{finding.verdict} ({finding.confidence} confidence)\n{finding.summary}"]
     parts += ["\n  ".join([f"{heading}:", *lines]) for heading, lines in sections.items() if lines]
-    return safe("\n\n".join(parts))
+    return _shown("\n\n".join(parts))
 
 
 def as_markdown(finding: Finding, case: Case) -> str:
@@ -72,3 +72,7 @@ def _stacks(case: Case) -> list[str]:
 def _facts(process: Process) -> str:
     links = [f"connected to {', '.join(list(dict.fromkeys(process.connections))[:6])}"] if process.connections else []
     return f"{process.name}: {'; '.join([process.state, f'{process.cpu:.1f} cores', *process.facts, *links])}"
+
+
+def _shown(text: str) -> str:
+    return printable(scrub(text))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import signal
@@ -101,6 +102,7 @@ class _Watched:
                     whom="the command",
                     seconds=rules.stall,
                     moved=lambda: self._moved,
+                    ceiling=math.inf,  # this is the whole job
                     readable=list(self._readers),
                 )
             except OverdueError:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 
 from headway.core.types import Position, Round
-from headway.runtime.waiting import now, wait
+from headway.runtime.waiting import follow
 
 
 class Ahead:
@@ -47,5 +47,4 @@ class Ahead:
 
 
 async def _finished(task: asyncio.Task[Round]) -> Round:
-    """Each wait inside a round has its own deadline."""
-    return await wait(asyncio.shield(task), what="a round", whom="the sampler", seconds=5, moved=now, idle=True)
+    return await follow(asyncio.shield(task), what="a round", whom="the sampler")

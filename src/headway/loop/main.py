@@ -14,7 +14,7 @@ from dataclasses import replace
 from headway.core.errors import HeadwayError, summarize
 from headway.core.events import Incident, Job, Outcome
 from headway.core.orders import Order
-from headway.core.text import SECRET_VARIABLES, redact
+from headway.core.text import scrub
 from headway.loop import checking, commands, placing
 from headway.loop.link import LearnerLink
 from headway.rollout.scoring import Scorer
@@ -39,7 +39,6 @@ async def _serve(connection: socket.socket) -> None:
     job = await uplink.job()
     reporter = Reporter(job.folder, uplink.send)
     order: Order = await offload(lambda: pickle.loads(job.order), what="the settings", seconds=job.patience.startup)
-    os.environ[SECRET_VARIABLES] = " ".join(order.config.secret_variables)
     try:
         crew = _crew(order, job, reporter)
     except HeadwayError as error:
@@ -57,7 +56,7 @@ async def _serve(connection: socket.socket) -> None:
     serving = False
     await crew.scorer.close()
     await crew.learner.close()
-    uplink.conclude(replace(outcome, message=redact(outcome.message)))
+    uplink.conclude(replace(outcome, message=scrub(outcome.message)))
 
 
 def _crew(order: Order, job: Job, reporter: Reporter) -> commands.Crew:

@@ -10,7 +10,7 @@ from headway.core.errors import InputError
 from headway.core.settings import fields, flatten
 from headway.core.text import shorten
 from headway.loop.inputs import Inputs
-from headway.store.folder import storable
+from headway.store.settings import may_be_same, storable
 
 # What may change: it does not alter how a journalled step is learned from, or the journal records it.
 FREE = (
@@ -64,7 +64,8 @@ def changes(before: dict[str, Any], after: dict[str, Any]) -> tuple[list[str], l
     refused: list[str] = []
     for name in dict.fromkeys([*old, *new]):
         was, now = (storable(side.get(name, defaults.get(name))) for side in (old, new))
-        if was != now and name not in (*_BY_IDENTITY, "out", "eval.data") and not name.startswith("environments."):
+        by_identity = name in (*_BY_IDENTITY, "out", "eval.data") or name.startswith("environments.")
+        if not (by_identity or may_be_same(was, now)):
             free = name in FREE or name.partition(".")[0] in FREE
             (allowed if free else refused).append(f"{name} was {_shown(was)} and is now {_shown(now)}")
     return allowed, refused

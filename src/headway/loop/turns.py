@@ -10,7 +10,7 @@ from headway.core.config import Config
 from headway.core.protocol import Advance, Limits, Turn
 from headway.core.types import Reply
 from headway.loop.link import LearnerLink
-from headway.runtime.waiting import now, pause, wait
+from headway.runtime.waiting import follow, pause
 
 
 class Turns:
@@ -49,7 +49,7 @@ class Turns:
         self._open[next(self._numbers)] = turn, answer
         self._wake()
         # `serve` is timing the learner, and ends this wait if it is lost.
-        return await wait(answer, what="a turn", whom="the sampler", seconds=5, moved=now, idle=True)
+        return await follow(answer, what="a turn", whom="the sampler")
 
     def end(self, episode: int) -> None:
         self._ended.append(episode)

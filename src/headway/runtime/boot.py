@@ -19,7 +19,9 @@ KEEPER = "headway.runtime.keeper"
 
 def main(module: str, descriptor: str) -> None:
     take.dump_on_request()
-    if module != KEEPER:  # the keeper outlives its parent just long enough to clean up
+    if module == KEEPER:  # it outlives its parent just long enough to clean up, even if the job was suspended
+        tree.wake_when_orphaned()
+    else:
         tree.die_with_parent()
     tree.let_parent_inspect()
     signal.pthread_sigmask(signal.SIG_SETMASK, [])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -49,6 +50,7 @@ class Caller:
                     whom="headway's supervising thread",
                     seconds=patience.stall + patience.startup,
                     moved=lambda: self._alive_at,
+                    ceiling=math.inf,  # this is the whole run, whose every piece of work has a ceiling
                 )
             except BaseException:
                 self._signals += [signal.SIGTERM] * 2

@@ -59,6 +59,7 @@ class Child(Supervised):
         self._vitals = Vitals(self._process, launch.patience)
         self._channel = LiveChannel(ours, self._hear)
         self._asked_at = 0  # in the output
+        self._asked_when = now()
         self._closing_by: float | None = None
         super().__init__(launch, asyncio.ensure_future(self._watch()))
 
@@ -87,7 +88,7 @@ class Child(Supervised):
         self._vitals.hear()
 
     def _request(self, request: object, seconds: float | None) -> None:
-        self._asked_at = self._output.total
+        self._asked_at, self._asked_when = self._output.total, now()
         self.allow(seconds)
         self.send(request)
 
@@ -134,6 +135,8 @@ class Child(Supervised):
             self._oom_kills.append((now(), machine.oom_kills()))
         if self.launch.memory_limit and (used := tree.memory_over(self._process, self.launch.memory_limit)):
             return replace(self._fault("memory"), memory=used)
+        if self.busy and (seconds := now() - self._asked_when) > self.launch.patience.ceiling:
+            return self._fault("endless", seconds)
         trouble = self._vitals.trouble(self._output.total)
         return self._fault(*trouble) if trouble else None
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from headway.core.events import Incident
-from headway.core.text import gigabytes, shorten
+from headway.core.text import duration, gigabytes, shorten
 
-Kind = Literal["died", "frozen", "overdue", "memory", "unreachable"]
+Kind = Literal["died", "frozen", "overdue", "endless", "memory", "unreachable"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -41,7 +41,7 @@ class Fault:
         """Whether the process crashed or hung through its own work, and not through a signal or its node."""
         if self.kind == "died":
             return self.exit_code is not None and not self.from_outside
-        return self.kind in ("frozen", "overdue") and not self.stopped
+        return self.kind in ("frozen", "overdue", "endless") and not self.stopped
 
     @property
     def happened(self) -> str:
@@ -49,6 +49,8 @@ class Fault:
             return f"made no progress for {self.seconds:.1f} s{' (it was stopped by a signal)' * self.stopped}"
         if self.kind == "overdue":
             return f"did not finish in {self.seconds:.1f} s"
+        if self.kind == "endless":
+            return f"stayed busy for {duration(self.seconds)} without finishing"
         if self.kind == "unreachable":
             return f"was lost with its node, {f'silent for {self.seconds:.1f} s' if self.seconds else 'which hung up'},"
         if self.kind == "memory":
@@ -80,6 +82,8 @@ class Fault:
             return "The stack shows where it stood. If that work is slow rather than stuck, raise deadlines.stall."
         if self.kind == "overdue":
             return "The stack shows where it stood. If that work really takes so long, raise deadlines.startup."
+        if self.kind == "endless":
+            return "The stack shows where it stood. If that work really takes so long, raise deadlines.ceiling."
         if self.from_outside:
             return "The signal came from outside: look for a memory monitor, a scheduler's limit, or someone's `kill`."
         return "Its last output shows where it failed."

@@ -5,11 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping, Sequence
 
+from headway.core.errors import InputError
 from headway.core.events import Notice
+from headway.core.text import shorten
 from headway.runtime import programs
 from headway.runtime.waiting import OverdueError, together, wait
 
 SECONDS = 10.0
+_DISCORD_LIMIT = 1900  # it refuses a message of over 2,000 characters
 
 
 async def tell(
@@ -20,15 +23,22 @@ async def tell(
     async def post(url: str) -> str | None:
         import httpx
 
+        from headway.runtime import http
+
+        body = {**news, "content": shorten(str(news["text"]), _DISCORD_LIMIT)}  # Slack reads `text`, Discord `content`
+        body["allowed_mentions"] = {"parse": []}  # so that a quoted "@everyone" stays text
+
         async def send() -> int:
-            async with httpx.AsyncClient(timeout=SECONDS) as client:
-                response = await wait(client.post(url, json=news), what="a reply", whom="the webhook", seconds=SECONDS)
+            async with http.client(url, timeout=SECONDS) as client:
+                response = await wait(client.post(url, json=body), what="a reply", whom="the webhook", seconds=SECONDS)
                 return response.status_code
 
         try:
             code = await wait(send(), what="a reply", whom="the webhook", seconds=SECONDS + 1)
         except (httpx.HTTPError, httpx.InvalidURL, OverdueError) as error:
             return f"notify.webhook was not reached: {type(error).__name__}."
+        except InputError as error:
+            return f"notify.webhook was not reached: {error}"
         return f"notify.webhook answered {code}." if code >= 300 else None
 
     async def run() -> str | None:

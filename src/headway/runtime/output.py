@@ -7,7 +7,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from headway.core.text import safe
+from headway.core.text import printable, scrub
 
 TAIL_BYTES = 16 << 10
 LOG_BYTES = 4 << 20
@@ -57,7 +57,7 @@ class Output:
             self._log.parent.mkdir(exist_ok=True)
             with open(os.open(self._log, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o644), "ab") as file:
                 if (room := LOG_BYTES - file.tell()) > 0:
-                    text = safe(data.decode(errors="replace")).encode()
+                    text = printable(scrub(data.decode(errors="replace"))).encode()
                     file.write(text if len(text) < room else text[:room] + b"\n[This log is full.]\n")
                 else:
                     self._log = None

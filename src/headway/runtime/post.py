@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from headway.core.events import ProcessState
+from headway.core.text import keep_secret
 from headway.runtime import tree, waiting
 from headway.runtime.channel import LiveChannel
 from headway.runtime.child import Child
@@ -88,6 +89,7 @@ class _Server:
         assert isinstance(note, Note)
         self._renewed, child = now(), self._children.get(note.child)
         if note.verb == "start":
+            keep_secret(*note.detail.secrets)
             self._children[note.child] = Child(note.detail)
             self._children[note.child].ended.add_done_callback(lambda ended: self._ended(note.child, ended.result()))
             self._report()

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from headway.core.errors import GaveUpError
 from headway.core.events import Incident, Notice
-from headway.core.text import redact, shorten
+from headway.core.text import scrub, shorten
 from headway.runtime.waiting import OverdueError, offload
 from headway.stacks import meaning
 from headway.store import incidents
 
 _WRITE_SECONDS = 2.0  # the disk may be the very fault being reported
+_PRINTED = ("Stack", "Last output")  # evidence that a program wrote; the rest may be the model's own words
 
 
 class Reporter:
@@ -24,12 +25,12 @@ class Reporter:
         self.last_loss: Incident | None = None  # the latest fault that cost an episode
 
     def notice(self, text: str) -> None:
-        self.send(Notice(redact(text)))
+        self.send(Notice(scrub(text)))
 
     def warn_once(self, topic: str, text: str) -> None:
         if topic not in self._told:
             self._told.add(topic)
-            self.send(Notice(redact(text), warning=True))
+            self.send(Notice(scrub(text), warning=True))
 
     async def incident(self, incident: Incident, *, every_time: bool = False, advise: bool = False) -> None:
         if every_time:
@@ -58,6 +59,8 @@ class Reporter:
     async def _write(self, incident: Incident) -> bool:
         if reading := meaning.of_dump(incident.evidence.get("Stack", "")):
             incident = replace(incident, evidence={"What the stack shows": f"It was {reading}.", **incident.evidence})
+        printed = {name: scrub(text) for name, text in incident.evidence.items() if name in _PRINTED}
+        incident = replace(incident, summary=scrub(incident.summary), evidence={**incident.evidence, **printed})
         if folder := self.folder:
             with contextlib.suppress(OSError, OverdueError):
                 await offload(lambda: incidents.record(folder, incident), what="an incident", seconds=_WRITE_SECONDS)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from headway.core.events import Patience, ProcessState
+from headway.core.text import known_secrets
 from headway.runtime.faults import ChildLostError, Fault, who
 from headway.runtime.waiting import now, wait
 
@@ -36,6 +37,7 @@ class Launch:
     descriptors: Sequence[int] = ()
     memory_limit: float | None = None
     label: str = ""  # tells it from others of its role
+    secrets: frozenset[str] = field(default_factory=known_secrets, repr=False)  # for a log kept on another machine
 
 
 class Supervised(ABC):
@@ -68,8 +70,11 @@ class Supervised(ABC):
         answer = self._answer = asyncio.get_running_loop().create_future()
         self._request(request, seconds)
         either = asyncio.wait([answer, self.ended], return_when=asyncio.FIRST_COMPLETED)
-        limit = self.launch.patience.stall + _AUTOPSY_SECONDS  # a backstop: the watch acts first
-        await wait(either, what=what, whom=str(self), seconds=limit, moved=lambda: self.moved, idle=idle)
+        patience = self.launch.patience
+        limit, ceiling = patience.stall + _AUTOPSY_SECONDS, patience.ceiling + _AUTOPSY_SECONDS  # the watch acts first
+        await wait(
+            either, what=what, whom=str(self), seconds=limit, moved=lambda: self.moved, ceiling=ceiling, idle=idle
+        )
         if answer.done():
             return answer.result()
         doing = self.states()[0].doing  # with no fault of its own, it was closed along with its gang or pool

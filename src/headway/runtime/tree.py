@@ -27,6 +27,10 @@ def die_with_parent() -> None:
     _prctl(_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def wake_when_orphaned() -> None:
+    _prctl(_SET_PDEATHSIG, signal.SIGCONT)
+
+
 def adopt_orphans() -> None:
     _prctl(_SET_CHILD_SUBREAPER, 1)
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from headway.core import progress
 from headway.core.events import Job, Outcome, Pulse, Stop
+from headway.core.text import keep_secret
 from headway.runtime import supervised, waiting
 from headway.runtime.channel import LiveChannel
 from headway.runtime.waiting import OverdueError, block, pause, wait
@@ -56,6 +57,8 @@ class Uplink:
 
     def _hear(self, message: object) -> None:
         if isinstance(message, Job):
+            keep_secret(*message.secrets)
+            waiting.set_ceiling(message.patience.ceiling)
             self._job.set_result(message)
         elif isinstance(message, Stop) and not self.stopped.done():
             self.stopped.set_result(message.signal)

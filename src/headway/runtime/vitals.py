@@ -12,7 +12,8 @@ from headway.runtime import tree
 from headway.runtime.faults import Kind
 from headway.runtime.waiting import now
 
-_DATA_STEP = 1 << 20  # this many bytes read or written renew the start-up deadline
+# Data renews the start-up deadline only at the pace of a download, and not at that of a loop which polls a file.
+_LEAST_BYTES, _LEAST_BYTES_A_SECOND = 1 << 20, 50_000
 
 
 class Vitals:
@@ -23,6 +24,7 @@ class Vitals:
         self._advanced = now()  # the last sign of real progress, which CPU time alone is not
         self._activity, self._bytes = (0.0, 0), 0
         self._allowance: float | None = None
+        self._data_step = max(_LEAST_BYTES, _LEAST_BYTES_A_SECOND * patience.startup)
 
     def allow(self, seconds: float | None) -> None:
         """Begin a call of this length, during which no pulse can come, or end one."""
@@ -41,7 +43,7 @@ class Vitals:
             cpu, moved = tree.activity(self._process)
             if not tree.is_stopped(self._process) and (pace is Pace.PATIENT or (cpu, moved) != self._activity):
                 self.moved = now()
-            if not self._allowance and moved - printed > self._bytes + _DATA_STEP:
+            if not self._allowance and moved - printed > self._bytes + self._data_step:
                 self._advanced, self._bytes = now(), moved - printed
             self._activity = cpu, moved
             if (seconds := now() - self._advanced) > (self._allowance or self._patience.startup):

@@ -1,7 +1,7 @@
 """The waiting primitive. Nothing else in headway blocks, and tests/test_no_stray_waits.py keeps it so.
 
 Every wait says what it is for and from whom, and ends at a deadline. A deadline times the silence since the last
-progress, on a clock that stands still while this process is suspended.
+progress, on a clock that stands still while this process is suspended. Progress renews it only up to a ceiling.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import math
 import select
 import socket
 import threading
@@ -19,6 +20,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from headway.core.errors import HeadwayError
+from headway.core.events import CEILING
+from headway.core.text import duration
 from headway.stacks import take
 
 S = TypeVar("S")
@@ -49,6 +52,12 @@ class OverdueError(HeadwayError):
         super().__init__(f"Waited {seconds:.1f} s for {what} from {whom}, with no progress.")
 
 
+class EndlessError(OverdueError):
+    def __init__(self, what: str, whom: str, seconds: float) -> None:
+        message = f"Waited {duration(seconds)} for {what} from {whom}, which stayed busy but did not finish."
+        HeadwayError.__init__(self, f"{message} If it really takes so long, raise deadlines.ceiling.")
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Wait:
     what: str
@@ -58,7 +67,14 @@ class Wait:
 
 
 _waits: list[Wait] = []
-_last_tick = 0.0
+_ceiling = CEILING
+_offloaded = threading.local()  # `tick` renews the deadline of the work that this thread does, and of no other
+
+
+def set_ceiling(seconds: float) -> None:
+    """Bound every later wait of this process that progress can renew."""
+    global _ceiling
+    _ceiling = seconds
 
 
 def current() -> list[Wait]:
@@ -67,9 +83,9 @@ def current() -> list[Wait]:
 
 
 def note_progress() -> None:
-    """Count as progress for the work that `offload` is running."""
-    global _last_tick
-    _last_tick = now()
+    """Count as progress for the work that `offload` is running in this thread."""
+    if tick := getattr(_offloaded, "tick", None):
+        tick()
 
 
 async def wait(
@@ -79,12 +95,14 @@ async def wait(
     whom: str,
     seconds: float,
     moved: Callable[[], float] | None = None,
+    ceiling: float | None = None,
     idle: bool = False,
 ) -> T:
     """Return the awaitable's result, or cancel it and raise OverdueError.
 
-    moved() gives the `now()` of the other side's last progress; the deadline counts from there. An `idle` wait only
-    queues behind others, which say more about what holds things up.
+    moved() gives the `now()` at which the awaited work itself last made progress. The deadline counts from there,
+    until the wait has lasted `ceiling` seconds in all (default: deadlines.ceiling). An `idle` wait only queues behind
+    others, which say more about what holds things up.
     """
     future, began, entry = asyncio.ensure_future(awaitable), now(), Wait(what, whom, time.time(), idle)
     _waits.append(entry)
@@ -93,13 +111,32 @@ async def wait(
         while not future.done():
             # The oldest wait keeps the clock running; the others need only wake for their own deadlines.
             await asyncio.wait([future], timeout=TICK if _waits[0] is entry else max(TICK, min(seconds - silence, 5)))
-            silence = now() - max(began, moved() if moved else began)
-            if silence > seconds and not future.done():
-                raise OverdueError(what, whom, silence)
+            if not future.done():
+                silence = _silence(what, whom, began, seconds, moved, ceiling)
         return future.result()
     finally:
         _waits.remove(entry)
         future.cancel()
+
+
+async def follow(awaitable: Awaitable[T], *, what: str, whom: str) -> T:
+    """Wait for work that is made of waits with deadlines of their own.
+
+    Those name a fault better, so this bound is twice theirs. It ends work that retries for ever.
+    """
+    return await wait(awaitable, what=what, whom=whom, seconds=2 * _ceiling, idle=True)
+
+
+def _silence(
+    what: str, whom: str, began: float, seconds: float, moved: Callable[[], float] | None, ceiling: float | None
+) -> float:
+    """Return how long a wait has seen no progress. Raises OverdueError past its deadline or its ceiling."""
+    silence = now() - max(began, moved() if moved else began)
+    if silence > seconds:
+        raise OverdueError(what, whom, silence)
+    if moved and now() - began > max(seconds, ceiling or _ceiling):
+        raise EndlessError(what, whom, now() - began)
+    return silence
 
 
 async def pause(seconds: float = TICK, *, unless: asyncio.Future[Any] | None = None) -> None:
@@ -136,19 +173,25 @@ async def offload(function: Callable[[], T], *, what: str, whom: str = "the disk
     """Run blocking work in a thread, under a deadline that `progress.tick()` renews. An overdue thread is abandoned."""
     loop = asyncio.get_running_loop()
     future: asyncio.Future[T] = loop.create_future()
+    ticked = now()
 
     def settle(setter: Callable[[Any], None], value: object) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(lambda: None if future.done() else setter(value))
 
+    def tick() -> None:
+        nonlocal ticked
+        ticked = now()
+
     def work() -> None:
+        _offloaded.tick = tick
         try:
             settle(future.set_result, function())
         except Exception as error:
             settle(future.set_exception, error)
 
     threading.Thread(target=work, name=what, daemon=True).start()
-    return await wait(future, what=what, whom=whom, seconds=seconds, moved=lambda: _last_tick)
+    return await wait(future, what=what, whom=whom, seconds=seconds, moved=lambda: ticked)
 
 
 def block(
@@ -158,6 +201,7 @@ def block(
     whom: str,
     seconds: float,
     moved: Callable[[], float] | None = None,
+    ceiling: float | None = None,
     readable: Sequence[int] = (),
     writable: Sequence[int] = (),
 ) -> None:
@@ -167,10 +211,13 @@ def block(
         for descriptor in descriptors:
             poller.register(descriptor, event)
     while not ready():
-        silence = now() - max(began, moved() if moved else began)
-        if silence > seconds:
-            raise OverdueError(what, whom, silence)
+        _silence(what, whom, began, seconds, moved, ceiling)
         poller.poll(1000 * (TICK if readable or writable else min(TICK, 0.005 + (now() - began) / 10)))
+
+
+def stand_by(ready: Callable[[], object], readable: Sequence[int] = ()) -> None:
+    """Idle until ready() is true. Only for a worker with no work, which holds nothing up and dies with its parent."""
+    block(ready, what="a request", whom="the controller", seconds=math.inf, readable=readable)
 
 
 def take_call(listener: socket.socket) -> socket.socket | None:

@@ -13,7 +13,7 @@ from typing import Any
 from headway.core import progress
 from headway.core.events import Answer, Heartbeat, Pulse
 from headway.runtime.channel import Channel
-from headway.runtime.waiting import block, now
+from headway.runtime.waiting import block, stand_by
 
 PULSE_SECONDS = 0.4
 _PARENT_SECONDS = 24 * 3600.0  # a last resort: the keeper deals with a silent controller long before
@@ -40,7 +40,7 @@ def serve(
             send(Heartbeat(count()))
             return channel.closed
 
-        block(hung_up, what="the end", whom="the controller", seconds=1, moved=now)
+        stand_by(hung_up)
 
     def report(doing: str, pace: progress.Pace, changed: bool) -> None:
         nonlocal last_pulse
@@ -58,8 +58,7 @@ def serve(
         threading.Thread(target=beat, args=[collectives], name="heartbeat", daemon=True).start()
     with progress.phase("waiting for a request from the controller"):
         while True:
-            # An idle worker has nothing to time: its parent's end closes the channel.
-            block(asked, what="a request", whom="the controller", seconds=1, moved=now, readable=[channel.descriptor])
+            stand_by(asked, readable=[channel.descriptor])
             if not requests:
                 return
             send(Answer(handle(requests.popleft())))

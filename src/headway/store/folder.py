@@ -12,8 +12,8 @@ from typing import Any
 import tomli_w
 
 from headway.core.errors import InputError
-from headway.core.text import redact
 from headway.store import features, files
+from headway.store.settings import storable
 
 FORMAT = 1
 # Written before the input is accepted.
@@ -83,16 +83,3 @@ class RunFolder:
     def commit_final(self, scratch: Path, step: int) -> None:
         files.write_durably(scratch / "headway.json", files.json_bytes({"step": step}))
         files.replace_folder(scratch, self.final)
-
-
-def storable(value: Any, key: str = "") -> Any:
-    """Return settings as TOML can hold them, without secrets."""
-    if isinstance(value, Mapping):
-        key = key if key.endswith("_env") else ""  # such a table holds the names of variables, not their values
-        return {str(name): storable(inner, key or str(name)) for name, inner in value.items() if inner is not None}
-    if isinstance(value, list | tuple):
-        return [storable(inner, key) for inner in value]
-    if isinstance(value, bool | int | float | None):
-        return value
-    secret = key.lower().endswith(("key", "token", "secret", "password", "authorization"))
-    return "[redacted]" if secret else redact(str(value))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from headway.core.events import ProcessState
-from headway.core.text import safe
+from headway.core.text import printable, scrub
 from headway.store import features, files, incidents, lock, metrics
 
 LIVE = ("starting", "running", "recovering")
@@ -20,7 +20,11 @@ def state_for(exit_code: int) -> str:
 
 
 def write(run: Path, state: str, processes: Iterable[ProcessState] = (), message: str = "") -> None:
-    status = {"state": state, "message": safe(message), "processes": [asdict(process) for process in processes]}
+    status = {
+        "state": state,
+        "message": printable(scrub(message)),
+        "processes": [asdict(process) for process in processes],
+    }
     files.replace_file(run / "status.json", files.json_bytes(status), durable=False)
 
 

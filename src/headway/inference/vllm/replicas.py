@@ -18,7 +18,7 @@ from headway.inference.vllm.client import Client, ReplicaError, SilentError, Wei
 from headway.inference.vllm.server import Starter
 from headway.runtime.child import Child
 from headway.runtime.reporter import Reporter
-from headway.runtime.waiting import now, pause, together, wait
+from headway.runtime.waiting import follow, now, pause, together, wait
 
 T = TypeVar("T")
 
@@ -116,12 +116,12 @@ class Replicas:
             if not (under_way := [task for task in revivals if not task.done()]):
                 revivals[0].result()
             first = asyncio.wait(under_way, return_when=asyncio.FIRST_COMPLETED)
-            await wait(first, what="a replica", whom="vLLM", seconds=5, moved=now, idle=True)
+            await follow(first, what="a replica", whom="vLLM")
         return serving
 
     async def _settled(self, replica: _Replica) -> None:
         assert replica.revival
-        await wait(asyncio.wait([replica.revival]), what="a replica", whom="vLLM", seconds=5, moved=now, idle=True)
+        await follow(asyncio.wait([replica.revival]), what="a replica", whom="vLLM")
 
     async def _guard(self, replica: _Replica, work: Callable[[], Awaitable[T]]) -> T | None:
         """Return the work's result, or take the replica out of service."""

@@ -1,0 +1,126 @@
+"""Settings on their way into config.toml and back.
+
+A secret, or an object that TOML cannot hold, is stored as a marker. No command ever computes with a marker.
+"""
+
+from __future__ import annotations
+
+import datetime
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from headway.core.errors import InputError
+from headway.core.text import REDACTED, credentials_in, redact
+
+_OBJECT = "<an object from Python>"
+_NONE = "<None>"
+_FREE_FORM = ("args", "chat_template_args")  # where None is a value, and not a setting left at its default
+_PROMPTS = ("system_prompt", "rubric", "chat_template_args", "stop")  # a model reads these, so they hold no secret
+_SECRET_NAME = re.compile(
+    r"(?:(?:api|access|secret|private)_?(?:key|token)|(?:^|_)(?:auth|hf_token|auth_?token|bearer|cookie)"
+    r"|authorization|secret|password|passwd|credentials?|webhook)$"
+)
+# `answer_key = "gold"` and `eos_token = "</s>"` are no secrets, but `openai_key = "Zx81…"` is.
+_DOUBTFUL_NAME = re.compile(r"(?:key|token)$")
+_RANDOM_LOOKING = re.compile(r"(?=.*\d)[\w.~+/=-]{16,}|[\w.~+/=-]{24,}")
+
+
+def secrets_in(settings: Any, name: str = "") -> set[str]:
+    """Return the secrets that the settings hold, known by a setting's name or by the shape of its value."""
+    if name in _PROMPTS or name.endswith("_env"):  # the latter hold the names of variables, not their values
+        return set()
+    if isinstance(settings, Mapping):
+        inherited = name if _is_secret(name, "") else ""
+        return {x for key, inner in settings.items() for x in secrets_in(inner, inherited or str(key))}
+    if isinstance(settings, list | tuple):  # in a command line, a word is named by the flag before it
+        flags = [word if isinstance(word, str) and word.startswith("--") else name for word in (None, *settings)]
+        return {x for flag, inner in zip(flags, settings, strict=False) for x in secrets_in(inner, flag)}
+    if not isinstance(settings, str) or not settings or REDACTED in settings:
+        return set()
+    if flag := re.fullmatch(r"(--[\w-]+)=(.+)", settings):
+        return secrets_in(flag[2], flag[1])
+    return credentials_in(settings) | ({settings} if _is_secret(name, settings) else set())
+
+
+def storable(value: Any, name: str = "", *, free_form: bool = False) -> Any:
+    """Return settings as TOML can hold them, without secrets."""
+    free_form = free_form or name in _FREE_FORM
+    if isinstance(value, Mapping):
+        inherited = name if name in _PROMPTS or name.endswith("_env") or _is_secret(name, "") else ""
+        return {
+            str(key): storable(inner, inherited or str(key), free_form=free_form)
+            for key, inner in value.items()
+            if inner is not None or free_form
+        }
+    if isinstance(value, list | tuple):
+        secrets = secrets_in(value, name)
+        return [storable(_without(inner, secrets), name, free_form=free_form) for inner in value]
+    if value is None:
+        return _NONE if free_form else None
+    if isinstance(value, bool | int | float | datetime.date | datetime.time):
+        return value
+    if isinstance(value, str | os.PathLike) or not free_form:
+        return redact(_without(str(value), secrets_in(str(value), name)))
+    return _OBJECT
+
+
+def restored(stored: dict[str, Any], *, needed: Callable[[str], bool]) -> dict[str, Any]:
+    """Return stored settings with each marker replaced by its value, which an environment variable gives.
+
+    needed(name) says whether the command reads that top-level setting. Raises InputError for a value not given.
+    """
+    missing: list[str] = []
+
+    def restore(value: Any, path: tuple[str, ...]) -> Any:
+        if isinstance(value, dict):
+            return {key: restore(inner, (*path, key)) for key, inner in value.items()}
+        if isinstance(value, list):
+            return [restore(inner, (*path, _label(inner, number))) for number, inner in enumerate(value)]
+        if not isinstance(value, str):
+            return value
+        variable = re.sub(r"\W", "_", "_".join(("headway", *path)), flags=re.A).upper()
+        if REDACTED in value and variable in os.environ:
+            return os.environ[variable]
+        if REDACTED in value:
+            missing.append(f"{'.'.join(path)} was hidden as a secret. Put its value in the variable {variable}")
+        elif value == _OBJECT:
+            missing.append(f"{'.'.join(path)} was a Python object. Pass {path[0]} to headway.evaluate again")
+        return None if value == _NONE else value
+
+    settings = {name: restore(value, (name,)) if needed(name) else value for name, value in stored.items()}
+    if missing:
+        raise InputError("The run folder does not hold every setting that is needed. " + ". ".join(missing) + ".")
+    return settings
+
+
+def may_be_same(stored: Any, given: Any) -> bool:
+    """Return whether two storable values agree wherever both are known. A secret may be replaced by another."""
+    if isinstance(stored, dict) and isinstance(given, dict):  # 0.1.0 left None out
+        return all(may_be_same(stored.get(key, _NONE), given.get(key, _NONE)) for key in {*stored, *given})
+    if isinstance(stored, list) and isinstance(given, list):
+        return len(stored) == len(given) and all(map(may_be_same, stored, given))
+    if isinstance(stored, str) and isinstance(given, str):
+        return _OBJECT in (stored, given) or _fits(stored, given) or _fits(given, stored)
+    return bool(stored == given)
+
+
+def _fits(hidden: str, text: str) -> bool:
+    return bool(re.fullmatch(".*".join(map(re.escape, hidden.split(REDACTED))), text, re.S))
+
+
+def _is_secret(name: str, value: str) -> bool:
+    name = name.lower().replace("-", "_").replace(".", "_")
+    return bool(_SECRET_NAME.search(name) or (_DOUBTFUL_NAME.search(name) and _RANDOM_LOOKING.fullmatch(value)))
+
+
+def _without(value: Any, secrets: set[str]) -> Any:
+    for secret in sorted(secrets, key=len, reverse=True) if isinstance(value, str) else ():
+        value = value.replace(secret, REDACTED)
+    return value
+
+
+def _label(element: object, number: int) -> str:
+    """A reward goes by its name, and anything else in a list by its place."""
+    return str(element.get("name", number) if isinstance(element, dict) else number)
