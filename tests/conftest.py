@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -57,6 +58,17 @@ def unbroken(tmp_path_factory, tiny):
     made = Project(tmp_path_factory.mktemp("unbroken"), tiny())
     made.run()
     return made
+
+
+@pytest.fixture
+def finished(unbroken, tmp_path):
+    """A copy of that, in another place."""
+    from kit.runs import Project
+
+    shutil.copytree(unbroken.folder, tmp_path / "moved")
+    made = Project(tmp_path / "moved", unbroken.settings["model"])
+    yield made
+    made.clean_up()
 
 
 @pytest.fixture

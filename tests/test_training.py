@@ -3,7 +3,6 @@
 import json
 import os
 import pty
-import shutil
 import signal
 import subprocess
 import sys
@@ -23,16 +22,10 @@ from kit import models
 from kit.runs import PATIENCE, Project, history, until, weights
 
 
-@pytest.fixture
-def finished(unbroken, tmp_path):
-    shutil.copytree(unbroken.folder, tmp_path / "moved")
-    return Project(tmp_path / "moved", unbroken.settings["model"])
-
-
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_raises_the_reward(project, name):
     algorithm = {"name": name} | ({"overlong_filter": False} if name == "dapo" else {})  # this model seldom stops
-    project.run(algorithm=algorithm, steps=25, group_size=8, checkpoint={}, lora={"rank": 0})
+    project.here(algorithm=algorithm, steps=25, group_size=8, checkpoint={}, lora={"rank": 0})
     rewards = [line["rewards/low"] for line in project.metrics]
     assert fmean(rewards[-5:]) > fmean(rewards[:5]) + 0.2
 
@@ -71,7 +64,7 @@ def test_trap_7_a_killed_run_resumes_exactly(project, tmp_path, tiny, recipe):
     settings = PPO | {"critic": {"model": tiny("qwen2"), "warmup_steps": 3}} if recipe == "ppo" else {}
     settings |= {"steps": 9, "checkpoint": {"every": 5}}  # an epoch is 5 steps
     whole = Project(tmp_path / "whole", tiny())
-    whole.run(**settings)
+    whole.here(**settings)
     for _ in range(2):  # in mid-epoch before any checkpoint, and then after one at the epoch's end
         hold = {"at": "headway.store.metrics:MetricsLog.append", "call": 4, "do": "time.sleep(999)", "times": 2}
         done = headway.open_run(project.out).step if project.out.exists() else -1 if recipe == "ppo" else 0
@@ -90,16 +83,16 @@ def test_trap_7_a_killed_run_resumes_exactly(project, tmp_path, tiny, recipe):
 
 
 def test_a_moved_run_extends_but_refuses_what_would_corrupt_it(finished, unbroken):
-    assert "Already finished" in finished.run().output
+    assert "Already finished" in finished.here()
     files = {path: path.read_bytes() for path in finished.out.rglob("*") if path.is_file() and path.name != "lock"}
-    assert "lora.rank was 16 and is now 4" in finished.run("train", "run.toml", "--lora.rank", 4, code=2).output
-    assert "steps is 3" in finished.run("train", "run.toml", "--steps=3", code=2).output
+    assert "lora.rank was 16 and is now 4" in finished.here("train", "run.toml", "--lora.rank", 4, code=2)
+    assert "steps is 3" in finished.here("train", "run.toml", "--steps=3", code=2)
     finished.write_rows("other.jsonl", [{"prompt": "Another"}])
-    assert "data is not the same" in finished.run("train", "run.toml", "--data", "other.jsonl", code=2).output
+    assert "data is not the same" in finished.here("train", "run.toml", "--data", "other.jsonl", code=2)
     assert all(path.read_bytes() == content for path, content in files.items() if path.suffix != ".log")
 
     finished.reward("def low(completion_ids, **_): return [2 * x for x in plain(completion_ids)]")
-    assert "reward code has changed" in finished.run("train", "run.toml", "--steps", 8).output
+    assert "reward code has changed" in finished.here("train", "run.toml", "--steps", 8)
     assert history(finished.out)[:6] == history(unbroken.out)
     assert json.loads((finished.out / "final" / "headway.json").read_text()) == {"step": 8}
 
@@ -147,15 +140,15 @@ def test_exports_give_the_adapters_logits_and_train_on(finished, tiny):
     torch.testing.assert_close(logits(load(merged)), adapted, atol=1e-4, rtol=1e-4)
     assert transformers.AutoTokenizer.from_pretrained(merged).chat_template == models.TEMPLATE
     assert transformers.GenerationConfig.from_pretrained(merged).eos_token_id == 0
-    assert "is not empty" in finished.run("export", "run", merged, code=2).output
+    assert "is not empty" in finished.here("export", "run", merged, code=2)
 
-    finished.run("export", "run", "earlier", "--checkpoint", 2)
+    finished.here("export", "run", "earlier", "--checkpoint", 2)
     earlier = logits(peft.AutoPeftModelForCausalLM.from_pretrained(finished.folder / "earlier"))
     assert not torch.allclose(earlier, adapted, atol=1e-2)
 
     first_steps = []
     for start, rank in (("merged", 0), ("run/final", 16)):
-        finished.run(model=start, out=f"from-{rank}", steps=2, kl={"coef": 0.1}, lora={"rank": rank})
+        finished.here(model=start, out=f"from-{rank}", steps=2, kl={"coef": 0.1}, lora={"rank": rank})
         run = headway.open_run(finished.folder / f"from-{rank}")
         assert abs(run.metrics()[0]["kl"]) < 1e-4 < abs(run.metrics()[1]["kl"])  # the reference is where it started
         first_steps.append([episode.token_ids for episode in run.episodes(1)])
@@ -165,12 +158,13 @@ def test_exports_give_the_adapters_logits_and_train_on(finished, tiny):
 
 def test_eval_scores_a_run_and_its_final_folder_alike(finished):
     def evaluate(*words):
-        output = finished.run("eval", *words, "--data", "data.jsonl", "--json").output
+        output = finished.here("eval", *words, "--data", "data.jsonl", "--json")
         return json.loads(output[output.index("{\n") :])
 
     of_run = evaluate("run")
     as_model = ("--rewards", "rewards.py:low", "--sampling.max_new_tokens", 8, "--dtype", "float32")
     assert len(of_run["replies"]) == 10
+    assert (of_run.pop("step"), of_run.pop("checkpoint")) == (6, str(finished.out / "checkpoints" / "step-6"))
     assert evaluate("run/final", *as_model) == of_run
 
 
@@ -179,15 +173,15 @@ def test_users_own_advantage_and_loss(project, unbroken):
         "def centre(rewards): return rewards - rewards.mean()\n"
         "def reinforce(logprobs, old_logprobs, advantages): return -2 * advantages * logprobs\n"
     )
-    project.run(algorithm={"advantage": "parts.py:centre", "loss": "parts.py:reinforce"}, steps=1)
+    project.here(algorithm={"advantage": "parts.py:centre", "loss": "parts.py:reinforce"}, steps=1)
     assert project.metrics[0]["grad_norm"] == pytest.approx(2 * unbroken.metrics[0]["grad_norm"], rel=1e-4)
 
 
 def test_a_reward_model_scores_as_it_does_by_itself(project, tmp_path):
     kind = transformers.AutoModelForSequenceClassification
     folder = models.write(tmp_path / "critic", "qwen2", head=kind, id2label={0: "BAD", 1: "GOOD"})
-    assert "BAD, GOOD" in project.run(rewards=[{"model": folder}], code=2).output
-    project.run(rewards=[{"model": folder, "label": "good", "batch_size": 3}], steps=1)
+    assert "BAD, GOOD" in project.here(rewards=[{"model": folder}], code=2)
+    project.here(rewards=[{"model": folder, "label": "good", "batch_size": 3}], steps=1)
     model, tokenizer = kind.from_pretrained(folder), transformers.AutoTokenizer.from_pretrained(folder)
     for episode in headway.open_run(project.out).episodes(1):
         logits = model(**tokenizer(episode.prompt + episode.text, return_tensors="pt")).logits
@@ -196,7 +190,7 @@ def test_a_reward_model_scores_as_it_does_by_itself(project, tmp_path):
 
 def test_dynamic_sampling_replaces_tied_groups(project):
     project.reward("def low(completion_ids, n): return plain(completion_ids) if n[0] % 2 else [0.35] * len(n)")
-    project.run(algorithm={"resample": 5})
+    project.here(algorithm={"resample": 5})
     rows = [row for path in project.out.glob("episodes/*") for row in pq.read_table(path).to_pylist()]
     assert sum(row["used"] for row in rows) == 12
     assert {row["row"] % 2 for row in rows if row["used"]} == {1}

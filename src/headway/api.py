@@ -6,19 +6,25 @@ import os
 import pickle
 import signal
 import sys
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TextIO
 
 from headway.core import settings as schema
+from headway.core import unused
 from headway.core.config import Config
-from headway.core.errors import GaveUpError, InputError, error_for, summarize
-from headway.core.events import Job, Outcome
+from headway.core.errors import InputError, error_for, summarize
+from headway.core.events import Job, Notice, Outcome
+from headway.core.functions import Function
 from headway.core.orders import Order
 from headway.core.text import keep_secret, known_secrets, safe, scrub
 from headway.report.display import Display
 from headway.runtime import notify, tree
 from headway.runtime.caller import Caller
+from headway.store import reopening
 from headway.store.checkpoints import Checkpoints
+from headway.store.choosing import choose
 from headway.store.folder import RunFolder
 from headway.store.run import Run
 from headway.store.settings import secrets_in
@@ -46,24 +52,23 @@ def evaluate(
     """Score greedy replies from a run's checkpoint ("last", "best" or a step), or from a model or adapter.
 
     A run brings its own settings and held-out data; a model needs `data` and `rewards`. The result has `reward`,
-    the other measures of a step's episodes, and `replies`.
+    the other measures of a step's episodes, and `replies`. For a run it also has `step` and `checkpoint`.
     """
+    given = frozenset(schema.flatten(schema.overlay({}, settings)))
     is_run = (Path(target).expanduser() / "run.json").exists()
-    earlier, weights, pinned = _from_run(target, checkpoint) if is_run else ({}, None, {})
-    held_out = earlier.pop("eval", {})
-    if is_run and not held_out and "data" not in settings:
-        raise InputError(f"{target} has no held-out data. Name some with `data`.")
-    held_out = {} if "data" in settings else held_out
-    merged = schema.overlay(
-        earlier | {key: held_out[key] for key in held_out.keys() & {"data"}},
-        settings if is_run else {"model": target} | settings,
-    )
-    if "data" in merged:
-        merged["eval"] = held_out | ({} if "share" in held_out else {"data": merged["data"]}) | merged.get("eval", {})
-    order = Order(
-        command="eval", config=schema.validate(merged), search_path=_search_path(), checkpoint=weights, pinned=pinned
-    )
-    return dict(_carry_out(order, quiet=quiet))
+    if is_run:
+        folder = RunFolder.existing(os.fspath(target))
+        config = reopening.evaluating(reopening.to_evaluate(folder, settings))
+    else:
+        config = reopening.evaluating(schema.overlay({}, {"model": target} | settings))
+    warnings = unused.in_eval(config, given)
+    order = Order(command="eval", config=config, search_path=_search_path(), given=given)
+    if is_run:
+        _refuse_missing_files(config.functions)  # before a replay, which may take long
+        order = _at_step(order, folder, checkpoint, quiet=quiet)
+    elif checkpoint != "last":
+        warnings.append(f"checkpoint has no effect, because {target} is a model and not a run.")
+    return dict(_carry_out(order, quiet=quiet, warnings=warnings))
 
 
 def export(
@@ -73,11 +78,14 @@ def export(
     merge: bool = False,
     checkpoint: int | str = "last",
     dtype: Literal["float32", "bfloat16", "float16"] = "float32",
+    model: PathLike | None = None,
     quiet: bool = False,
 ) -> Path:
-    """Write a run's checkpoint as an adapter, or with `merge` as a whole model in `dtype`, and return the folder."""
-    earlier, weights, pinned = _from_run(run, checkpoint)
-    target = Path(out).expanduser().absolute()
+    """Write a run's checkpoint as an adapter, or with `merge` as a whole model in `dtype`, and return the folder.
+
+    `model` says where the model that the run began with is now, if it has moved.
+    """
+    folder, target = RunFolder.existing(os.fspath(run)), Path(out).expanduser().absolute()
     if dtype not in ("float32", "bfloat16", "float16"):
         raise InputError(f'dtype should be "float32", "bfloat16" or "float16", not {dtype!r}.')
     try:
@@ -86,19 +94,18 @@ def export(
         target.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"{target} cannot be made a folder: {error.strerror}.") from None
+    moved = {"model": model} if model else {}
+    earlier = reopening.of_weights(folder, moved)
     whole = merge or not earlier["lora"]["rank"]  # then nothing may be rounded before the merge
     config = schema.validate(earlier | {"device": "cpu", "dtype": "float32" if whole else "bfloat16", "quantize": None})
     order = Order(
-        command="export",
-        config=config,
-        search_path=[],
-        checkpoint=weights,
-        target=target,
-        merge=merge,
-        dtype=dtype,
-        pinned=pinned,
+        command="export", config=config, search_path=[], given=frozenset(moved), target=target, merge=merge, dtype=dtype
     )
-    _carry_out(order, quiet=quiet)
+    idle = (
+        "dtype has no effect, because an adapter is always written in float32. Merge it to get a model in that dtype."
+    )
+    warnings = [idle] if dtype != "float32" and not whole else []
+    _carry_out(_at_step(order, folder, checkpoint, quiet=quiet), quiet=quiet, warnings=warnings)
     return target
 
 
@@ -107,29 +114,36 @@ def check(file: PathLike | None, settings: dict[str, Any], card_gb: float | None
     _carry_out(Order(command="check", config=config, search_path=_search_path(file), card_gb=card_gb), quiet=False)
 
 
-def _carry_out(order: Order, *, quiet: bool) -> Any:
+def _carry_out(order: Order, *, quiet: bool, warnings: Sequence[str] = (), stream: TextIO | None = None) -> Any:
     config, training = order.config, order.command == "train"
     _refuse_wrong_launch()
-    _refuse_missing_files(config if order.command != "export" and not order.card_gb else None)
+    if order.command in ("train", "eval", "check") and not order.card_gb:
+        _refuse_missing_files(config.functions)
     keep_secret(*_secrets_of(config))
     try:
-        folder = config.out if training else None
-        job = Job(order=pickle.dumps(order), folder=folder, patience=config.patience, secrets=known_secrets())
+        job = Job(
+            order=pickle.dumps(order),
+            folder=config.out if order.command in ("train", "replay") else None,
+            patience=config.patience,
+            trains=training,
+            secrets=known_secrets(),
+        )
     except Exception as error:
         raise InputError(
             f"The settings hold something that cannot be sent to another process: {summarize(error)}"
         ) from None
-    display = Display(sys.stderr if order.command == "eval" else sys.stdout, quiet=quiet)
+    display = Display(stream or _stream_of(order), quiet=quiet)
+    for warning in (*order.warnings, *warnings):
+        display.hear(Notice(warning, warning=True))
 
-    async def at_end(outcome: Outcome) -> None:
-        if training and outcome.exit_code == GaveUpError.exit_code:
-            text = safe(scrub(f"headway gave up on {config.out}. {outcome.message}"))
-            news = {"text": text, "run": str(config.out), "exit_code": outcome.exit_code}
-            await notify.tell(news, config.notify.webhook, config.notify.command, display.hear)
+    async def on_failure(outcome: Outcome) -> None:
+        text = safe(scrub(f"headway gave up on {config.out}. {outcome.message}"))
+        news = {"text": text, "run": str(config.out), "exit_code": outcome.exit_code}
+        await notify.tell(news, config.notify.webhook, config.notify.command, display.hear)
 
     last_words = ""
     try:
-        outcome = Caller(job, display.hear, at_end).run()
+        outcome = Caller(job, display.hear, on_failure).run()
         last_words = "" if outcome.exit_code else outcome.message
     finally:
         display.close(last_words)
@@ -143,14 +157,32 @@ def _carry_out(order: Order, *, quiet: bool) -> Any:
     )
 
 
+def _stream_of(order: Order) -> TextIO:
+    return sys.stderr if order.command == "eval" else sys.stdout  # eval's standard output is its result
+
+
 def _secrets_of(config: Config) -> set[str]:
     named = {os.environ.get(variable, "") for variable in config.secret_variables}
     return named | secrets_in(config.model_dump()) | secrets_in(config.notify.model_dump())
 
 
-def _from_run(run: PathLike, checkpoint: int | str) -> tuple[dict[str, Any], Path, dict[str, str]]:
-    folder = RunFolder.existing(os.fspath(run))
-    return folder.settings(), Checkpoints(folder.path).choose(checkpoint), (folder.record() or {}).get("revisions", {})
+def _at_step(order: Order, folder: RunFolder, which: int | str, *, quiet: bool) -> Order:
+    """Return the order for the checkpoint of that step, which is first made from the journal if there is none."""
+    choice, saved = choose(folder.path, which), Checkpoints(folder.path)
+    order = replace(order, checkpoint=saved.path(choice.step), step=choice.step, record=folder.record() or {})
+    if not choice.saved:
+        moved = {name: getattr(order.config, name) for name in order.given & {"model", "tokenizer", "device"}}
+        config = schema.validate(reopening.on_this_machine(reopening.of_weights(folder, moved)))
+        try:
+            replay = replace(order, command="replay", config=config, search_path=_search_path())
+            _carry_out(replay, quiet=quiet, stream=_stream_of(order))
+        except InputError as error:
+            others = f" The steps {steps} have one, and need no replay." if (steps := saved.steps()) else ""
+            raise InputError(
+                f"Step {choice.step} has no checkpoint, and the journal could not be replayed to make one. "
+                f"{error}{others}"
+            ) from None
+    return replace(order, warnings=choice.warnings)
 
 
 def _refuse_wrong_launch() -> None:
@@ -165,8 +197,8 @@ def _refuse_wrong_launch() -> None:
         )
 
 
-def _refuse_missing_files(config: Config | None) -> None:
-    for function in config.functions if config else ():
+def _refuse_missing_files(functions: list[Function]) -> None:
+    for function in functions:
         if function.file and not function.file.is_file():
             raise InputError(f"There is no file {function.file}, in which to find {function.name}.")
 

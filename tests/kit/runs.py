@@ -107,15 +107,29 @@ class Project:
 
     def start(self, *words, faults=(), prefix=(), env=None, stdout=subprocess.PIPE, **settings):
         """Start `headway train` with these changes to the settings, or the command in `words`."""
-        self.settings |= settings
-        given = {name: value for name, value in self.settings.items() if value is not None}
-        (self.folder / "run.toml").write_text(tomli_w.dumps(given))
+        self._save(settings)
         command = [*prefix, sys.executable, "-m", "headway", *map(str, words or ("train", "run.toml"))]
         self.commands.append(Command(command, self, faults, env or {}, stdout))
         return self.commands[-1]
 
     def run(self, *words, code=0, **options):
         return self.start(*words, **options).finish(code)
+
+    def here(self, *words, code=0, **settings):
+        """Like `run`, but inside the test's own process, which spares the imports. Return what it printed."""
+        from kit import inline
+
+        self._save(settings)
+        with contextlib.chdir(self.folder):
+            exit_code, output = inline.command(*words or ("train", "run.toml"))
+        assert exit_code == code or code is None, output
+        self.exit_code = exit_code
+        return output
+
+    def _save(self, settings):
+        self.settings |= settings
+        given = {name: value for name, value in self.settings.items() if value is not None}
+        (self.folder / "run.toml").write_text(tomli_w.dumps(given))
 
     def incident(self, pattern):
         (path,) = self.out.glob(f"incidents/{pattern}.md")

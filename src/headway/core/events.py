@@ -31,8 +31,9 @@ class Job:
     order: bytes
     folder: Path | None  # where status, logs and incidents go, if anywhere
     patience: Patience
+    trains: bool = False  # whether its outcome becomes the run's status
     secrets: frozenset[str] = field(default=frozenset(), repr=False)  # to be hidden in whatever is shown or logged
-    memo: object = None  # the last Memo of the process being replaced
+    memos: Mapping[str, Any] = field(default_factory=dict)  # from the processes that this one replaces
     restarted: bool = False
 
 
@@ -95,6 +96,7 @@ class StepDone:
 class Memo:
     """Something that the sender's replacement should be told."""
 
+    name: str
     value: object
 
 

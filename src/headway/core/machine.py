@@ -6,28 +6,41 @@ import contextlib
 import importlib.metadata
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return the cores that this process may run on, or its control groups' CPU quota if that is less."""
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for folder in _control_groups("cpu"):
+        text = _read(folder / "cpu.max") or _read(folder / "cpu.cfs_quota_us") + _read(folder / "cpu.cfs_period_us")
+        if found := re.fullmatch(r"(\d+)\s(\d+)\s*", text):
+            limits.append(max(1, int(found[1]) // int(found[2])))
+    return min(limits)
 
 
 def memory_bytes() -> int:
     """Return the machine's memory, or the lowest limit of this process's control groups."""
     limits = [psutil.virtual_memory().total]
-    for line in _read(Path("/proc/self/cgroup")).splitlines():
-        _, controller, name = line.split(":", 2)
-        if controller in ("", "memory"):
-            for group in (Path(name), *Path(name).parents):
-                folder = _CGROUPS / controller / group.relative_to("/")
-                text = _read(folder / ("memory.limit_in_bytes" if controller else "memory.max")).strip()
-                limits += [int(text)] if text.isdigit() else []
+    for folder in _control_groups("memory"):
+        text = (_read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")).strip()
+        limits += [int(text)] if text.isdigit() else []
     return min(limits)
+
+
+def _control_groups(controller: str) -> Iterator[Path]:
+    """Yield the folders of this process's control groups and of their parents, in version 1 or 2."""
+    for line in _read(_MEMBERSHIP).splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            for group in (Path(name), *Path(name).parents):
+                yield _CGROUPS / (controllers and controller) / group.relative_to("/")
 
 
 def gpus() -> list[str]:

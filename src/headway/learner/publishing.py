@@ -24,7 +24,8 @@ def held(tensor: torch.Tensor) -> Held:
 
 def write(policy: PolicyModel, folder: Path, ranks: ProcessGroup, dtype: torch.dtype) -> None:
     """An adapter is always written in float32."""
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.parent.mkdir(exist_ok=True)  # but never the run folder, which may have been moved
+    folder.mkdir(exist_ok=True)
     if policy.adapter:
         named = {f"base_model.model.{name.replace('.default', '')}": held(p) for name, p in policy.trained.items()}
         tensors.save(named, folder, {"adapter_model.safetensors": list(named)}, ranks)

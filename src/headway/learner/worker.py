@@ -38,6 +38,7 @@ _ECHO_SECONDS = 3.0
 def main(connection: socket.socket) -> None:
     _keep_freed_memory()
     loading.stay_quiet()
+    torch.set_num_threads(min(torch.get_num_threads(), machine.cores()))  # torch does not know of a CPU quota
     watched = "HEADWAY_RANK" in os.environ or torch.cuda.is_available()
     host = Host(watched=watched)
     worker.serve(connection, host.answer, host.heartbeat if watched else None)

@@ -17,7 +17,7 @@ from headway.core.text import duration, gigabytes, shorten
 from headway.core.types import Position
 from headway.loop import inputs, tracking
 from headway.loop.collecting import Collector
-from headway.loop.commands import Crew
+from headway.loop.commands import Crew, warn_of_unused_settings
 from headway.loop.limits import SMALLER
 from headway.loop.sampling import BuiltinSampler
 from headway.runtime.waiting import offload
@@ -41,6 +41,7 @@ async def check(crew: Crew) -> Outcome:
         return Outcome(0, "It should fit.", {"peak_bytes": [sum(device.parts.values()) for device in plan.devices]})
 
     given = await inputs.gather(crew.order, crew.scorer, {})
+    warn_of_unused_settings(crew, given)
     rows, task = given.feed.rows, given.feed.draw(Position(), 1)[0][0][1]
     say(f"data      {len(rows)} rows with columns {', '.join(rows.columns)}; {len(given.held_out)} held out")
     say(f"length    {given.steps} steps")

@@ -59,6 +59,8 @@ class Controller:
                 state = replace(state, line=await self._record(state.line, round_.groups))
                 self._learner.progressed()
                 await self._health.review(state.line, last=state.step == self._steps)
+            else:
+                books.compare(state.step, learned)
             began = time.monotonic()
             saving = await books.checkpoint(state) if books.checkpoint_due(state.step) else 0.0
 

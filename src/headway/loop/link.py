@@ -14,6 +14,7 @@ from headway.core.errors import InputError
 from headway.core.events import Incident, Job, Memo
 from headway.core.protocol import Limits, Refusal, Request
 from headway.core.sources import no_hub_kernels
+from headway.core.tables import Memory
 from headway.loop import placing
 from headway.loop.limits import SMALLER, Divisible, lower, tightest, what_would_fit
 from headway.loop.load_check import FeatureTrials
@@ -59,7 +60,7 @@ class LearnerLink:
         )
         self._config, self._launcher = config, launcher
         self._reporter, self._restarts = reporter, Restarts(job.patience.restarts, reporter)
-        self._lowered = Limits(**job.memo) if isinstance(job.memo, dict) else None
+        self._lowered = Limits(**job.memos["limits"]) if "limits" in job.memos else None
         self._trials = FeatureTrials(reporter, job.patience.stall)
         self._kills: list[str] = []  # what a learner was doing at each SIGKILL since the last new step
         self._pending: Request[Any] | None = None
@@ -269,9 +270,11 @@ class LearnerLink:
         if lowered is None:
             advice = what_would_fit(request, self.loaded.longest_sequence)
             raise await self._reporter.giving_up(replace(incident, kind="gave-up-memory", advice=advice))
-        changes = [f"memory.{k} = {str(v).lower()}" for k, v in asdict(lowered).items() if v != getattr(self.limits, k)]
+        changed = {name: value for name, value in asdict(lowered).items() if value != getattr(self.limits, name)}
+        settings = [f"memory.{name} = {str(x).lower()}" for name, x in changed.items() if name in Memory.model_fields]
         self.limits = self._lowered = lowered
-        self._reporter.send(Memo(asdict(lowered)))
-        action = f"Trying again with {' and '.join(changes)}; the gradient stays the same."
-        advice = "Nothing is needed. To start there next time, put that in your settings."
+        self._reporter.send(Memo("limits", asdict(lowered)))
+        how = " and ".join(settings) or "nothing kept from sampling"
+        action = f"Trying again with {how}; the gradient stays the same."
+        advice = "Nothing is needed." + " To start there next time, put that in your settings." * bool(settings)
         await self._reporter.incident(replace(incident, action=action, advice=advice), every_time=True)

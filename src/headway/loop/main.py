@@ -9,13 +9,14 @@ import pickle
 import socket
 import sys
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
 
 from headway.core.errors import HeadwayError, summarize
 from headway.core.events import Incident, Job, Outcome
 from headway.core.orders import Order
 from headway.core.text import scrub
-from headway.loop import checking, commands, placing
+from headway.loop import checking, commands, placing, saved
 from headway.loop.link import LearnerLink
 from headway.rollout.scoring import Scorer
 from headway.runtime import waiting
@@ -25,7 +26,14 @@ from headway.runtime.uplink import Uplink
 from headway.runtime.waiting import OverdueError, offload
 from headway.store.folder import RunFolder
 
-_COMMANDS = {"train": commands.train, "eval": commands.evaluate, "export": commands.export, "check": checking.check}
+_COMMANDS = {
+    "train": commands.train,
+    "check": checking.check,
+    "replay": saved.replay,
+    "eval": saved.evaluate,
+    "export": saved.export,
+}
+_NO_SCORING: dict[str, object] = {"rewards": [], "tools": []}
 
 
 def main(connection: socket.socket) -> None:
@@ -36,36 +44,40 @@ def main(connection: socket.socket) -> None:
 
 async def _serve(connection: socket.socket) -> None:
     uplink = Uplink(connection, "planning")
-    job = await uplink.job()
-    reporter = Reporter(job.folder, uplink.send)
+    uplink.conclude(await run(await uplink.job(), uplink.send, uplink.stopped))
+
+
+async def run(job: Job, send: Callable[[object], None], stopped: asyncio.Future[int]) -> Outcome:
+    """Carry out the job's order, until it ends or `stopped` gives a signal."""
+    reporter = Reporter(job.folder, send)
     order: Order = await offload(lambda: pickle.loads(job.order), what="the settings", seconds=job.patience.startup)
     try:
         crew = _crew(order, job, reporter)
     except HeadwayError as error:
-        uplink.conclude(Outcome(error.exit_code, str(error)))
-        return
+        return Outcome(error.exit_code, str(error))
 
     this, serving = asyncio.current_task(), True
-    uplink.stopped.add_done_callback(lambda _: this and serving and this.cancel())
+    stopped.add_done_callback(lambda _: this and serving and this.cancel())
     try:
         outcome = await _carry_out(crew)
     except asyncio.CancelledError:
-        if not uplink.stopped.done():
+        if not stopped.done():
             raise
-        outcome = stopped_by(uplink.stopped.result())  # nothing needs saving: the journal has it all
+        outcome = stopped_by(stopped.result())  # nothing needs saving: the journal has it all
     serving = False
     await crew.scorer.close()
     await crew.learner.close()
-    uplink.conclude(replace(outcome, message=scrub(outcome.message)))
+    return replace(outcome, message=scrub(outcome.message))
 
 
 def _crew(order: Order, job: Job, reporter: Reporter) -> commands.Crew:
-    """Only training uses more than one learner, Ray or vLLM."""
-    config = order.config if order.command == "train" else order.config.alone()
+    """Only learning uses more than one learner or Ray, and a replay scores nothing."""
+    config = order.config if order.command in ("train", "replay") else order.config.alone()
     launcher = placing.launcher_for(config, job.folder, reporter)
-    scorer = Scorer(config, reporter, launcher.any_site, placing.first_device(config), restarted=job.restarted)
+    scoring = config.model_copy(update=_NO_SCORING) if order.command == "replay" else config
+    scorer = Scorer(scoring, reporter, launcher.any_site, placing.first_device(config), restarted=job.restarted)
     shards = order.config.cluster.learners or 1 if order.config.cluster.shard else 1
-    return commands.Crew(order, LearnerLink(job, config, launcher, reporter), scorer, reporter, job.restarted, shards)
+    return commands.Crew(order, job, LearnerLink(job, config, launcher, reporter), scorer, reporter, shards)
 
 
 async def _carry_out(crew: commands.Crew) -> Outcome:

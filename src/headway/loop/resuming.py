@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from headway.core.config import Config
 from headway.core.errors import InputError
 from headway.core.settings import fields, flatten
 from headway.core.text import shorten
-from headway.loop.inputs import Inputs
 from headway.store.settings import may_be_same, storable
 
 # What may change: it does not alter how a journalled step is learned from, or the journal records it.
@@ -23,6 +24,13 @@ FREE = (
     "eval", "checkpoint", "deadlines", "recovery", "user_code", "memory", "features", "notify",
     "episodes", "mcp", "judge", "cluster", "sampler", "max_lag", "trackers",
 )  # fmt: skip
+# Of those, what changes only where and how fast a run goes, or what it shows. A finished run stays the same run.
+_OPERATIONAL = (
+    "steps", "epochs", "device", "fast_path", "trust_remote_code", "critic.device", "eval", "checkpoint", "deadlines",
+    "recovery.restarts", "recovery.patience", "recovery.max_failed", "user_code", "memory", "features", "notify",
+    "episodes.concurrency", "episodes.host", "judge.url", "judge.key_env", "judge.concurrency", "cluster", "sampler",
+    "trackers",
+)  # fmt: skip
 _BY_NAME = ("rewards", "algorithm.advantage", "algorithm.loss", "tools", "agent", "environment", "environments")
 _BY_IDENTITY = ("model", "tokenizer", "critic.model", "data", *_BY_NAME)
 
@@ -31,47 +39,31 @@ def settings_of(config: Config) -> dict[str, Any]:
     return dict(storable(config.model_dump()))
 
 
-def record_of(inputs: Inputs, code: str) -> dict[str, Any]:
-    """Return run.json. Models and data are known by their content and functions by their name, so all may move."""
-    config, sources = inputs.config, inputs.sources
-    held_out, parts = inputs.held_out_feed, {"advantage": config.algorithm.advantage, "loss": config.algorithm.loss}
-    everything = [sources.policy, sources.tokenizer, *filter(None, [sources.critic]), *inputs.reward_models.values()]
-    return {
-        "steps": inputs.steps,
-        "code": code,
-        "revisions": {name: commit for source in everything for name, commit in source.revisions.items()},
-        "identity": {
-            "model": sources.policy.identity,
-            "tokenizer": sources.tokenizer.identity if config.tokenizer else None,
-            "critic.model": sources.critic.identity if sources.critic else None,
-            "data": inputs.feed.rows.digest,
-            "eval.data": f"{held_out.rows.digest} up to row {config.eval.limit}" if held_out and config.eval else None,
-            "rewards": [[reward.title, reward.weight] for reward in config.rewards],
-            "tools": [tool.use.name for tool in config.tools],
-            "agent": config.agent.name if config.agent else None,
-            "environments": {name: factory.name for name, factory in config.factories.items()},
-            **{f"algorithm.{key}": part if isinstance(part, str) else part.name for key, part in parts.items()},
-        },
-    }
+@dataclass(slots=True)
+class Changes:
+    """How the settings differ from those of the run in the folder, each in words."""
+
+    operational: list[str] = field(default_factory=list)
+    to_the_result: list[str] = field(default_factory=list)  # allowed, but later steps then learn something else
+    refused: list[str] = field(default_factory=list)
 
 
-def changes(before: dict[str, Any], after: dict[str, Any]) -> tuple[list[str], list[str]]:
-    """Return the changed settings that are allowed, and those that are not."""
+def changes(before: dict[str, Any], after: dict[str, Any]) -> Changes:
     old, new = flatten(before), flatten(after)
     # A setting that is newer than the run was at its default then.
     defaults = {name: info.default for name, info in fields() if not info.is_required()}
-    allowed: list[str] = []
-    refused: list[str] = []
+    found = Changes()
     for name in dict.fromkeys([*old, *new]):
         was, now = (storable(side.get(name, defaults.get(name))) for side in (old, new))
         by_identity = name in (*_BY_IDENTITY, "out", "eval.data") or name.startswith("environments.")
         if not (by_identity or may_be_same(was, now)):
-            free = name in FREE or name.partition(".")[0] in FREE
-            (allowed if free else refused).append(f"{name} was {_shown(was)} and is now {_shown(now)}")
-    return allowed, refused
+            free = found.operational if _among(name, _OPERATIONAL) else found.to_the_result
+            kind = free if _among(name, FREE) else found.refused
+            kind.append(f"{name} was {_shown(was)} and is now {_shown(now)}")
+    return found
 
 
-def clashes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+def clashes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
     """Return the inputs that are not those that the run was started with."""
     found = []
     for name, now in after["identity"].items():
@@ -87,6 +79,10 @@ def refusal(folder: object, problems: list[str]) -> InputError:
         f"{folder} holds a run that these settings would corrupt: {'; '.join(problems)}. "
         "Change that back to resume, or choose another `out` to start a new run."
     )
+
+
+def _among(name: str, names: tuple[str, ...]) -> bool:
+    return name in names or name.partition(".")[0] in names
 
 
 def _shown(value: object) -> str:

@@ -80,7 +80,7 @@ def _load_base(source: Source, config: Config, device: torch.device, dtype: torc
                 return AutoModelForCausalLM.from_config(shape, **options)
         model, report = source.load(AutoModelForCausalLM, device_map=device, output_loading_info=True, **options)
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or isinstance(error, InputError):
             raise
         raise InputError(f"{source.name} cannot be loaded as a causal language model. {summarize(error)}") from None
     if missing := sorted(key for key in report["missing_keys"] if not (trunk and key.startswith("lm_head"))):
@@ -88,7 +88,16 @@ def _load_base(source: Source, config: Config, device: torch.device, dtype: torc
             f"{source.name} lacks {len(missing)} of a causal language model's weights, such as {missing[0]}. "
             "They would be random. Give a complete text-generation model."
         )
+    if dtype:
+        detach_from_files(model)
     return model
+
+
+def detach_from_files(model: nn.Module) -> None:
+    """Copy the weights that are still mapped from their files, where overwriting a file would change them in use."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.device.type == "cpu" and not tensor.untyped_storage().resizable():
+            tensor.data = tensor.data.clone()
 
 
 def _first_trained_layer(model: Any, config: Config) -> int:
@@ -151,7 +160,7 @@ def _continue_adapter(model: Any, source: Source, config: Config) -> Any:
         options = {"revision": source.revision, "is_trainable": True, "torch_device": "cpu"}
         return peft.PeftModel.from_pretrained(model, source.name, **options)
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or isinstance(error, InputError):
             raise
         raise InputError(f"The adapter {source.name} cannot be loaded. {summarize(error)}") from None
 

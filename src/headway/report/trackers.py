@@ -40,7 +40,8 @@ class Feeder:
                 self._mark: dict[str, Any] = files.read_json(folder / "mark.json") or {}
                 if not {"id", "step"} <= self._mark.keys():
                     self._mark = {"id": secrets.token_hex(8), "step": -1}
-                    folder.mkdir(parents=True, exist_ok=True)
+                    folder.parent.mkdir(exist_ok=True)
+                    folder.mkdir(exist_ok=True)
                     files.replace_file(folder / "mark.json", files.json_bytes(self._mark))
                 self._mark["step"], self._offset = min(self._mark["step"], run.step), 0
                 name, first = tracker.run_name or run.path.name, self._mark["step"] + 1

@@ -127,6 +127,9 @@ class Scorer:
             code += await self.stage.start(patiently=self._restarted, snapshots=snapshots)
         self.code = hashlib.sha256(repr(code).encode()).hexdigest()[:16]
 
+    def has_code(self, code: str) -> bool:
+        return code == self.code
+
     def check(self, rows: Rows) -> None:
         for runner in self.runners:
             runner.check(rows.columns, rows.name)

@@ -4,35 +4,39 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import math
 import os
 import signal
-import socket
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from types import FrameType
 
-import psutil
-
-from headway.core.errors import HeadwayError, InputError
-from headway.core.events import Job, Outcome
-from headway.runtime import boot, keeper, output, tree, waiting
+from headway.core.errors import GaveUpError, HeadwayError, InputError
+from headway.core.events import Job, Notice, Outcome, Started
+from headway.runtime import boot, keeper, tree, waiting
 from headway.runtime.supervised import Launch
 from headway.runtime.supervisor import Supervisor
+from headway.runtime.tenancy import TAKEOVER_SECONDS, Tenancy
 from headway.runtime.waiting import OverdueError, block, now, offload
-from headway.store import files, status
-from headway.store.folder import RunFolder
-from headway.store.lock import Lock
 
-_TAKEOVER_SECONDS = 10.0
+_LOOK_SECONDS = 1.0  # between looks at whether the run folder is still there
+_UNLOCKED = (
+    "The file system of {} has no locks (flock). A second run on this folder is still refused, "
+    "unless both start at the same moment."
+)
 
 
 class Caller:
     """Supervises from a thread with its own event loop, since a notebook's main thread already runs one."""
 
-    def __init__(self, job: Job, relay: Callable[[object], None], at_end: Callable[[Outcome], Awaitable[None]]) -> None:
-        self._job, self._relay, self._at_end = job, relay, at_end
+    def __init__(
+        self, job: Job, relay: Callable[[object], None], on_failure: Callable[[Outcome], Awaitable[None]]
+    ) -> None:
+        """on_failure is awaited if training ends badly. A refusal at the start, or a signal, is no such end."""
+        self._job, self._relay, self._on_failure = job, relay, on_failure
+        self._started = False  # whether training has begun
         self._mark = tree.new_mark()
         self._signals: list[int] = []
         self._ending: Outcome | BaseException | None = None
@@ -70,33 +74,63 @@ class Caller:
     async def _supervise(self) -> Outcome:
         job, stopped = self._job, asyncio.get_running_loop().create_future()
         listening = asyncio.ensure_future(self._listen(stopped))
-        lock, earlier = None, None
-        if folder := job.folder:
-            limit = job.patience.stall + _TAKEOVER_SECONDS
-            lock, earlier = await offload(lambda: self._take(folder), what=f"the lock of {folder}", seconds=limit)
-        try:
-            launch = Launch(
-                role="keeper",
-                module=boot.KEEPER,
-                patience=job.patience,
-                folder=job.folder,
-                environment={tree.LINEAGE: self._mark},
-                descriptors=[lock.descriptor] if lock else [],
-            )
-            supervisor = Supervisor(launch, job, self._relay, stop_seconds=keeper.STOP_SECONDS + 1)
-            try:
-                outcome = await supervisor.run(stopped)
-            except HeadwayError as error:
-                outcome = Outcome(error.exit_code, str(error))
-            if folder:
-                with contextlib.suppress(OSError, OverdueError):
-                    await offload(lambda: _sign_off(folder, outcome, earlier), what="status.json", seconds=2)
-        finally:
-            if lock:
-                lock.close()
-        await self._at_end(outcome)
+        outcome = await self._run_in(job.folder, stopped) if job.folder else await self._run_keeper(stopped, [])
+        if self._trained(outcome) and outcome.exit_code in (InputError.exit_code, GaveUpError.exit_code):
+            await self._on_failure(outcome)
         listening.cancel()
         return outcome
+
+    async def _run_in(self, folder: Path, stopped: asyncio.Future[int]) -> Outcome:
+        limit = self._job.patience.stall + TAKEOVER_SECONDS
+        tenancy = await offload(lambda: Tenancy(folder, self._mark), what=f"the lock of {folder}", seconds=limit)
+        if not tenancy.lock.enforced:
+            self._relay(Notice(_UNLOCKED.format(folder), warning=True))
+        watching = asyncio.ensure_future(self._stop_if_displaced(tenancy))
+        try:
+            outcome = await self._run_keeper(stopped, [tenancy.lock.descriptor])
+            if outcome.exit_code and (message := await self._displacement(tenancy, seconds=2)):
+                outcome = Outcome(GaveUpError.exit_code, message)
+            with contextlib.suppress(OSError, OverdueError):
+                sign_off = functools.partial(tenancy.sign_off, outcome, trained=self._trained(outcome))
+                await offload(sign_off, what="status.json", seconds=2)
+            return outcome
+        finally:
+            watching.cancel()
+            tenancy.lock.close()
+
+    async def _run_keeper(self, stopped: asyncio.Future[int], descriptors: list[int]) -> Outcome:
+        job = self._job
+        launch = Launch(
+            role="keeper",
+            module=boot.KEEPER,
+            patience=job.patience,
+            folder=job.folder,
+            environment={tree.LINEAGE: self._mark},
+            descriptors=descriptors,
+        )
+        try:
+            return await Supervisor(launch, job, self._hear, stop_seconds=keeper.STOP_SECONDS + 1).run(stopped)
+        except HeadwayError as error:
+            return Outcome(error.exit_code, str(error))
+
+    def _hear(self, message: object) -> None:
+        self._started = self._started or isinstance(message, Started)
+        self._relay(message)
+
+    def _trained(self, outcome: Outcome) -> bool:
+        """Return whether this outcome is the run's. Input that is refused at the start leaves the run as it was."""
+        return self._job.trains and (self._started or outcome.exit_code != InputError.exit_code)
+
+    async def _stop_if_displaced(self, tenancy: Tenancy) -> None:
+        while not await self._displacement(tenancy, seconds=self._job.patience.startup):
+            await waiting.pause(_LOOK_SECONDS)
+        self._signals.append(signal.SIGTERM)
+
+    @staticmethod
+    async def _displacement(tenancy: Tenancy, seconds: float) -> str | None:
+        with contextlib.suppress(OSError, OverdueError):  # the controller reports a bad disk
+            return await offload(tenancy.displacement, what="the lock", seconds=seconds)
+        return None
 
     async def _listen(self, stopped: asyncio.Future[int]) -> None:
         while True:
@@ -106,42 +140,6 @@ class Caller:
             if len(self._signals) > 1:
                 tree.kill(tree.family(self._mark))
             await waiting.pause()
-
-    def _take(self, folder: Path) -> tuple[Lock, bytes | None]:
-        """Lock the folder, and return the status that it had. What a dead holder left running is ended."""
-        RunFolder(folder).claim()
-        try:
-            lock = Lock(folder)
-        except OSError as error:
-            raise InputError(f"{folder} cannot be written: {error.strerror}. Choose another `out`.") from None
-
-        try:
-            # A reader of the status holds the lock for an instant, and a dead holder's keeper for a moment.
-            with contextlib.suppress(OverdueError):
-                block(lock.try_take, what="the lock", whom="its holder", seconds=0.3)
-            holder = lock.holder()
-            here = holder.get("host") == socket.gethostname()
-            if not lock.try_take() and (not here or _is_running(holder["pid"])):
-                raise InputError(
-                    f"{folder} is in use by pid {holder.get('pid', 'unknown')} on {holder.get('host', 'this host')}. "
-                    "Stop that run, or choose another `out`."
-                )
-            if here and not _is_running(holder["pid"]):
-                block(
-                    lambda: tree.kill(tree.family(holder["lineage"])) and lock.try_take(),
-                    what="the lock",
-                    whom=f"what pid {holder['pid']} left running",
-                    seconds=_TAKEOVER_SECONDS,
-                )
-            earlier = (folder / "status.json").read_bytes() if (folder / "status.json").is_file() else None
-            with contextlib.suppress(OSError):  # a full disk is diagnosed at the first write that matters
-                status.write(folder, "starting")
-                lock.sign(self._mark)
-                output.rotate(folder / "logs")
-        except BaseException:
-            lock.close()
-            raise
-        return lock, earlier
 
     @contextlib.contextmanager
     def _forwarding_signals(self) -> Iterator[None]:
@@ -167,18 +165,3 @@ class Caller:
         tree.send(processes, signal.SIGSTOP)
         os.kill(os.getpid(), signal.SIGSTOP)
         tree.send(reversed(processes), signal.SIGCONT)
-
-
-def _is_running(pid: int) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return tree.is_alive(psutil.Process(pid))
-    return False
-
-
-def _sign_off(folder: Path, outcome: Outcome, earlier: bytes | None) -> None:
-    if outcome.exit_code == InputError.exit_code and earlier is not None:
-        files.replace_file(folder / "status.json", earlier, durable=False)  # a refusal leaves the run as it was
-    elif outcome.exit_code == InputError.exit_code and not (folder / "run.json").exists():
-        RunFolder(folder).discard_if_unused()
-    else:
-        status.write(folder, status.state_for(outcome.exit_code), message=outcome.message)

@@ -44,10 +44,14 @@ class Posting:
     lease: float
     workdir: str
     mark: tuple[Path, bytes] | None  # a file of the run folder, and what the controller reads in it
+    threads: str | None  # the user's OMP_NUM_THREADS
 
 
 def serve(posting: Posting) -> str | None:
     """Run a post until the controller hangs up or falls silent. Return what is wrong, if it cannot begin."""
+    os.environ.pop("OMP_NUM_THREADS", None)  # Ray sets it to 1, which would give a learner one core
+    if posting.threads:
+        os.environ["OMP_NUM_THREADS"] = posting.threads
     return waiting.run(_Server().serve(posting))
 
 

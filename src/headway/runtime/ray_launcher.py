@@ -116,6 +116,7 @@ class RayLauncher:
             lease=self._config.deadlines.stall,
             workdir=os.getcwd(),
             mark=(lock, lock.read_bytes()) if lock else None,
+            threads=os.environ.get("OMP_NUM_THREADS"),
         )
 
         def headway_post() -> tuple[str, str | None]:

@@ -68,7 +68,7 @@ class Supervisor:
             self._outcome = message
             return
         if isinstance(message, Memo):
-            self._job = replace(self._job, memo=message.value)
+            self._job = replace(self._job, memos={**self._job.memos, message.name: message.value})
         elif isinstance(message, Started | StepDone):
             self.state = "running"
             step = message.step if isinstance(message, Started) else message.metrics["step"]

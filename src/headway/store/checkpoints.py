@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import re
+import shutil
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from headway.core.errors import InputError
-from headway.store import files, metrics
+from headway.store import files
 
 MANIFEST = "checkpoint.json"
 
@@ -29,7 +29,8 @@ class Checkpoints:
     def begin(self, step: int) -> Path:
         """Return a new folder for a learner to fill. It counts only once committed, so a replaced one cannot harm."""
         scratch = files.scratch_name(self.path(step))
-        scratch.mkdir(parents=True)
+        self._folder.mkdir(exist_ok=True)
+        scratch.mkdir()
         return scratch
 
     def commit(self, scratch: Path, step: int, checksums: Mapping[str, int], state: Mapping[str, Any]) -> None:
@@ -39,29 +40,22 @@ class Checkpoints:
 
     def prune(self, keep: int, best: int | None) -> None:
         for step in set(self.steps()[:-keep]) - {best}:
-            files.remove_folder(self.path(step))
+            self._remove(step)
+
+    def _remove(self, step: int) -> None:
+        """Remove a checkpoint. Whatever the user has put into it goes to kept-from-step-N."""
+        path = self.path(step)
+        ours = {MANIFEST, *(files.read_json(path / MANIFEST) or {}).get("files", {})}
+        if theirs := [entry for entry in path.iterdir() if entry.name not in ours]:
+            kept = files.unused_name(self._folder / f"kept-from-step-{step}")
+            kept.mkdir()
+            for entry in theirs:
+                shutil.move(entry, kept)
+        files.remove_folder(path)
 
     def set_aside(self, step: int) -> Path:
         """Move a checkpoint that must not be used out of the way, without deleting it."""
-        aside = self._folder / f"unusable-step-{step}"
-        files.replace_folder(self.path(step), aside)
-        return aside
-
-    def choose(self, which: int | str) -> Path:
-        """Return the checkpoint that a user means by "last", "best" or a step."""
-        steps = self.steps()
-        if not steps:
-            raise InputError(f"{self._run} has no checkpoint yet.")
-        if which == "best":
-            lines = [line for line in metrics.read(self._run) if line["step"] in steps]
-            scored = [(merit, line["step"]) for line in lines if (merit := metrics.merit(line)) is not None]
-            if not scored:
-                raise InputError(f'No checkpoint of {self._run} was evaluated, so none is the best. Use "last".')
-            return self.path(max(scored)[1])
-        step = str(steps[-1] if which == "last" else which).removeprefix("step-")
-        if step not in map(str, steps):
-            raise InputError(f'{self._run} has no checkpoint "{which}". Choose "last", "best" or one of {steps}.')
-        return self.path(int(step))
+        return self.path(step).rename(files.unused_name(self._folder / f"unusable-step-{step}"))
 
 
 def damage(checkpoint: Path) -> str | None:

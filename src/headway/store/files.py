@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
+import re
 import secrets
 import shutil
 import zlib
@@ -19,6 +21,12 @@ _SCRATCH = ".partial"
 def scratch_name(path: Path) -> Path:
     """Return an unused name beside the path, which readers ignore and `remove_scratch` clears."""
     return path.with_name(f".{path.name}.{secrets.token_hex(4)}{_SCRATCH}")
+
+
+def unused_name(path: Path) -> Path:
+    """Return the path, or the first of path-2, path-3 and so on that is free."""
+    names = itertools.chain([path], (path.with_name(f"{path.name}-{number}") for number in itertools.count(2)))
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def write_durably(path: Path, data: bytes) -> int:
@@ -75,6 +83,9 @@ def remove_folder(path: Path) -> None:
 
 
 def _remove(folder: Path) -> None:
+    if folder.is_symlink():  # what it points to is the user's
+        folder.unlink()
+        return
     for path in folder.glob("*.safetensors"):  # freeing a large file takes a while
         path.unlink()
         tick()
@@ -82,7 +93,7 @@ def _remove(folder: Path) -> None:
 
 
 def remove_scratch(folder: Path) -> None:
-    for path in folder.glob(f".*{_SCRATCH}"):
+    for path in filter(is_scratch, folder.glob(f".*{_SCRATCH}")):
         if path.is_dir():
             _remove(path)
         elif not path.name.startswith(".status"):  # the keeper may be writing that one now
@@ -90,7 +101,7 @@ def remove_scratch(folder: Path) -> None:
 
 
 def is_scratch(path: Path) -> bool:
-    return path.name.endswith(_SCRATCH)
+    return bool(re.fullmatch(rf"\..+\.[0-9a-f]{{8}}\{_SCRATCH}", path.name))
 
 
 def sync(path: Path) -> None:

@@ -13,6 +13,7 @@ import tomli_w
 
 from headway.core.errors import InputError
 from headway.store import features, files
+from headway.store.final import Final
 from headway.store.settings import storable
 
 FORMAT = 1
@@ -64,22 +65,17 @@ class RunFolder:
         if self.record() is None and names and "lock" not in names:
             raise InputError(f"{self.path} holds files that are not a headway run. Choose a new or empty `out`.")
 
-    def discard_if_unused(self) -> None:
-        """Remove the folder of a run that was refused before it began."""
-        if all(path.name in _BOOKKEEPING or files.is_scratch(path) for path in self.path.iterdir()):
+    def discard_if_unused(self) -> bool:
+        """Remove the folder of a run that was refused before it began, and return whether it was one."""
+        unused = all(path.name in _BOOKKEEPING or files.is_scratch(path) for path in self.path.iterdir())
+        if unused:
             shutil.rmtree(self.path, ignore_errors=True)
+        return unused
 
     def remove_scratch(self) -> None:
         for folder in (self.path, self.path / "checkpoints", self.path / "episodes"):
             files.remove_scratch(folder)
 
     @property
-    def final(self) -> Path:
-        return self.path / "final"
-
-    def final_step(self) -> int | None:
-        return (files.read_json(self.final / "headway.json") or {}).get("step")
-
-    def commit_final(self, scratch: Path, step: int) -> None:
-        files.write_durably(scratch / "headway.json", files.json_bytes({"step": step}))
-        files.replace_folder(scratch, self.final)
+    def final(self) -> Final:
+        return Final(self.path)

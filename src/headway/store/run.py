@@ -29,7 +29,7 @@ class Run:
     @property
     def final(self) -> Path:
         """The folder of the finished result, as PEFT or transformers loads it."""
-        return self._folder.final
+        return self._folder.final.path
 
     @property
     def step(self) -> int:

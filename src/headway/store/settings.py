@@ -8,7 +8,7 @@ from __future__ import annotations
 import datetime
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from headway.core.errors import InputError
@@ -66,10 +66,10 @@ def storable(value: Any, name: str = "", *, free_form: bool = False) -> Any:
     return _OBJECT
 
 
-def restored(stored: dict[str, Any], *, needed: Callable[[str], bool]) -> dict[str, Any]:
+def restored(stored: dict[str, Any]) -> dict[str, Any]:
     """Return stored settings with each marker replaced by its value, which an environment variable gives.
 
-    needed(name) says whether the command reads that top-level setting. Raises InputError for a value not given.
+    Raises InputError for a value that is not given.
     """
     missing: list[str] = []
 
@@ -89,7 +89,7 @@ def restored(stored: dict[str, Any], *, needed: Callable[[str], bool]) -> dict[s
             missing.append(f"{'.'.join(path)} was a Python object. Pass {path[0]} to headway.evaluate again")
         return None if value == _NONE else value
 
-    settings = {name: restore(value, (name,)) if needed(name) else value for name, value in stored.items()}
+    settings = {name: restore(value, (name,)) for name, value in stored.items()}
     if missing:
         raise InputError("The run folder does not hold every setting that is needed. " + ". ".join(missing) + ".")
     return settings

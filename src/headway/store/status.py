@@ -34,6 +34,8 @@ def read(run: Path) -> dict[str, Any]:
     state = status.get("state", "starting")
     if state in LIVE and not held:
         state, status = "interrupted", {"message": "The run was killed. The same command resumes it."}
+    elif state in LIVE and lock.is_suspended(run):
+        status["message"] = "The job is suspended, as by Ctrl-Z. `fg` or `kill -CONT` on its pid continues it."
     processes = status.get("processes", [])
     for process in processes:
         process["seconds"] = round(max(0.0, time.time() - process.pop("since")), 1)

@@ -18,7 +18,7 @@ from headway.inference.vllm.client import Client, ReplicaError, SilentError, Wei
 from headway.inference.vllm.server import Starter
 from headway.runtime.child import Child
 from headway.runtime.reporter import Reporter
-from headway.runtime.waiting import follow, now, pause, together, wait
+from headway.runtime.waiting import follow, now, offload, pause, together, wait
 
 T = TypeVar("T")
 
@@ -151,6 +151,8 @@ class Replicas:
     async def _reach(self, replica: _Replica) -> None:
         deadlines, began = self._config.deadlines, now()
         if self._starter:
+            for source in self._starter.sources:
+                await offload(source.verify, what=f"the check of {source.name}", seconds=deadlines.startup)
             replica.child, url = self._starter.start(replica.number)
             replica.client, replica.asleep = Client(url, self._starter.key, deadlines), False
         assert replica.client

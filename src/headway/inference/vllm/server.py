@@ -59,6 +59,7 @@ class Starter:
         if self.sleeps and config.max_lag:
             raise InputError("With max_lag, sampling and learning overlap. Give vLLM its own GPUs in sampler.gpus.")
         model, tokenizer = sources.policy.root, sources.tokenizer
+        self.sources = model, tokenizer
         bounded = config.max_prompt_tokens and not config.multi_turn
         longest = (config.max_prompt_tokens or 0) + config.sampling.max_new_tokens
         flags = {

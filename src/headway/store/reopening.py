@@ -1,0 +1,77 @@
+"""A run's stored settings, as `eval`, `export` and a replay need them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from headway.core import machine, unused
+from headway.core import settings as schema
+from headway.core.config import Config
+from headway.core.errors import InputError
+from headway.core.settings import Settings
+from headway.store.folder import RunFolder
+from headway.store.settings import restored
+
+_PLAYING = ("tools", "mcp", "agent", "environment", "environments")
+_NOT_EVALUATED = ("sampler", "max_lag", "trackers", "cluster")
+_SHAPE_NO_WEIGHTS = (
+    *_PLAYING,
+    "judge",
+    "eval",
+    "sampler",
+    "max_lag",
+    "trackers",
+    "system_prompt",
+    "chat_template_args",
+)
+
+
+def to_evaluate(folder: RunFolder, given: Mapping[str, Any]) -> Settings:
+    """Return the run's settings under the given ones, with its held-out rows as `data`. Raises InputError."""
+    stored = {name: value for name, value in folder.settings().items() if name not in _NOT_EVALUATED}
+    held_out = stored.pop("eval", {})
+    if not held_out and "data" not in given:
+        raise InputError(f"{folder.path} has no held-out data. Name some with `data`.")
+    if "data" not in given:
+        stored |= {"eval": held_out} | ({"data": held_out["data"]} if "data" in held_out else {})
+    # Markers in what the user replaces do not matter, and the user's own values hold none.
+    replaced = {name for name, value in given.items() if name == "data" or not isinstance(value, dict)}
+    stored = restored({name: x for name, x in stored.items() if name not in replaced or name in unused.SHAPE})
+    settings = schema.overlay(stored, given)
+    evaluating(settings)  # so that a misspelt name is refused, even in a table that the checkpoint decides
+    return settings | {name: stored.get(name) for name in unused.SHAPE}
+
+
+def evaluating(settings: Settings) -> Config:
+    return schema.validate(_with_held_out(settings))
+
+
+def of_weights(folder: RunFolder, given: Mapping[str, Any]) -> Settings:
+    """Return the settings that shape the weights. Rewards, tools and data need not exist for these to be valid."""
+    stored = folder.settings()
+    stand_ins = {"data": "<none>", "rewards": ["length"], "out": str(folder.path)}
+    if any(stored.get(name) for name in _PLAYING):  # turns make sequences longer, which the memory plan must know
+        stand_ins["tools"] = ["<tool>"]
+    settings = {name: value for name, value in stored.items() if name not in _SHAPE_NO_WEIGHTS} | stand_ins
+    return restored(schema.overlay(settings, given))
+
+
+def on_this_machine(settings: Settings) -> Settings:
+    """Return the settings with their devices, or with this machine's defaults if it does not have those."""
+    cluster, critic, gpus = settings["cluster"], settings.get("critic", {}), len(machine.gpus())
+    named = [device for device in (settings["device"], critic.get("device", "")) if device.startswith("cuda")]
+    wanted = max([int(device.partition(":")[2] or 0) + 1 for device in named], default=0)
+    if named or (gpus and settings["device"] == "auto"):
+        wanted = max(wanted, cluster.get("learners", 1))
+    if wanted <= gpus and not cluster.get("ray"):
+        return settings
+    elsewhere = {"critic": critic | {"device": None}} if critic else {}
+    return settings | {"device": "auto", "cluster": {}} | elsewhere
+
+
+def _with_held_out(settings: Settings) -> Settings:
+    held_out = settings.get("eval", {})
+    if "data" not in settings or not isinstance(held_out, dict) or held_out.keys() & {"data", "share"}:
+        return settings
+    return settings | {"eval": held_out | {"data": settings["data"]}}
