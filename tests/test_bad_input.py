@@ -28,6 +28,12 @@ REQUIRED = {"model": "m", "data": "d.jsonl", "rewards": ["exact"]}
         ({"steps": True}, "should be a number"),
         ({"optimizer": {"lr": float("nan")}}, "optimizer.lr: should be a finite number"),
         ({"algorithm": "grop"}, 'Did you mean "grpo"?'),
+        ({"algorithm": "gpro"}, 'Did you mean "grpo"?'),
+        ({"lr": 1}, 'Did you mean "optimizer.lr"?'),
+        ({"warmup_steps": 1}, 'Did you mean "optimizer.warmup_steps"?'),
+        ({"optimizer": {"beta": 1}}, 'Did you mean "optimizer.betas"?'),
+        ({"sampling": {"max_tokens": 1}}, 'Did you mean "sampling.max_new_tokens"?'),
+        ({"data_encoding": "polish"}, 'there is no encoding "polish"'),
         ({"rewards": ["maths"]}, 'Did you mean "math"?'),
         ({"rewards": ["r.py"]}, "needs the function's name"),
         ({"data": {"train": []}}, "not a mapping"),
@@ -51,6 +57,10 @@ REQUIRED = {"model": "m", "data": "d.jsonl", "rewards": ["exact"]}
 def test_settings_are_refused_with_the_way_out(changes, message):
     with pytest.raises(headway.InputError, match=re.escape(message)):
         settings.load(None, REQUIRED | changes)
+
+
+def test_all_linear_is_the_default_lora_target():
+    assert settings.load(None, REQUIRED | {"lora": {"targets": "all-linear"}}) == settings.load(None, REQUIRED)
 
 
 VALUES = st.recursive(

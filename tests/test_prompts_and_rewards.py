@@ -1,8 +1,10 @@
 import json
+import re
 
 import numpy as np
 import pytest
 import transformers
+from tokenizers import processors
 
 import headway
 from headway.core import settings
@@ -31,6 +33,60 @@ def test_text_is_left_alone_and_chat_gets_the_template(tiny):
     assert shown(tiny(), "Hi", system_prompt="Be kind") == f"<|start|>system\nBe kind<|end|>\n{question}"
     begun = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well,"}]
     assert shown(tiny(), begun) == f"{question}Well,"
+
+
+PARTS = [{"role": "user", "content": [{"type": "text", "text": "H"}, {"type": "text", "text": "i", "image": None}]}]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "{{ m.content }}",
+        "{% if m.content is string %}{{ m.content }}{% endif %}",
+        "{% for part in m.content %}{{ part.text }}{% endfor %}",
+    ],
+)
+def test_parts_are_read_as_text_whatever_the_template_expects(tiny, content):
+    model = tiny(template="{% for m in messages %}<" + content + ">{% endfor %}")
+    assert shown(model, PARTS) == shown(model, [{"role": "user", "content": "Hi"}]) == "<Hi>"
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, 'a part of type "image" in message 1'),
+        ({"prompt": [{"role": "user", "content": [{"type": "text"}]}]}, "a part with no text"),
+        ({"prompt": [{"role": "user", "content": "a", "images": ["cat.png"]}]}, '"images" in message 1'),
+        ({"prompt": "a", "image": "cat.JPG"}, 'a picture, video or sound in "image"'),
+        ({"prompt": "a", "images": [{"bytes": b"x", "path": None}]}, 'in "images"'),
+    ],
+)
+def test_pictures_are_refused_with_their_row(row, message):
+    harmless = {"prompt": "a", "image": "python:3.11", "images": []}
+    with pytest.raises(headway.InputError, match=rf"data\[1\].*{re.escape(message)}"):
+        Rows([harmless, row], "prompt")
+
+
+def test_a_prompt_gets_one_bos(tmp_path):
+    words = models.tokenizer()
+    words.bos_token = "<|start|>"
+    adds_bos = processors.TemplateProcessing("<|start|> $A", special_tokens=[("<|start|>", 1)])
+    words.backend_tokenizer.post_processor = adds_bos
+    model = models.write(tmp_path)
+    words.save_pretrained(model)
+    assert shown(model, "Hi") == "<|start|>Hi"
+    assert shown(model, "<|start|>Hi") == "<|start|>Hi"
+    assert shown(model, "<|start|>Hi", system_prompt="Be kind", chat=False) == "<|start|>Be kind\n\nHi"
+
+
+def test_template_arguments_with_no_effect_are_named(tiny):
+    model = tiny(template="{# no effort #}{% if enable_thinking %}effort{% endif %}" + models.TEMPLATE)
+    given = {"enable_thinking": True, "enable_thinkin": True, "effort": "low", "add_generation_prompt": True}
+    made = prompter(model, chat_template_args=given)
+    misspelt, unknown = made.unread_arguments(any_messages=True)
+    assert re.search('enable_thinkin has no effect.*Did you mean "enable_thinking"', misspelt)
+    assert "effort has no effect" in unknown
+    assert "Set chat = true" in made.unread_arguments(any_messages=False)[0]
 
 
 def test_long_prompts_follow_the_policy(tiny):

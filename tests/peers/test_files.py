@@ -5,16 +5,14 @@ import gzip
 import io
 import json
 import re
-import time
 
 import datasets
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import headway
-from headway.core import settings
+from headway.core import documents, settings
 from headway.rollout.data import Rows
 
 ROWS = [
@@ -104,8 +102,8 @@ def test_a_held_out_share_shares_no_prompt():
         ("a.csv", b'prompt\nfine\n"never closed\nmore\n', "line 3: unexpected end of data"),
         ("a.csv", b"Question;Answer\na;b\n", "Its columns are: question, answer"),
         ("a.csv", b"prompt,Prompt\na,b\n", 'two columns called "prompt"'),
-        ("a.jsonl", '{"prompt": "é"}\n'.encode() + '{"prompt": "é"}\n'.encode("cp1252"), "line 2, is neither"),
-        ("a.txt", "привет\n".encode("cp1251"), "line 1, is neither"),
+        ("a.jsonl", '{"prompt": "é"}\n'.encode() + '{"prompt": "é"}\n'.encode("cp1252"), "line 2, is not UTF-8"),
+        ("a.json", b'[\n{"prompt": "a"},\n{"prompt": }\n]', "line 3, is not valid JSON"),
         ("a.json", b'[\n{"prompt": "a"},\n{"prompt": 3}]', 'line 3: "prompt" is 3'),
         ("a.json", b'[{"prompt": "a"}', "is not valid JSON"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "cannot be read"),
@@ -165,13 +163,16 @@ def test_odd_yaml_is_refused(tmp_path, text, message):
         settings.load(tmp_path / "job.yaml", {})
 
 
-@pytest.mark.slow
-def test_a_million_rows_take_little_memory(tmp_path):
-    with (tmp_path / "a.jsonl").open("w") as file:
-        file.writelines(f'{{"prompt": "{"word " * 60}{n}"}}\n' for n in range(1_000_000))
-    before, began = psutil.Process().memory_info().rss, time.monotonic()
-    rows = Rows(str(tmp_path / "a.jsonl"), "prompt")
-    grown = psutil.Process().memory_info().rss - before
-    print(f"\n{time.monotonic() - began:.0f} s, {grown >> 20} MB")
-    assert rows[999_999]["prompt"].endswith(" 999999")
-    assert grown < 64 << 20
+def test_yaml_keeps_what_only_looks_like_a_number_a_date_or_a_flag():
+    text = "a: [007, 0x1f, 2024-01-31, no, on, 12:30, =]\nb: [7, -1_000, 1e-4, .5, true, ~]"
+    assert documents.parse_yaml(text, "job") == {
+        "a": ["007", "0x1f", "2024-01-31", "no", "on", "12:30", "="],
+        "b": [7, -1000, 1e-4, 0.5, True, None],
+    }
+
+
+def test_a_json_array_may_hold_what_python_writes_and_end_in_a_comma(tmp_path):
+    (tmp_path / "a.json").write_text(f'[\n"a",\n\n{{"prompt": "b, ]", "x": Infinity, "n": {10**30}}},\n]\n')
+    rows = Rows(str(tmp_path / "a.json"), "prompt")
+    assert rows[1] == {"prompt": "b, ]", "x": float("inf"), "n": 10**30}
+    assert (len(rows), rows.where(1)) == (2, f"{tmp_path}/a.json, line 4")

@@ -12,7 +12,7 @@ from headway.core.algorithms import KL, Algorithm, Critic
 from headway.core.events import Patience
 from headway.core.functions import Function
 from headway.core.scale import Cluster, Sampler
-from headway.core.schema import Code, Count, Device, Positive, Table, Text, Whole, listed
+from headway.core.schema import Code, Count, Device, Encoding, Positive, Table, Text, Whole, listed
 from headway.core.tables import (
     Checkpoint,
     Data,
@@ -37,7 +37,7 @@ class Config(Table):
     model: Text
     """A hub name or a folder: a causal language model, or a LoRA adapter to train on."""
     data: Data
-    """A file, glob, saved data set or `hf:name`; a table of these with weights; in Python also rows or a Dataset."""
+    """A file, glob, saved data set or `hf:name`; a list of these, or a table with weights; rows or a Dataset."""
     rewards: Annotated[list[Reward], BeforeValidator(listed)] = []
     """Their weighted sum is an episode's reward."""
     tools: Annotated[list[Tool], BeforeValidator(listed)] = []
@@ -72,6 +72,8 @@ class Config(Table):
     """The column that holds text or chat messages."""
     data_dialect: Literal["plain", "swift", "tinyzero"] = "plain"
     """Whose row shape the data has. TRL's, verl's and trlX's are `plain`."""
+    data_encoding: Encoding | None = None
+    """The encoding of the text files in `data` and `eval.data`, such as `cp1250`. Default: detected."""
     system_prompt: str | None = None
     """Put before every prompt that has no system message of its own."""
     chat: bool | None = None

@@ -2,29 +2,43 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import tomllib
+import zlib
 from pathlib import Path
 from typing import Any
 
-from headway.core.encoding import open_text
+from headway.core.encoding import read_lines
 from headway.core.errors import InputError
+from headway.core.text import safe
 
 LARGEST_FILE = 1 << 20
 _MOST_VALUES, _DEEPEST = 100_000, 100
 
 
 def read_text(path: Path) -> str:
+    """Return the text of a small file. A guess at its encoding is logged as a warning. Raises InputError."""
+    lines, size = [], 0
     try:
         if not path.is_file():
             raise InputError(f"There is no settings file {path}.")
-        if path.stat().st_size <= LARGEST_FILE:
-            with open_text(path) as file:
-                if len(text := file.read(LARGEST_FILE + 1)) <= LARGEST_FILE:
-                    return text
-    except (OSError, EOFError, UnicodeError) as error:
+        too_large = InputError(f"{path} is over 1 MB, too large for a settings file. Is it the data?")
+        if path.stat().st_size > LARGEST_FILE:
+            raise too_large
+        for line in read_lines(path, longest=LARGEST_FILE, warn=_warn, fix="save the file as UTF-8"):
+            lines.append(line)
+            size += len(line)
+            if size > LARGEST_FILE:  # once unzipped
+                raise too_large
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise InputError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
-    raise InputError(f"{path} is over 1 MB, too large for a settings file. Is it the data?")
+    return "".join(lines)
+
+
+def _warn(text: str) -> None:
+    """Settings are read before a run has a display. Unless logging is set up, this goes to standard error."""
+    logging.getLogger("headway").warning(safe(text))
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -37,31 +51,29 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def parse_yaml(text: str, name: str) -> dict[str, Any]:
-    """Only true and false are flags, and 007 is text, unlike in YAML 1.1."""
-    import yaml
+    """Read YAML 1.2, in which `no` is text and 1e-4 a number. Dates and 007 stay text too. Raises InputError."""
+    from ruamel.yaml import YAML
+    from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
+    from ruamel.yaml.error import YAMLError
 
-    class Loader(yaml.SafeLoader):
-        yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+    class Constructor(SafeConstructor):
+        def flatten_mapping(self, node: Any) -> None:
+            """Leave `<<` an ordinary key: merges of merges can take for ever."""
 
-        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-            keys = [key.value for key, _ in node.value if isinstance(key.value, str)]
-            if len(set(keys)) < len(keys):
-                raise InputError(
-                    f"{name}, near line {node.start_mark.line + 1}, gives {max(keys, key=keys.count)} twice."
-                )
-            return super().construct_mapping(node, deep)
+        def whole_number(self, node: Any) -> Any:
+            return node.value if re.match(r"[-+]?0.", node.value) else self.construct_yaml_int(node)
 
-    kinds = {
-        "bool": "[Tt]rue|[Ff]alse",
-        "null": "~|null|",
-        "int": r"[-+]?(0|[1-9][\d_]*)",
-        "float": r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?",
-    }
-    for kind, expression in kinds.items():
-        Loader.add_implicit_resolver(f"tag:yaml.org,2002:{kind}", re.compile(f"^(?:{expression})$"), None)
+    Constructor.add_constructor("tag:yaml.org,2002:int", Constructor.whole_number)
+    for kind in ("timestamp", "merge", "value"):
+        Constructor.add_constructor(f"tag:yaml.org,2002:{kind}", Constructor.construct_yaml_str)
+    reader = YAML(typ="safe", pure=True)
+    reader.Constructor = Constructor
     try:
-        document = yaml.load(text, Loader)
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        document = reader.load(text)
+    except DuplicateKeyError as error:
+        key = str(error.problem).split('"')[1]  # the rest quotes both values, which may be secrets
+        raise InputError(f"{name}, line {error.problem_mark.line + 1}, gives {key} twice.") from None
+    except (YAMLError, RecursionError, ValueError, TypeError, AssertionError) as error:
         raise InputError(f"{name} is not valid YAML: {' '.join(str(error).split())[:300]}") from None
     if not isinstance(document, dict):
         raise InputError(f"{name} should hold settings, as `name: value` lines.")

@@ -39,7 +39,9 @@ def error_for(exit_code: int, message: str) -> HeadwayError:
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return ` Did you mean "x"?` for the nearest choice, or nothing if none is near."""
-    near = difflib.get_close_matches(word.lower(), list(choices), n=1)
+    word = word.lower()
+    near = difflib.get_close_matches(word, list(choices), n=10)
+    near.sort(key=lambda choice: sorted(choice) != sorted(word))  # swapped letters are the likeliest slip
     return f' Did you mean "{near[0]}"?' if near else ""
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, PlainValidator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, PlainValidator
 
 from headway.core.functions import Function
 
@@ -36,6 +36,14 @@ def _not_a_flag(value: object) -> object:
     return value
 
 
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f'there is no encoding "{name}". Give one such as "utf-8", "cp1250" or "gbk"') from None
+    return name
+
+
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1)]
 Whole = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
 Positive = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0)]
@@ -43,6 +51,7 @@ NonNegative = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0)]
 Share = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(listed)]
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
 Code = Annotated[Function, PlainValidator(as_function), PlainSerializer(lambda function: function.spec)]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, field_validator, model_validator
 
 from headway.core.errors import did_you_mean
 from headway.core.functions import Function
@@ -22,6 +22,8 @@ def _as_data(value: object) -> object:
         return os.fspath(value)
     if isinstance(value, Mapping) and value and all(type(x) in (int, float) and 0 < x <= 1000 for x in value.values()):
         return {os.fspath(name): weight for name, weight in value.items()}
+    if isinstance(value, list | tuple) and any(isinstance(row, os.PathLike) for row in value):
+        raise ValueError("give either files or rows, not both")
     if isinstance(value, Mapping):
         raise ValueError(
             f"give one split, or files with weights from 0 to 1000, not a mapping (this one has {list(value)[:5]})"
@@ -141,7 +143,12 @@ class Lora(Table):
     alpha: Positive | None = None
     """Default: twice the rank."""
     targets: Texts = []
-    """Names of the linear layers to adapt. Default: all but the output layer."""
+    """Names of the linear layers to adapt. Default, or `all-linear` as in PEFT: all but the output layer."""
+
+    @field_validator("targets")
+    @classmethod
+    def _all_linear(cls, targets: list[str]) -> list[str]:
+        return [] if targets == ["all-linear"] else targets
 
 
 class Optimizer(Table):

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import IO
 
-from headway.core.encoding import utf16
+from headway.core.encoding import detect
 from headway.doctor import signs
 from headway.doctor.case import Case
 
@@ -28,7 +28,9 @@ def read(case: Case, stream: IO[bytes], name: str, rank: int | None) -> None:
 
 def _as_utf8(stream: IO[bytes]) -> Iterator[bytes]:
     data = stream.read(_CHUNK)
-    decoder = codecs.getincrementaldecoder(kind)("replace") if (kind := utf16(data)) else None
+    encoding = detect(data[:_BLOCK])
+    # What is looked for is ASCII, which only UTF-16 writes otherwise.
+    decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding.startswith("utf-16") else None
     while data:
         yield decoder.decode(data).encode() if decoder else data
         data = stream.read(_CHUNK)

@@ -40,7 +40,7 @@ async def check(crew: Crew) -> Outcome:
         plan = await _plan_memory(crew, load)
         return Outcome(0, "It should fit.", {"peak_bytes": [sum(device.parts.values()) for device in plan.devices]})
 
-    given = await inputs.gather(crew.order, crew.scorer, {})
+    given = await inputs.gather(crew.order, crew.scorer, {}, crew.reporter)
     warn_of_unused_settings(crew, given)
     rows, task = given.feed.rows, given.feed.draw(Position(), 1)[0][0][1]
     say(f"data      {len(rows)} rows with columns {', '.join(rows.columns)}; {len(given.held_out)} held out")

@@ -113,6 +113,8 @@ class Collector:
     async def _draw(self, position: Position, count: int) -> tuple[list[tuple[int, Task]], Position]:
         source, stall = self._inputs.feed, self._config.deadlines.stall
         drawn = await offload(lambda: source.draw(position, count), what="the next prompts", seconds=stall)
+        for incident in source.new_incidents():
+            await self._reporter.incident(incident)
         for skipping in filter(None, (source, self._inputs.held_out_feed)):
             if skipping.first_skipped is not None:
                 where, limit = skipping.rows.where(skipping.first_skipped), self._inputs.prompter.limit

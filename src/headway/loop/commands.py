@@ -12,7 +12,7 @@ from headway.core import unused
 from headway.core.errors import InputError
 from headway.core.events import Job, Memo, Outcome
 from headway.core.orders import Order
-from headway.loop import identity, inputs, placing, resuming, tracking
+from headway.loop import data_edits, identity, inputs, placing, resuming, tracking
 from headway.loop.controller import Controller
 from headway.loop.keeping import Books
 from headway.loop.link import LearnerLink
@@ -46,7 +46,7 @@ async def train(crew: Crew) -> Outcome:
             raise resuming.refusal(folder.path, changes.refused)
 
     await crew.learner.placed()
-    given = await inputs.gather(crew.order, scorer, earlier["revisions"] if earlier else {})
+    given = await inputs.gather(crew.order, scorer, earlier["revisions"] if earlier else {}, reporter, earlier)
     record = identity.record_of(given, scorer.code)
     _hold_to_the_start(crew, given, record)
     books.before_writing = functools.partial(folder.describe, settings, record)
@@ -113,6 +113,7 @@ async def _resume(
 
     rewards = identity.changed_rewards(earlier, record, crew.scorer)
     different = changes.to_the_result + rewards + [f"the model's {name} has changed" for name in files]
+    different += data_edits.describe_edit(data_edits.DataRecord.of(earlier), given.data)
     if given.steps == done and different:
         raise InputError(
             f"{folder.path} has already done its {done} steps, but not like this: {'; '.join(different)}. "

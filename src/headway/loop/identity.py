@@ -24,6 +24,7 @@ def record_of(inputs: Inputs, code: str) -> dict[str, Any]:
         "code": code,
         "prompt_tokens": inputs.prompt_tokens,
         "revisions": {name: commit for source in everything for name, commit in source.revisions.items()},
+        "data": inputs.data.stored(),
         "identity": {
             "model": sources.policy.identity,
             "tokenizer": sources.tokenizer.identity if config.tokenizer else None,

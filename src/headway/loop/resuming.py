@@ -32,7 +32,7 @@ _OPERATIONAL = (
     "trackers",
 )  # fmt: skip
 _BY_NAME = ("rewards", "algorithm.advantage", "algorithm.loss", "tools", "agent", "environment", "environments")
-_BY_IDENTITY = ("model", "tokenizer", "critic.model", "data", *_BY_NAME)
+_BY_IDENTITY = ("model", "tokenizer", "critic.model", "data", "data_encoding", *_BY_NAME)
 
 
 def settings_of(config: Config) -> dict[str, Any]:
@@ -68,6 +68,8 @@ def clashes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
     found = []
     for name, now in after["identity"].items():
         was = before["identity"].get(name)
+        if was and name in ("data", "eval.data") and (edited_from := after["data"]["edited_from"]):
+            was = was.replace(edited_from, after["data"]["digest"])  # the same data, edited, is no clash
         if was != now and not (name == "eval.data" and None in (was, now)):
             named = name in _BY_NAME
             found.append(f"{name} was {_shown(was)} and is now {_shown(now)}" if named else f"{name} is not the same")

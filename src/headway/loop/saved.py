@@ -50,7 +50,7 @@ async def replay(crew: Crew) -> Outcome:
 
 async def evaluate(crew: Crew) -> Outcome:
     order = crew.order
-    given = await inputs.gather(order, crew.scorer, order.pinned)
+    given = await inputs.gather(order, crew.scorer, order.pinned, crew.reporter, order.record)
     identity.require_same_model(order, given.sources, crew.reporter)
     _warn_of_changes(crew, given)
     await _verify(order)

@@ -4,59 +4,100 @@ from __future__ import annotations
 
 import csv
 import glob
-import importlib.util
 import itertools
 import json
+import os
 import re
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from headway.core.encoding import open_text
+from headway.core.encoding import read_lines
 from headway.core.errors import InputError, did_you_mean, summarize
 from headway.core.text import shorten
+from headway.rollout import hub_data
 
 LONGEST_ROW = 64 << 20
 LARGEST_ARRAY = 256 << 20  # a JSON array is read whole
 _TITLE_LINES = 20
+_ENCODING_FIX = 'name the encoding with data_encoding, as in data_encoding = "cp1250"'
 Numbered = Iterator[tuple[int, object]]
+
+
+@dataclass(frozen=True, slots=True)
+class DataSource:
+    """One file or data set, found but not yet read."""
+
+    name: str
+    weight: float
+    dataset: Any = None  # if the datasets library opened it
+
+    @property
+    def suffix(self) -> str:
+        return Path(self.name.lower().removesuffix(".gz")).suffix
+
+    @property
+    def is_text(self) -> bool:
+        return self.dataset is None and self.suffix not in (".parquet", ".pq")
+
+    @property
+    def stamp(self) -> str | None:
+        """Something that changes whenever the rows may have, or None if they are only in memory."""
+        paths = [self.name] if self.dataset is None else [file["filename"] for file in self.dataset.cache_files]
+        marks = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(os.stat, paths)]
+        return repr((self.name, self.weight, marks)) if marks else None
 
 
 def column_name(header: str) -> str:
     return "_".join(header.lower().split())
 
 
-def expand(name: str, setting: str) -> list[str]:
-    """Return the files or data sets that a setting names."""
+def find(data: str | Mapping[str, float], setting: str) -> list[DataSource]:
+    """Return the files and data sets that a setting names. Raises InputError."""
+    weights = {data: 1} if isinstance(data, str) else data
+    return [_source(name, weight) for given, weight in weights.items() for name in _expand(given, setting)]
+
+
+def read(
+    source: DataSource, prompt_columns: Collection[str], encoding: str | None, warn: Callable[[str], None]
+) -> Numbered:
+    """Yield a source's rows. A table's header is the line with one of the prompt columns. Raises InputError."""
+    path = Path(source.name)
+    try:
+        if source.dataset is not None:
+            yield from enumerate(hub_data.rows_of(source.dataset, source.name), 1)
+        elif not source.is_text:
+            yield from _parquet(path)
+        elif source.suffix in (".csv", ".tsv"):
+            yield from _table(_lines(path, encoding, warn), path, prompt_columns)
+        elif source.suffix == ".txt":
+            numbered = enumerate(_lines(path, encoding, warn), 1)
+            yield from ((number, line.rstrip("\n")) for number, line in numbered if line.strip())
+        else:
+            yield from _json(_lines(path, encoding, warn), path)
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        raise InputError(f"{source.name} cannot be read: {summarize(error)}") from None
+
+
+def _expand(name: str, setting: str) -> list[str]:
     if name.startswith("<"):
         raise InputError(f"{setting} was passed from Python, so it is not on disk. Name a file.")
-    if name.startswith("hf:") or Path(name).exists():
+    if name.startswith("hf:") or os.path.exists(name):
         return [name]
     if found := sorted(glob.glob(name, recursive=True)):
         return found
-    hint = did_you_mean(Path(name).name, [path.name for path in Path(name).parent.glob("*.*")])
+    hint = did_you_mean(Path(name).name, map(os.path.basename, glob.glob(f"{glob.escape(os.path.dirname(name))}/*.*")))
     raise InputError(f'{setting}: {name} does not exist.{hint} A data set on the hub is written "hf:owner/name".')
 
 
-def read(name: str, prompt_columns: Collection[str]) -> tuple[str, Numbered]:
-    """Return what the numbers count, and the rows. A table's header is the line with one of the prompt columns."""
-    path = Path(name)
-    if name.startswith("hf:") or path.is_dir():
-        return "row", _guarded(name, _dataset(name))
-    if not path.is_file():
+def _source(name: str, weight: float) -> DataSource:
+    if name.startswith("hf:") or os.path.isdir(name):
+        return DataSource(name, weight, hub_data.open_dataset(name))
+    if not os.path.isfile(name):
         raise InputError(f"{name} is not a file. Give a JSONL, JSON, Parquet, CSV, TSV or text file.")
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix in (".parquet", ".pq"):
-        return "row", _guarded(name, _parquet(path))
-    return "line", _guarded(name, _text_file(path, suffix, prompt_columns))
-
-
-def _guarded(name: str, rows: Numbered) -> Numbered:
-    try:
-        yield from rows
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        raise InputError(f"{name} cannot be read: {summarize(error)}") from None
+    return DataSource(name, weight)
 
 
 def _parquet(path: Path) -> Numbered:
@@ -66,35 +107,9 @@ def _parquet(path: Path) -> Numbered:
     yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
 
 
-def _dataset(name: str) -> Numbered:
-    """`hf:owner/name[:config][@split]`, or a folder written by save_to_disk."""
-    if importlib.util.find_spec("datasets") is None:
-        raise InputError(f"{name} needs the datasets library. Install it with `pip install datasets`.")
-    import datasets
-
-    if name.startswith("hf:"):
-        source, _, split = name.removeprefix("hf:").partition("@")
-        rows = datasets.load_dataset(*source.split(":", 1), split=split or "train")
-    elif isinstance(rows := datasets.load_from_disk(name), datasets.DatasetDict):
-        raise InputError(
-            f"{name} has the splits {', '.join(rows)}. Name one, as in {name}/{next(iter(rows), 'train')}."
-        )
-    yield from enumerate(rows, 1)
-
-
-def _text_file(path: Path, suffix: str, prompt_columns: Collection[str]) -> Numbered:
-    with open_text(path) as file:
-        lines = _lines(file, path)
-        if suffix in (".csv", ".tsv"):
-            yield from _table(lines, path, prompt_columns)
-        elif suffix == ".txt":
-            yield from ((number, line.rstrip("\n")) for number, line in enumerate(lines, 1) if line.strip())
-        else:
-            yield from _json(lines, path)
-
-
-def _lines(file: IO[str], path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(LONGEST_ROW + 1), ""), 1):
+def _lines(path: Path, encoding: str | None, warn: Callable[[str], None]) -> Iterator[str]:
+    lines = read_lines(path, longest=LONGEST_ROW, warn=warn, fix=_ENCODING_FIX, encoding=encoding)
+    for number, line in enumerate(lines, 1):
         if len(line) > LONGEST_ROW:
             raise InputError(f"{path}, line {number}, is over {LONGEST_ROW >> 20} MB. Put one row on a line.")
         yield line
@@ -105,36 +120,49 @@ def _json(lines: Iterator[str], path: Path) -> Numbered:
     numbered = itertools.dropwhile(lambda entry: not entry[1].strip(), enumerate(lines, 1))
     for first, line in numbered:
         if not line.lstrip().startswith("["):
-            rest = itertools.chain([(first, line)], numbered)
-            yield from ((number, _parse(text, 0, number, path, whole=True)[0]) for number, text in rest if text.strip())
+            for number, text in itertools.chain([(first, line)], numbered):
+                if text.strip():
+                    yield number, _json_line(text, number, path)
             return
         pieces, size = [line], 0
         for _, text in numbered:
             pieces.append(text)
             if (size := size + len(text)) > LARGEST_ARRAY:
                 raise InputError(f"{path} is one JSON array of over {LARGEST_ARRAY >> 20} MB. Save it as JSONL.")
-        yield from _array("".join(pieces), first, path)
+        yield from _json_array("".join(pieces), first, path)
 
 
-def _array(text: str, line: int, path: Path) -> Numbered:
-    counted, at = 0, text.index("[") + 1
-    while (gap := re.compile(r"\s*,?\s*").match(text, at)) and not text.startswith("]", at := gap.end()):
-        line, counted = line + text.count("\n", counted, at), at
-        row, at = _parse(text, at, line, path, whole=False)
-        yield line, row
-    if text[at + 1 :].strip():
-        raise InputError(f"{path} goes on after its array. Give one array of rows, or one object on each line.")
-
-
-def _parse(text: str, at: int, line: int, path: Path, *, whole: bool) -> tuple[Any, int]:
+def _json_line(text: str, line: int, path: Path) -> object:
     try:
-        return (json.loads(text), 0) if whole else json.JSONDecoder().raw_decode(text, at)
-    except RecursionError:
-        problem = "is nested too deeply"
-    except ValueError as error:
-        cause = error.msg if isinstance(error, json.JSONDecodeError) else error
-        problem = f"is not valid JSON ({cause}). Give one whole object on each line, or one array of them"
-    raise InputError(f"{path}, line {line}, {problem}.")
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise _not_json(error, line, path) from None
+
+
+def _json_array(text: str, line: int, path: Path) -> Numbered:
+    """Have the standard library's array parser find where each row starts, so that a row keeps its line's number."""
+    decode = json.JSONDecoder().raw_decode
+    text = re.sub(r",\s*\]\s*\Z", "]", text)  # people leave a comma after the last row
+    try:
+        starts, end = json.decoder.JSONArray(  # type: ignore[attr-defined]
+            (text, text.index("[") + 1), lambda text, start: (start, decode(text, start)[1])
+        )
+    except (ValueError, RecursionError) as error:
+        raise _not_json(error, line + getattr(error, "lineno", 1) - 1, path) from None
+    if text[end:].strip():
+        raise InputError(f"{path} goes on after its array. Give one array of rows, or one object on each line.")
+    for previous, start in itertools.pairwise([0, *starts]):
+        line += text.count("\n", previous, start)
+        yield line, decode(text, start)[0]
+
+
+def _not_json(error: Exception, line: int, path: Path) -> InputError:
+    if isinstance(error, RecursionError):
+        return InputError(f"{path}, line {line}, is nested too deeply.")
+    cause = error.msg if isinstance(error, json.JSONDecodeError) else error
+    return InputError(
+        f"{path}, line {line}, is not valid JSON ({cause}). Give one whole object on each line, or one array of them."
+    )
 
 
 def _table(lines: Iterator[str], path: Path, prompt_columns: Collection[str]) -> Numbered:

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 from typing import Any
 
 import numpy as np
 
 from headway.core.config import Config
-from headway.core.errors import InputError, summarize
+from headway.core.errors import InputError, did_you_mean, summarize
 from headway.core.progress import tick
 from headway.core.sources import Source, Sources
 from headway.core.types import Message, Prompt, Reply, Task, as_messages
 from headway.rollout.data import Rows
+
+
+class UnusablePromptError(InputError):
+    """One row cannot be turned into tokens. Others may be fine."""
 
 
 class Prompter:
@@ -84,6 +90,28 @@ class Prompter:
     def messages(self, prompt: Prompt) -> list[Message]:
         return as_messages(self._with_system(as_messages(prompt)))
 
+    def unread_arguments(self, *, any_messages: bool) -> list[str]:
+        """Return a warning for each of `chat_template_args` that has no effect."""
+        import jinja2
+
+        given, templates = self._config.chat_template_args, self.tokenizer.chat_template
+        if not given:
+            return []
+        if not (templates and (any_messages or self._chat or self._config.multi_turn)):
+            return ["chat_template_args has no effect, since text prompts get no chat template. Set chat = true."]
+        source = "".join(templates.values()) if isinstance(templates, dict) else templates
+        source = given.get("chat_template") or source
+        try:
+            read = {word for _, kind, word in jinja2.Environment().lex(source) if kind == "name"}
+        except jinja2.TemplateSyntaxError:  # using the template will name what is wrong
+            return []
+        options = inspect.signature(self.tokenizer.apply_chat_template).parameters
+        return [
+            f"chat_template_args.{name} has no effect: the chat template never reads it.{did_you_mean(name, read)}"
+            for name in given
+            if name not in read and name not in options
+        ]
+
     def _with_system(self, prompt: Prompt) -> Prompt:
         system = self._config.system_prompt
         if isinstance(prompt, list) and system and prompt[0]["role"] != "system":
@@ -93,20 +121,26 @@ class Prompter:
     def _encode(self, prompt: Prompt, where: str) -> list[int]:
         system = self._config.system_prompt
         if isinstance(prompt, str) and not self._chat:
-            text, bare = f"{system}\n\n{prompt}" if system else prompt, self._config.data_dialect == "tinyzero"
+            # A prompt that begins with BOS has been through a template, so it has its special tokens.
+            bos = self.tokenizer.bos_token or ""
+            begin = bos if prompt.startswith(bos) else ""
+            text = f"{begin}{system}\n\n{prompt.removeprefix(begin)}" if system else prompt
+            bare = bool(begin) or self._config.data_dialect == "tinyzero"
             ids: list[int] = self.tokenizer(text, add_special_tokens=not bare, verbose=False)["input_ids"]
         else:
             messages = self.messages(prompt)
             ids = self.tokenizer(self._render(messages, where), add_special_tokens=False, verbose=False)["input_ids"]
         if not ids:
-            raise InputError(f"{where}: the prompt has no tokens.")
+            raise UnusablePromptError(f"{where}: the prompt has no tokens.")
         if max(ids) >= self._vocabulary:
-            raise InputError(f"{where} has token {max(ids)}, which the model lacks. Is `tokenizer` the right one?")
+            raise UnusablePromptError(
+                f"{where} has token {max(ids)}, which the model lacks. Is `tokenizer` the right one?"
+            )
         return ids
 
     def _render(self, messages: Any, where: str) -> str:
         if not self.tokenizer.chat_template:
-            raise InputError(
+            raise UnusablePromptError(
                 f"{where} is a chat prompt, but the tokenizer has no chat template. "
                 "Use text prompts, an instruction-tuned model, or a `tokenizer` that has one."
             )
@@ -115,10 +149,24 @@ class Prompter:
             "add_generation_prompt": not begun,
             "continue_final_message": begun,
         } | self._config.chat_template_args
+        if self._wants_parts:
+            messages = [m | {"content": [{"type": "text", "text": m.get("content") or ""}]} for m in messages]
         try:
             return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except Exception as error:
-            raise InputError(f"{where}: the chat template refused this prompt. {summarize(error)}") from None
+            raise UnusablePromptError(f"{where}: the chat template refused this prompt ({summarize(error)}).") from None
+
+    @functools.cached_property
+    def _wants_parts(self) -> bool:
+        """Whether the template loses content that is a plain string, as some of those made for pictures do."""
+
+        def shows(content: object) -> bool:
+            with contextlib.suppress(Exception):
+                trial = [{"role": "user", "content": content}]
+                return "A trial" in self.tokenizer.apply_chat_template(trial, tokenize=False)
+            return False
+
+        return not shows("A trial") and shows([{"type": "text", "text": "A trial"}])
 
 
 def _load(kind: str, source: Source, config: Config) -> Any:
