@@ -2,30 +2,65 @@
 
 from __future__ import annotations
 
+import argparse
+import re
 import textwrap
 import tomllib
+import types
+import typing
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from headway.core.arguments import accept_flags, given_flags
 from headway.core.errors import InputError
 
+_SETTINGS_FILES = (".toml", ".yaml", ".yml")
+_FREE_FORM = re.compile(r"^(chat_template_args|judge\.args)\.")  # tables that hold whatever the user likes
+_NUMBER = re.compile(r"-?\d+(\.(0|\d*[1-9]))?([eE][-+]?\d+)?")  # but not 1.10, which may be a version
 _NAMED = ("algorithm", "sampler")  # tables that may be given as just their name
 _LISTS = ("rewards", "tools", "mcp", "trackers")  # of tables, whose keys are given inline
 
 
-def parse(words: Sequence[str]) -> dict[str, Any]:
-    """A flag with no value is true. Several values, or the flag again, make a list. `[...]` and `{...}` are TOML."""
+def parse(
+    words: Sequence[str], parser: argparse.ArgumentParser | None = None, into: argparse.Namespace | None = None
+) -> dict[str, Any]:
+    """Return the settings among the words. The parser's own arguments go to `into`. Raises InputError.
+
+    A flag with no value is true. Several values, or the flag again, make a list. `[...]` and `{...}` are TOML.
+    """
+    from headway.core.settings import with_data_files
+
+    parser = parser or argparse.ArgumentParser()
+    accept_flags(parser, words, _takes_several)
+    arguments, others = parser.parse_known_args(words, into)
+    if others:
+        raise InputError(f'"{others[0]}" is not expected here. Give a setting as --name VALUE.')
     given: dict[str, list[Any]] = {}
-    values: list[Any] | None = None
-    for word in words:
-        if word.startswith("--") and word[2:3].isalpha():
-            name, equals, value = word[2:].partition("=")
-            values = given.setdefault(name.replace("-", "_"), [])
-            values += [_value(value)] if equals else []
-        elif values is None:
-            raise InputError(f'"{word}" is not expected here. Give a setting as --name VALUE.')
-        else:
-            values.append(_value(word))
+    for name, values in given_flags(arguments):
+        # A flag that takes a list, or nothing, cannot tell the settings file behind it from a value.
+        if getattr(arguments, "file", "") is None and values and values[-1].lower().endswith(_SETTINGS_FILES):
+            arguments.file = values.pop()
+        given.setdefault(name, []).extend(_value(word, typed=bool(_FREE_FORM.search(name))) for word in values)
+    return with_data_files(_nested(given), Path.cwd())
+
+
+def _takes_several(name: str) -> bool:
+    """Return False for a setting that is one number, word or flag, so that what follows it is the command's own."""
+    from headway.core.settings import fields
+
+    def is_single(kind: Any) -> bool:
+        if typing.get_origin(kind) is typing.Annotated:
+            return is_single(typing.get_args(kind)[0])
+        if typing.get_origin(kind) in (typing.Union, types.UnionType):
+            return all(map(is_single, typing.get_args(kind)))
+        return kind in (int, float, bool, str, Path, types.NoneType) or typing.get_origin(kind) is typing.Literal
+
+    info = dict(fields()).get(name)
+    return not (name in _NAMED or (info and is_single(info.annotation)))
+
+
+def _nested(given: dict[str, list[Any]]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for name, values in given.items():
         table, (*tables, key) = settings, name.split(".")
@@ -41,9 +76,14 @@ def parse(words: Sequence[str]) -> dict[str, Any]:
     return settings
 
 
-def _value(word: str) -> Any:
-    """The schema reads numbers and booleans from text, so `007` stays text where text is wanted."""
-    if word.startswith(("[", "{")):
+def _value(word: str, *, typed: bool) -> Any:
+    """The schema reads numbers and booleans from text, so `007` stays text where text is wanted.
+
+    Where no schema does, the value is `typed` here: a template would take the text "false" for true.
+    """
+    if typed and word.lower() in ("true", "false"):
+        return word.lower() == "true"
+    if word.startswith(("[", "{")) or (typed and _NUMBER.fullmatch(word)):
         try:
             return tomllib.loads(f"value = {word}")["value"]
         except tomllib.TOMLDecodeError:

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 import headway
 from headway.cli import doctor, flags, report
-from headway.core.errors import HeadwayError
-from headway.core.text import duration, safe
+from headway.core.errors import HeadwayError, InputError
+from headway.core.text import duration, safe, scrub
 from headway.report.outlet import Outlet
 
 _EXIT_CODES = "exit codes: 0 finished; 2 bad input; 3 gave up, with a diagnosis; 128 + n stopped by signal n, resumable"
@@ -31,35 +31,24 @@ def main() -> NoReturn:
         code, message, sys.stdout = 141, "", None
     if message:
         outlet = Outlet(sys.stderr)
-        outlet.write(f"headway: {safe(message)}\n")
+        outlet.write(f"headway: {safe(scrub(message))}\n")
         outlet.finish()
     sys.exit(code)
 
 
 def run(words: Sequence[str]) -> int:
-    parser = _parser(with_settings="train" in words[:1] and bool({"-h", "--help"} & set(words)))
-    own, settings = _split(words)
-    arguments = parser.parse_args(own)
-    arguments.words = words
+    parser, commands = _parsers(with_settings="train" in words[:1] and bool({"-h", "--help"} & set(words)))
+    arguments, settings = argparse.Namespace(words=words), {}
+    if words and words[0] in ("train", "check", "eval"):
+        settings = flags.parse(words[1:], commands[words[0]], arguments)
+    else:
+        parser.parse_args(words, arguments)
     command: Callable[[argparse.Namespace, dict[str, Any]], int | None] = arguments.command
-    return command(arguments, flags.parse(settings)) or 0
+    return command(arguments, settings) or 0
 
 
-def _split(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Separate a command's own arguments from the settings, which argparse does not know."""
-    options = {"train": {"--detach", "--quiet"}, "eval": {"--json", "--checkpoint"}, "check": {"--card-gb"}}
-    if not words or words[0] not in options:
-        return list(words), []
-    own, settings, in_setting = [words[0]], list[str](), False
-    for word in words[1:]:
-        if word == "-h" or (word.startswith("--") and word[2:3].isalpha()):
-            in_setting = word.partition("=")[0] not in {"-h", "--help", *options[words[0]]}
-        is_file = word.lower().endswith((".toml", ".yaml", ".yml")) and not word.startswith("--") and len(own) == 1
-        (settings if in_setting and not is_file else own).append(word)
-    return own, settings
-
-
-def _parser(*, with_settings: bool) -> argparse.ArgumentParser:
+def _parsers(*, with_settings: bool) -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """Return the parser of the whole command line, and that of each command."""
     parser = argparse.ArgumentParser(prog="headway", description=headway.__doc__, epilog=_EXIT_CODES)
     parser.add_argument("--version", action="version", version=f"headway {headway.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -86,11 +75,13 @@ def _parser(*, with_settings: bool) -> argparse.ArgumentParser:
     evaluate.add_argument("target", metavar="RUN|MODEL", help="a model also needs --data and --rewards")
     evaluate.add_argument("--checkpoint", **_CHECKPOINT)  # type: ignore[arg-type]
     evaluate.add_argument("--json", action="store_true", help="print every measure and reply as JSON")
+    evaluate.add_argument("--quiet", action="store_true", help="print only warnings and the result")
 
     export = add("export", _export, "write a checkpoint as an adapter or a whole model")
     export.add_argument("run", metavar="RUN", help=_RUN)
     export.add_argument("out", metavar="OUT", help="a new folder")
     export.add_argument("--merge", action="store_true", help="merge the adapter into its base model")
+    export.add_argument("--model", metavar="FOLDER", help="where the model that the run began with is now")
     export.add_argument("--checkpoint", **_CHECKPOINT)  # type: ignore[arg-type]
     export.add_argument(
         "--dtype", default="float32", choices=["float32", "bfloat16", "float16"], help="of a whole model"
@@ -155,7 +146,7 @@ def _parser(*, with_settings: bool) -> argparse.ArgumentParser:
         help="where diagnoses go (default: headway-watch)",
     )
     watch.add_argument("words_to_run", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="the training command")
-    return parser
+    return parser, commands.choices
 
 
 def _positive(word: str) -> float:
@@ -182,10 +173,14 @@ def _check(arguments: argparse.Namespace, settings: dict[str, Any]) -> None:
 
 
 def _evaluate(arguments: argparse.Namespace, settings: dict[str, Any]) -> None:
-    result = headway.evaluate(arguments.target, **{"checkpoint": arguments.checkpoint} | settings)
+    result = headway.evaluate(
+        arguments.target, quiet=arguments.quiet, **{"checkpoint": arguments.checkpoint} | settings
+    )
     if arguments.json:
         print(json.dumps(result, indent=1))
         return
+    if "checkpoint" in result:
+        print(f"{'checkpoint':24} {safe(result['checkpoint'])}")
     for name, value in result.items():
         if isinstance(value, int | float):
             print(f"{safe(name):24} {round(value, 4)}")
@@ -193,7 +188,12 @@ def _evaluate(arguments: argparse.Namespace, settings: dict[str, Any]) -> None:
 
 def _export(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
     headway.export(
-        arguments.run, arguments.out, merge=arguments.merge, checkpoint=arguments.checkpoint, dtype=arguments.dtype
+        arguments.run,
+        arguments.out,
+        merge=arguments.merge,
+        checkpoint=arguments.checkpoint,
+        dtype=arguments.dtype,
+        model=arguments.model,
     )
 
 
@@ -202,7 +202,9 @@ def _convert(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
     from headway.core import documents
 
     piped = arguments.file == "-"
-    text = sys.stdin.read(documents.LARGEST_FILE) if piped else documents.read_text(Path(arguments.file))
+    text = sys.stdin.read(documents.LARGEST_FILE + 1) if piped else documents.read_text(Path(arguments.file))
+    if len(text) > documents.LARGEST_FILE:
+        raise InputError("The input is over 1 MB, too large for a job's settings. Give only the command or its YAML.")
     sys.stdout.buffer.write(convert(text, arguments.peer, arguments.devices).encode(errors="replace"))
 
 

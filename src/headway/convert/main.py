@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import re
 from typing import Any
 
@@ -10,6 +11,7 @@ from headway.convert.sheet import Sheet
 from headway.convert.trlx import trlx
 from headway.convert.verl import verl
 from headway.core import documents
+from headway.core.arguments import accept_flags, given_flags
 from headway.core.errors import InputError
 from headway.core.settings import flatten
 
@@ -50,16 +52,13 @@ def _recognise(text: str) -> str:
 
 def _flags(words: list[str]) -> dict[str, Any]:
     """ms-swift takes any unique beginning of a flag's name."""
-    given: dict[str, list[str]] = {}
-    values: list[str] = []
-    for word in words:
-        if word.startswith("--"):
-            name, equals, value = word[2:].partition("=")
-            name = name.replace("-", "_")
-            whole = [flag for flag in trl_family.SWIFT_FLAGS if flag.startswith(name) and len(name) > 7]
-            values = given[whole[0] if len(whole) == 1 else name] = [value] if equals else []
-        else:
-            values.append(word)
+    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
+    accept_flags(parser, words)
+    arguments, others = parser.parse_known_args(words)
+    given: dict[str, list[str]] = {word: [] for word in others}  # so that they are listed as unsupported
+    for name, values in given_flags(arguments):
+        whole = [flag for flag in trl_family.SWIFT_FLAGS if flag.startswith(name) and len(name) > 7]
+        given[whole[0] if len(whole) == 1 else name] = values
     return {name: own[0] if len(own) == 1 else own or "true" for name, own in given.items()}
 
 
