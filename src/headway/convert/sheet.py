@@ -9,7 +9,7 @@ from typing import Any
 import tomli_w
 
 from headway.core.errors import InputError
-from headway.core.text import printable, shorten
+from headway.core.text import REDACTED, printable, shorten
 from headway.core.tracking import CLIENTS
 from headway.store.settings import storable
 
@@ -99,7 +99,9 @@ class Sheet:
             return f"# {printable(' '.join(text.split()))}"
 
         def shown(name: str) -> str:
-            return f"{name} = {shorten(str(storable(self._given[name], name)), 60)}"
+            # Nothing computes with a comment, so any key or token is hidden, however harmless it looks.
+            value = REDACTED if name.lower().endswith(("key", "token")) else storable(self._given[name], name)
+            return f"{name} = {shorten(str(value), 60)}"
 
         unset = sorted(set(re.findall(r"\$\{?\w+\}?", str([value for value, _ in self._settings.values()]))))
         to_do = self.to_do + [f"Replace {name}, which the script does not set." for name in unset]
