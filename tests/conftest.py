@@ -22,6 +22,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "gpu":
             item.add_marker("gpu")
+        if item.get_closest_marker("quick") and item.get_closest_marker("slow"):
+            raise pytest.UsageError(f"{item.nodeid} is a quick case of a slow test, so `make test` would skip it.")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "quick: one of the cases that `sample_of` picks for `make test`")
 
 
 def pytest_terminal_summary(terminalreporter):

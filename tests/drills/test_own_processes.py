@@ -109,6 +109,27 @@ def test_a_job_suspended_as_a_whole_is_no_alarm(project, unbroken, by):
     assert_nothing_lost(project, unbroken)
 
 
+def test_a_suspended_job_says_so_and_leaves_nothing_behind_when_killed(project):
+    command = held(project)
+    processes = command.left()
+    command.process.send_signal(signal.SIGTSTP)
+    until(lambda: {process.status() for process in processes} == {psutil.STATUS_STOPPED}, "all to stop")
+    while_suspended = headway.open_run(project.out).status()["message"]
+    command.process.kill()
+    until(lambda: not command.left(), "the run's processes to go", 30)
+    command.finish(-signal.SIGKILL)
+    assert "suspended" in while_suspended
+    assert headway.open_run(project.out).status()["state"] == "interrupted"
+
+
+@pytest.mark.slow
+def test_work_that_shows_progress_for_ever_meets_the_ceiling(project, unbroken, drill):
+    command = project.run(faults=[HOLD], deadlines={"stall": STALL, "ceiling": 20})
+    assert_nothing_lost(project, unbroken)
+    assert "raise deadlines.ceiling" in project.incident("learner-endless")
+    drill("The learner ticks without end (`ceiling = 20`)", command, "stayed busy", within=22)
+
+
 def test_status_says_who_waits_for_whom_and_a_second_run_is_refused(project):
     command = held(project)
     until(lambda: any(p["doing"] == "learning" and p["seconds"] > 1 for p in command.processes()), "a second")

@@ -1,6 +1,7 @@
 """Memory, numbers and storage."""
 
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import headway
 from headway.models.devices import describe_holders
 from kit.runs import KILL, Project, history, sample_of, weights
 
@@ -35,6 +37,15 @@ def test_out_of_memory_shrinks_the_work_and_keeps_the_gradient(project, unbroken
     assert all(f"memory.{name}" in command.output for name in ("sampling_rows", "micro_batch", "activation_check"))
     assert project.incidents == ["out-of-memory"]
     drill("An allocation fails, in sampling and in learning", command, "ran out of memory", within=1)
+
+
+@pytest.mark.slow
+def test_out_of_memory_advice_names_only_real_settings(project):
+    project.write_rows("data.jsonl", [{"prompt": f"{n} " + "long " * 40} for n in range(4)])
+    fault = {"at": LEARN, "do": TOO_MUCH.format("True")}
+    memory = {"micro_batch_tokens": 300}  # one group a batch, so that the sampler keeps its pass over the prompt
+    named = re.findall(r"memory\.(\w+) =", project.run(faults=[fault], steps=1, memory=memory).output)
+    assert named and set(named) <= set(headway.Memory.model_fields)
 
 
 def test_if_one_sequence_cannot_fit_it_says_what_would(project, drill):

@@ -30,11 +30,25 @@ def low(completion_ids, **_):
 '''
 
 
+STOPPABLE = """
+def stop_if_due(step):
+    if os.path.exists("stop") and step >= int(open("stop").read()):
+        os.kill(os.getppid(), signal.SIGINT)
+        time.sleep(60)
+
+def low(completion_ids, trainer_state):
+    stop_if_due(trainer_state.global_step)
+    return plain(completion_ids)
+"""
+
+
 def sample_of(cases, *quick):
     """Parameters of which `make test` runs only the quick ones, and the longer targets all."""
     assert set(quick) <= set(cases)
     return [
-        pytest.param(*case if isinstance(case, tuple) else [case], marks=() if case in quick else pytest.mark.slow)
+        pytest.param(
+            *case if isinstance(case, tuple) else [case], marks=pytest.mark.quick if case in quick else pytest.mark.slow
+        )
         for case in cases
     ]
 
@@ -67,6 +81,12 @@ def weights(folder):
     return {name: array.tobytes() for file in files for name, array in file.items()}
 
 
+def adapter(folder):
+    """Return the bytes of every tensor in an exported adapter."""
+    tensors = safetensors.numpy.load_file(Path(folder) / "adapter_model.safetensors")
+    return {name: array.tobytes() for name, array in tensors.items()}
+
+
 def history(folder):
     """Return the metrics that do not depend on the clock."""
     lines = headway.open_run(folder).metrics()
@@ -75,6 +95,8 @@ def history(folder):
 
 class Project:
     """A folder with data, a reward and a settings file."""
+
+    launches = bool(os.environ.get("REAL_LAUNCHES"))  # whether even `here` starts the real command
 
     def __init__(self, folder, model):
         self.folder, self.out, self.commands = folder, folder / "run", []
@@ -117,14 +139,23 @@ class Project:
 
     def here(self, *words, code=0, **settings):
         """Like `run`, but inside the test's own process, which spares the imports. Return what it printed."""
+        if self.launches:
+            command = self.start(*words, **settings).finish(code)
+            self.exit_code = command.process.returncode
+            return command.output
         from kit import inline
 
         self._save(settings)
         with contextlib.chdir(self.folder):
-            exit_code, output = inline.command(*words or ("train", "run.toml"))
-        assert exit_code == code or code is None, output
-        self.exit_code = exit_code
+            self.exit_code, output = inline.command(*words or ("train", "run.toml"))
+        assert code in (self.exit_code, None), output
         return output
+
+    def stop_after(self, step, **settings):
+        """Train, with a Ctrl-C once this step is done. The reward must be `STOPPABLE`, or call its `stop_if_due`."""
+        (self.folder / "stop").write_text(str(step))
+        self.here(code=130, **settings)
+        (self.folder / "stop").unlink()
 
     def _save(self, settings):
         self.settings |= settings
@@ -234,6 +265,7 @@ class Command:
 
     def finish(self, code=0):
         self._reader.join(PATIENCE)
+        code = self.process.returncode if code is None else code
         assert self.process.returncode == code, self.output
         assert "Traceback" not in self.output or code == 3, self.output
         if code < 0:  # killed: the keeper clears up behind it

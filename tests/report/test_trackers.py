@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import struct
+import time
 
 import pytest
 
@@ -84,6 +85,22 @@ def test_a_tracker_that_hangs_or_dies_holds_nothing_up_and_is_caught_up_later(pr
 
     assert "Already finished" in project.run(trackers=["tensorboard"], deadlines={}).output
     assert [step for step, _ in from_tensorboard(project.out / "trackers" / "tensorboard")[1]] == [1, 2, 3, 4, 5, 6]
+
+
+def test_steps_that_are_sampled_again_replace_those_that_the_tracker_had(finished):
+    from headway.core.tracking import CatchUp, Tracker
+    from headway.report.trackers import Feeder
+    from headway.store.metrics import MetricsLog
+
+    feeder, tracker, log = Feeder(), Tracker(name="tensorboard", samples_every=1), MetricsLog(finished.out)
+    feeder.catch_up(CatchUp(tracker, finished.out, finish=False))
+    log.rewind(3)
+    for step in (4, 5):
+        log.append({"step": step, "reward": 10 * step})
+    time.sleep(1)  # TensorBoard names its files by the second
+    feeder.catch_up(CatchUp(tracker, finished.out, finish=True))
+    shown = from_tensorboard(finished.out / "trackers" / "tensorboard")[1]
+    assert shown == [(line["step"], pytest.approx(line["reward"])) for line in finished.metrics]
 
 
 def test_a_missing_client_is_named_before_anything_starts(project):

@@ -56,6 +56,11 @@ class Source:
     def load(self, kind: Any, **options: Any) -> Any:
         """Call from_pretrained on a transformers or peft class. Raises InputError if the folder has changed."""
         self.verify()
+        if self.base and self.revision and kind.__name__ == "AutoTokenizer":
+            from transformers import AutoConfig
+
+            # It would look for a config.json, which an adapter lacks. Offline, that is an error.
+            options["config"] = self.root.load(AutoConfig, trust_remote_code=options.get("trust_remote_code"))
         return kind.from_pretrained(self.name, revision=self.revision, **options)
 
     def verify(self) -> None:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import secrets
 import socket
+from pathlib import Path
 from typing import Any
 
 from headway.core.errors import InputError
+from headway.core.events import Metrics
 from headway.core.progress import phase
 from headway.core.text import safe, shorten
 from headway.core.tracking import CatchUp
@@ -30,25 +32,24 @@ class Feeder:
     After any other end those steps are sent again, and the tracker drops or replaces the ones that it has.
     """
 
-    _client: Client | None = None
+    def __init__(self) -> None:
+        self._client: Client | None = None
+        self._mark: dict[str, Any] = {}  # the run's id at the tracker, and the last step sent
+        self._file, self._offset = 0, 0  # the inode of metrics.jsonl, and how much of it has been read
+        self._read: list[int] = []  # a hash of each line in that part
 
     def catch_up(self, request: CatchUp) -> None:
         tracker, run = request.tracker, Run(request.run)
         folder = run.path / "trackers" / tracker.name
         with phase(f"sending metrics to {tracker.name}"):
+            if not self._mark:
+                self._read_mark(folder, run.step)
+            lines = self._new_lines(run.path)
             if self._client is None:
-                self._mark: dict[str, Any] = files.read_json(folder / "mark.json") or {}
-                if not {"id", "step"} <= self._mark.keys():
-                    self._mark = {"id": secrets.token_hex(8), "step": -1}
-                    folder.parent.mkdir(exist_ok=True)
-                    folder.mkdir(exist_ok=True)
-                    files.replace_file(folder / "mark.json", files.json_bytes(self._mark))
-                self._mark["step"], self._offset = min(self._mark["step"], run.step), 0
                 name, first = tracker.run_name or run.path.name, self._mark["step"] + 1
                 self._client = OPENERS[tracker.name](
                     Opening(tracker, folder, self._mark["id"], name, first, run.config)
                 )
-            lines, self._offset = metrics.read_from(run.path, self._offset)
             for line in lines:
                 if (step := line["step"]) > self._mark["step"]:
                     numbers = {name: x for name, x in line.items() if isinstance(x, int | float) and name != "step"}
@@ -58,6 +59,30 @@ class Feeder:
             if request.finish:
                 self._client.finish()
                 files.replace_file(folder / "mark.json", files.json_bytes(self._mark))
+
+    def _read_mark(self, folder: Path, last_step: int) -> None:
+        self._mark = files.read_json(folder / "mark.json") or {}
+        if not {"id", "step"} <= self._mark.keys():
+            self._mark = {"id": secrets.token_hex(8), "step": -1}
+            folder.parent.mkdir(exist_ok=True)
+            folder.mkdir(exist_ok=True)
+            files.replace_file(folder / "mark.json", files.json_bytes(self._mark))
+        self._mark["step"] = min(self._mark["step"], last_step)
+
+    def _new_lines(self, run: Path) -> list[Metrics]:
+        """Return the lines not yet read. A rewind replaces the file: then go back to the last line that it kept."""
+        file = (run / metrics.NAME).stat().st_ino
+        if file == self._file:
+            lines, self._offset = metrics.read_from(run, self._offset)
+            self._read += [hash(repr(line)) for line in lines]
+            return lines
+        lines, self._offset = metrics.read_from(run, 0)
+        before, self._read, self._file = self._read, [hash(repr(line)) for line in lines], file
+        kept = [line["step"] for line, was in zip(lines, before, strict=False) if hash(repr(line)) == was]
+        if self._client and len(kept) < len(before):
+            self._client.finish()
+            self._client, self._mark["step"] = None, min(self._mark["step"], max(kept, default=-1))
+        return lines
 
 
 def _samples(run: Run, step: int) -> list[tuple[str, str, float | None]]:

@@ -19,18 +19,17 @@ async def tell(
     news: Mapping[str, object], webhook: str | None, command: Sequence[str], relay: Callable[[object], None]
 ) -> None:
     """Send the news both ways. A failure is only a warning, which names no URL, since that may be a secret."""
+    # Slack reads `text`. Discord reads `content`, in which a quoted "@everyone" must stay text.
+    news = {**news, "content": shorten(str(news["text"]), _DISCORD_LIMIT), "allowed_mentions": {"parse": []}}
 
     async def post(url: str) -> str | None:
         import httpx
 
         from headway.runtime import http
 
-        body = {**news, "content": shorten(str(news["text"]), _DISCORD_LIMIT)}  # Slack reads `text`, Discord `content`
-        body["allowed_mentions"] = {"parse": []}  # so that a quoted "@everyone" stays text
-
         async def send() -> int:
             async with http.client(url, timeout=SECONDS) as client:
-                response = await wait(client.post(url, json=body), what="a reply", whom="the webhook", seconds=SECONDS)
+                response = await wait(client.post(url, json=news), what="a reply", whom="the webhook", seconds=SECONDS)
                 return response.status_code
 
         try:
