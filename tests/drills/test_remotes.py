@@ -104,7 +104,6 @@ def test_an_mcp_server_that_fails_is_named_and_reconnected(calling, http_server,
 
 
 @pytest.mark.parametrize("retry", sample_of([False, True], True))
-@pytest.mark.slow
 def test_a_lost_call_is_made_again_only_if_allowed(calling, retry):
     project = calling(ADD)
     (project.folder / "mcp-mode").write_text("stuck once")
@@ -128,7 +127,6 @@ def once(fault):
 @pytest.mark.parametrize(
     ("fault", "statement"), sample_of([SLEEPS := ("sleeps", "time.sleep(999)"), ("exits", "os._exit(1)")], SLEEPS)
 )
-@pytest.mark.slow
 def test_a_python_tool_that_is_lost_costs_its_episode(calling, drill, fault, statement):
     project = calling(ADD)
     (project.folder / "tools.py").write_text(f"{ONCE}def add(a, b): once(lambda: {statement}); return a + b")

@@ -112,7 +112,6 @@ def test_a_full_disk_ends_the_run_and_loses_no_checkpoint(project, unbroken, dri
 
 
 @pytest.mark.parametrize("role", sample_of(["learner", "controller"], "controller"))
-@pytest.mark.slow
 def test_a_write_that_blocks(project, unbroken, drill, role):
     block = "os.mkfifo(args[0])"  # opening it waits for a reader that never comes
     at = "headway.learner.tensors:write_durably" if role == "learner" else "headway.store.files:write_durably"

@@ -100,7 +100,6 @@ def test_a_run_resumes_on_any_number(project, alone):
 
 
 @pytest.mark.parametrize("shard", sample_of([False, True], True))
-@pytest.mark.slow
 def test_trap_15_a_rank_with_only_empty_replies_keeps_step(project, tmp_path, tiny, shard):
     empty = "if args[0].prompt_ids[4] % 2: args[0].ids.clear(); args[0].logprobs.clear()"  # those to every other row
     settings = COMMON | {

@@ -66,7 +66,6 @@ def test_trap_3_adapters_reach_every_replica_and_a_lost_ones_requests_go_to_anot
 
 
 @pytest.mark.parametrize("mode", sample_of(["dies while loading", "loses an acknowledgement", "aborts"], "aborts"))
-@pytest.mark.slow
 def test_no_reply_comes_from_a_server_in_doubt(project, mode):
     project.run(sampler=OWN, deadlines={"stall": 4}, steps=3, faults=from_version(1, mode))
     assert [name.partition("-")[0] for name in project.incidents] == ["sampler"]
