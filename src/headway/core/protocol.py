@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, Literal, TypeVar
@@ -75,6 +76,7 @@ class Load(Request[Untried]):
     sources: Sources
     prompt_tokens: int  # of a long prompt, for planning memory
     search_path: list[str]
+    user_files: Mapping[str, bytes] = field(default_factory=dict)  # as the run began with them, for a custom loss
     purpose: Literal["train", "check", "eval-checkpoint", "eval-model", "export"] = "train"
     shard: bool = False
     device: str | None = None  # where it was placed; by default `config.device`

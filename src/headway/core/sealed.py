@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from headway.core import pickling
 from headway.core.errors import summarize
 
 _SCALARS = (str, int, float, bool, type(None))
@@ -27,10 +28,8 @@ def seal(value: Any) -> object:
         value = value.tolist()  # as pandas hands over numbers and lists of messages
     if isinstance(value, Sealed) or _is_plain(value):
         return value
-    import cloudpickle
-
     try:
-        pickled = cloudpickle.dumps(value)
+        pickled = pickling.dumps(value)
     except Exception as error:
         raise ValueError(f"a row holds something that cannot be sent to another process: {summarize(error)}") from None
     shown = (

@@ -60,6 +60,10 @@ class Reward(Table):
     """What its score is multiplied by in the total."""
     args: dict[str, Any] = {}
     """More keyword arguments for the function."""
+    columns: dict[Text, Text] = {}
+    """Other names under which the function gets columns, as in `{ answer = "solution" }`."""
+    raw: bool = False
+    """Keep special tokens such as `</think>` in the reply, and begin it with any `<think>` that the template wrote."""
     batch: Literal["sample", "group", "step"] = "group"
     """How many replies one call gets. A reward model gets the whole step."""
     split: bool = True
@@ -102,6 +106,10 @@ class Reward(Table):
             raise ValueError("give exactly one of use (a function) and model (a reward model)")
         if self.use and (self.label is not None or self.tokenizer or self.logit):
             raise ValueError("label, logit and tokenizer belong to a reward model. Pass a function's options in args")
+        if self.model and self.columns:
+            raise ValueError("a reward model reads no columns. Remove columns")
+        if len(set(self.columns.values())) < len(self.columns):
+            raise ValueError("columns gives two columns the same name. Remove one")
         if self.dialect != "trl" and not (self.use and not self.use.spec.isidentifier()):
             raise ValueError("dialect describes a function of your own. Remove it")
         return self

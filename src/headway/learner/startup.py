@@ -7,7 +7,7 @@ import sys
 import torch
 import transformers
 
-from headway.core import protocol
+from headway.core import protocol, user_files
 from headway.core.progress import Pace, phase
 from headway.distributed.process_group import ProcessGroup
 from headway.learner import assembly
@@ -24,6 +24,7 @@ class Startup:
         """Load the models onto their devices, on the plain path."""
         config, self._load, self._ranks = load.config, load, ranks
         sys.path[:0] = load.search_path
+        user_files.pin(load.user_files)
         self.homes = assembly.homes_of(load, ranks)
         devices.use(self.homes["policy"])
         self._notices = [notice for device in set(self.homes.values()) if (notice := devices.other_holders(device))]

@@ -11,9 +11,9 @@ from dataclasses import replace
 from headway.core import protocol
 from headway.core.config import Config
 from headway.core.errors import InputError
-from headway.core.events import Outcome
+from headway.core.events import Incident, Outcome
 from headway.core.sources import Source
-from headway.core.text import duration, gigabytes, shorten
+from headway.core.text import duration, gigabytes, scrub, shorten
 from headway.core.types import Position
 from headway.loop import inputs, tracking
 from headway.loop.collecting import Collector
@@ -40,6 +40,7 @@ async def check(crew: Crew) -> Outcome:
         plan = await _plan_memory(crew, load)
         return Outcome(0, "It should fit.", {"peak_bytes": [sum(device.parts.values()) for device in plan.devices]})
 
+    crew.scorer.outages.patient = False
     given = await inputs.gather(crew.order, crew.scorer, {}, crew.reporter)
     warn_of_unused_settings(crew, given)
     rows, task = given.feed.rows, given.feed.draw(Position(), 1)[0][0][1]
@@ -74,10 +75,17 @@ async def check(crew: Crew) -> Outcome:
         say("          Gradients do not fit on one device, so they are checked once training has sharded the model.")
     say(f"sample    {shorten(group.texts[0], 300)!r} (loaded, sampled and scored in {took})")
     if failure := crew.reporter.last_loss:
-        raise InputError(f"{failure.summary} {failure.advice}")
+        raise InputError(f"{failure.summary} {failure.advice}{_stack_of(failure)}")
     for name, score in group.scores[0].parts.items():
         say(f"reward    {name} = {score}")
     return Outcome(0, "Ready to train.")
+
+
+def _stack_of(failure: Incident) -> str:
+    """Return the stack as part of the message, since `check` writes no incident to point to."""
+    stack = failure.evidence.get("Stack") or failure.evidence.get("Last output") or ""
+    stack = stack.replace("Traceback (most recent call last):", "Its stack, most recent call last:")
+    return f"\n\n{shorten(scrub(stack), 6000)}".rstrip()
 
 
 async def _plan_memory(crew: Crew, load: protocol.Load) -> protocol.MemoryPlan:

@@ -17,6 +17,7 @@ from headway.loop.inputs import Inputs
 from headway.loop.sampling import Source
 from headway.rollout import feed
 from headway.rollout.calls import TrainerState
+from headway.rollout.raw_text import raw_text
 from headway.rollout.rewards import Attempt
 from headway.rollout.scoring import Scorer
 from headway.runtime.reporter import Reporter
@@ -31,8 +32,9 @@ class Collector:
     async def round(self, step: int, position: Position) -> Round:
         """Return a step with something to learn from. Raises GaveUpError rather than sample for ever."""
         config, measured = self._config, Counter[str]()
-        if position.code != self._scorer.code:  # prompts that failed under other code get another chance
-            position = Position(drawn=position.drawn, code=self._scorer.code)
+        if not self._scorer.has_code(position.code):  # prompts that failed under other code get another chance
+            position = replace(position, strikes={})
+        position = replace(position, code=self._scorer.code)
         groups: list[Group] = []
         allowance, rounds = 1 + config.algorithm.resample, 0
         while (accepted := sum(group.used for group in groups)) < config.prompts_per_step:
@@ -45,7 +47,7 @@ class Collector:
             fresh = await self.groups([task for _, task in drawn], seeds, step - 1, measured)
             groups += [replace(group, used=self._usable(group)) for group in fresh]
             rounds += 1
-        position = await self._strike(position, groups)
+        position = await self._strike(step, position, groups)
         optimizer, critic, steps = config.optimizer, config.critic, self._inputs.steps
         plan = Plan(
             step=step,
@@ -89,13 +91,21 @@ class Collector:
                 decode, what="the replies' text", whom="the tokenizer", seconds=self._config.deadlines.stall
             )
         await source.rest()
+        if any(reward.raw for reward in self._config.rewards):
+            decode = functools.partial(self._with_raw_texts, attempts)
+            attempts = await offload(
+                decode, what="the replies' raw text", whom="the tokenizer", seconds=self._config.deadlines.stall
+            )
         sampled_at = time.monotonic()
         epoch = done * self._config.prompts_per_step / len(inputs.feed.rows)
         state = TrainerState(global_step=done, max_steps=inputs.steps, epoch=epoch, evaluating=greedy)
         groups, logged = await self._scorer.score(attempts, state, baseline)
         measured.update({"sample_seconds": sampled_at - began, "score_seconds": time.monotonic() - sampled_at})
         for name, value in logged.items():  # a step of several rounds adds up counts, and keeps the last of the means
-            measured[name] = value + measured[name] * (not name.startswith("logged/"))  # type: ignore[assignment]
+            if name.startswith("logged/"):
+                measured[name] = value  # type: ignore[assignment]
+            else:
+                measured[name] += value  # type: ignore[assignment]
         return [replace(group, version=version) for group in groups]
 
     def _attempts(self, tasks: Sequence[Task], replies: list[list[Reply]]) -> list[list[Attempt]]:
@@ -104,6 +114,10 @@ class Collector:
             [Attempt(group=number, task=task, reply=reply, text=prompter.text(reply)) for reply in replies[number]]
             for number, task in enumerate(tasks)
         ]
+
+    def _with_raw_texts(self, groups: list[list[Attempt]]) -> list[list[Attempt]]:
+        tokenizer, stop = self._inputs.prompter.tokenizer, self._config.sampling.stop
+        return [[replace(a, raw_text=raw_text(tokenizer, a.task, a.reply, stop)) for a in group] for group in groups]
 
     def _usable(self, group: Group) -> bool:
         if self._config.algorithm.resample:
@@ -124,7 +138,7 @@ class Collector:
                 )
         return drawn
 
-    async def _strike(self, position: Position, groups: list[Group]) -> Position:
+    async def _strike(self, step: int, position: Position, groups: list[Group]) -> Position:
         after = feed.strike(position, groups)
         for row, strikes in after.strikes.items():
             if strikes >= feed.STRIKES > position.strikes.get(row, 0):
@@ -134,6 +148,7 @@ class Collector:
                     summary=f"Scoring failed for {strikes} replies in a row to {where}.",
                     action="That prompt is set aside until the reward code changes.",
                     advice="The reward's own incident has the stack and the input.",
+                    step=step,
                 )
                 await self._reporter.incident(incident)
         return after

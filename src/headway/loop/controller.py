@@ -58,7 +58,7 @@ class Controller:
             if state.step > books.log.last:  # or else it was finished before a restart, and is only being replayed
                 state = replace(state, line=await self._record(state.line, round_.groups))
                 self._learner.progressed()
-                await self._health.review(state.line, last=state.step == self._steps)
+                await self._health.review(state.line, round_.groups, last=state.step == self._steps)
             else:
                 books.compare(state.step, learned)
             began = time.monotonic()

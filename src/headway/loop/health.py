@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean, pstdev
 
 from headway.core.config import Config
 from headway.core.events import Incident, Metrics
 from headway.core.types import Group
+from headway.rollout.agents.errands import is_observed_error
 from headway.rollout.scoring import Scorer
 from headway.runtime.reporter import Reporter
 
 _STEPS_BEFORE_WARNING = 3
+_STEPS_OF_ONE_VALUE = 5  # a reward that is only hard to earn may give nothing for a few steps
 _DRIFT = 0.1  # mean |learner − sampler| log-prob; rounding in bfloat16 alone gives up to about 0.05
 _WARNINGS = {
     "tied": (
@@ -50,7 +52,7 @@ def summary(groups: Sequence[Group]) -> Metrics:
     if any(reply.messages is not None for reply in replies):
         results = [str(m["content"]) for reply in replies for m in reply.messages or [] if m["role"] == "tool"]
         metrics["turns_mean"] = fmean(len(reply.turns) for reply in replies)
-        metrics |= {"tool_calls": len(results), "tool_errors": sum(text.startswith('{"error"') for text in results)}
+        metrics |= {"tool_calls": len(results), "tool_errors": sum(map(is_observed_error, results))}
     for name in dict.fromkeys(name for score in scores for name in score.parts):
         parts = [part for score in scores if (part := score.parts.get(name)) is not None]
         metrics[f"rewards/{name}"] = fmean(parts) if parts else None
@@ -61,8 +63,10 @@ class Health:
     def __init__(self, config: Config, scorer: Scorer, reporter: Reporter) -> None:
         self._config, self._scorer, self._reporter = config, scorer, reporter
         self._streaks = Counter[str]()
+        self._steps = 0  # reviewed by this process
+        self._values = defaultdict[str, set[float]](set)  # by reward: two of its values, if it has had as many
 
-    async def review(self, line: Metrics, *, last: bool) -> None:
+    async def review(self, line: Metrics, groups: Sequence[Group], *, last: bool) -> None:
         """Warn about a run that cannot learn, and raise GaveUpError for one that keeps failing."""
         config, step = self._config, line["step"]
         signs = {
@@ -78,13 +82,18 @@ class Health:
                 last and steps == step < _STEPS_BEFORE_WARNING
             ):
                 incident = Incident(
-                    kind=f"warning-{name}", summary=what.format(steps=steps), action="Carrying on.", advice=advice
+                    kind=f"warning-{name}",
+                    summary=what.format(steps=steps),
+                    action="Carrying on.",
+                    advice=advice,
+                    step=step,
                 )
                 await self._reporter.incident(incident, advise=True)
+        await self._review_rewards(step, groups, last=last)
         patience = min(config.recovery.patience, step) if last else config.recovery.patience
         if self._streaks["failing"] >= patience:
             share = f"{config.recovery.max_failed:.0%} (recovery.max_failed)"
-            raise await self._scorer.give_up(f"over {share} of the episodes failed in {patience} steps in a row")
+            raise await self._scorer.give_up(f"over {share} of the episodes failed in {patience} steps in a row", step)
         if line.get("skipped_updates"):
             hopeless = self._streaks["not-finite"] >= patience
             incident = Incident(
@@ -93,7 +102,36 @@ class Health:
                 action=f"Gave up after {patience} such steps." if hopeless else "The weights were left as they were.",
                 advice="Look for huge rewards in that step's episodes (algorithm.reward_clip bounds them), or a custom "
                 'loss that divides by 0. Otherwise lower optimizer.lr, or leave float16 for dtype = "bfloat16".',
+                step=step,
             )
             if hopeless:
                 raise await self._reporter.giving_up(incident)
             await self._reporter.incident(incident)
+
+    async def _review_rewards(self, step: int, groups: Sequence[Group], *, last: bool) -> None:
+        """Warn once about each reward that has had one value all along, which the others' variation would hide."""
+        self._steps += 1
+        if self._steps > _STEPS_OF_ONE_VALUE:
+            return
+        for score in (score for group in groups for score in group.scores if score.failure is None):
+            for name, part in score.parts.items():
+                seen = self._values[name]
+                if part is not None and len(seen) < 2:
+                    seen.add(part)
+        if self._steps < _STEPS_OF_ONE_VALUE and not (last and self._steps == step):
+            return
+        if not any(len(seen) > 1 for seen in self._values.values()):  # the warning about ties covers that
+            return
+        exempt = {"overlong", *(r.title for r in self._config.rewards if not r.weight or r.dialect == "trlx-metrics")}
+        for name, seen in self._values.items():
+            if len(seen) < 2 and name not in exempt:
+                incident = Incident(
+                    kind=f"warning-constant-{name}",
+                    summary=f"The reward {name} has been {next(iter(seen), None)} for every reply in {self._steps} "
+                    f"step{'s' * (self._steps > 1)}, so it teaches nothing.",
+                    action="Carrying on.",
+                    advice="Read a few replies to see whether it can be earned. If it looks for a tag such as <think>, "
+                    "which may be a special token or part of the template, set its raw = true.",
+                    step=step,
+                )
+                await self._reporter.incident(incident, advise=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from headway.core import protocol
@@ -41,6 +41,7 @@ class Inputs:
     held_out: list[Task]
     held_out_feed: Feed | None
     prompt_tokens: int  # the longest of those surveyed
+    user_files: Mapping[str, bytes]  # the user's source files, as the run began with them
 
     @property
     def config(self) -> Config:
@@ -53,7 +54,8 @@ class Inputs:
 
     @property
     def load(self) -> protocol.Load:
-        return load_for(self.order, self.sources, self.reward_models, self.prompt_tokens)
+        load = load_for(self.order, self.sources, self.reward_models, self.prompt_tokens)
+        return replace(load, user_files=self.user_files)
 
 
 def load_for(order: Order, sources: Sources, reward_models: Mapping[str, Source], prompt_tokens: int) -> protocol.Load:
@@ -101,6 +103,7 @@ async def gather(
             held_out=held_out_feed.first(config.eval.limit) if held_out_feed and config.eval else [],
             held_out_feed=held_out_feed or None,
             prompt_tokens=max(len(task.prompt_ids) for _, task in drawn),
+            user_files=scorer.user_files,
         )
 
     warnings: list[str] = []

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from headway.core.functions import Function
 from headway.core.sources import Source
+from headway.core.text import scrub, shorten
 
 STANDARD_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 LARGEST_REWARD = 3e38  # anything larger is infinite in float32
+Address = tuple[str, int]  # a host and a port
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,18 +39,47 @@ class ForeignSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class RewardSpec:
+    """A reward function with TRL's signature, or a factory that makes one from `args`."""
+
+    function: Function
+    args: Mapping[str, Any]
+
+
+Spec = Function | RewardSpec | ForeignSpec | RewardModelSpec
+
+
+@dataclass(frozen=True, slots=True)
+class WithFiles:
+    """A request or an answer, with the pinned source files that the other side has not seen yet."""
+
+    message: Any
+    files: Mapping[str, bytes]
+
+
+@dataclass(frozen=True, slots=True)
 class Setup:
     """Load these. The answer is a Signature for each name, or a Failure."""
 
-    functions: Mapping[str, Function | ForeignSpec | RewardModelSpec]
+    functions: Mapping[str, Spec]
     search_path: list[str]
+    began: float = 0.0  # the wall-clock time at which the run first read its code
+    environments: Mapping[str, Function] = field(default_factory=dict)  # loaded only if a reward takes their instances
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Signature:
     required: list[str]
     accepted: list[str] | None  # None if it takes any keyword
-    fingerprint: str
+    by_position: bool = False  # whether it needs an argument that no keyword can give
+    supplied: Sequence[str] = ()  # the keywords that a reward's dialect offers
+    gets_columns: bool = True  # whether it offers the data's columns too
+    used_args: Sequence[str] = ()  # those of a reward's `args` that went into making it
+    fingerprint: str = ""
+    format_1_fingerprint: str = ""
+
+    def takes(self, name: str) -> bool:
+        return self.accepted is None or name in self.accepted
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -71,6 +102,7 @@ class RewardCall:
     completion_ids: list[Any]  # arrays, which take an eighth of the room of lists
     prompt_ids: list[Any]
     finishes: list[str]
+    groups: list[int]
     columns: Mapping[str, list[Any]]
     args: Mapping[str, Any]
     state: TrainerState
@@ -92,6 +124,11 @@ class Errand(ABC):
 
     name: str
 
+    @property
+    def given(self) -> object:
+        """The input that came from the model or the data."""
+        return None
+
     @abstractmethod
     def run(self, functions: Functions) -> object: ...
 
@@ -103,6 +140,13 @@ class Failure:
     evidence: Mapping[str, str] = field(default_factory=dict)
     pid: int = 0
     remote: bool = False  # whether a server is to blame
+    address: Address | None = None  # that server's, if the user's code always needs it
+    advice: str = ""  # if there is better than the usual for its kind
+
+    def describe(self, who: str) -> str:
+        """Return the line that is kept with a failed episode, such as `exact: raised KeyError: 'answer'`."""
+        what = shorten(scrub(self.what), 500)
+        return f"{who}: {what}" if what.startswith(self.kind) else f"{who}: {self.kind} ({what})"
 
 
 Value = float | list[float] | Failure | None  # for one reply; a list has one number a token
@@ -113,3 +157,5 @@ class Scores:
     values: list[Value]
     metrics: list[tuple[str, float]] = field(default_factory=list)
     extras: Mapping[str, list[Any]] = field(default_factory=dict)
+    warnings: Mapping[str, str] = field(default_factory=dict)  # by topic; each completes "The reward ..."
+    connected: bool = False  # whether the call opened a network connection

@@ -4,26 +4,66 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+import math
+import numbers
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
 from headway.core.errors import InputError, did_you_mean
 from headway.core.functions import Function
 from headway.core.types import as_messages
 from headway.rollout import swift_stand_in
 from headway.rollout.calls import ForeignSpec, RewardCall
+from headway.rollout.signatures import signature_of
 from headway.runtime.waiting import settle
 
-Log = Callable[[str, float], None]
+_SUPPLIED = {
+    "verl": ("data_source", "solution_str", "ground_truth", "extra_info"),
+    "verl-batch": ("data_sources", "solution_strs", "ground_truths", "extra_infos"),
+    "swift": (
+        *("messages", "trainer_state", "response_token_ids", "finish_reason", "is_truncated"),
+        *("prompt_id", "request_id", "trajectory_inputs"),
+    ),
+    "trlx": ("samples", "prompts", "outputs", "tokenizer"),
+    "trlx-metrics": ("samples", "prompts", "outputs"),
+}
+
+
+class Log(Protocol):
+    def metric(self, name: object, value: Any) -> None: ...
+
+    def extra(self, column: object, values: Iterable[Any]) -> None: ...
 
 
 class Foreign:
     def __init__(self, spec: ForeignSpec) -> None:
         self._spec = spec
+        self._used_args: tuple[str, ...] = ()
         self.function = self._from_plugin(spec.function) if spec.dialect == "swift" else spec.function.load()
         if spec.dialect in ("tinyzero", "trlx"):
             assert self._tokenizer  # loaded now, since an import is not timed as a call is
+        self._convention = "verl" if spec.dialect == "tinyzero" else spec.dialect
+        keywords = signature_of(self.function)
+        if self._convention == "verl" and set(_SUPPLIED["verl-batch"]) & {
+            *keywords.required,
+            *(keywords.accepted or ()),
+        }:
+            self._convention = "verl-batch"
+        # verl calls its own scorers by position, as in compute_score(model_output, ground_truth).
+        self._reply_first = (
+            self._convention == "verl"
+            and keywords.required[1:2] == ["ground_truth"]
+            and keywords.required[0] not in (*_SUPPLIED["verl"], *spec.args)
+        )
+        self.signature = replace(
+            signature_of(self.function, positional=int(self._reply_first or spec.dialect == "swift")),
+            supplied=_SUPPLIED[self._convention],
+            gets_columns=not self._convention.startswith("verl"),
+            used_args=self._used_args,
+        )
 
     def __call__(self, call: RewardCall, columns: Mapping[str, list[Any]], log: Log) -> Any:
         dialects: dict[str, Callable[..., Any]] = {
@@ -41,41 +81,58 @@ class Foreign:
 
         return self._spec.tokenizer.load(AutoTokenizer, trust_remote_code=self._spec.trust_remote_code)
 
-    def _call(self, *arguments: Any, **offered: Any) -> Any:
-        return settle(self.function(*arguments, **accepted_by(self.function, offered)))
+    def _call(self, offered: Mapping[str, Any], *arguments: Any) -> Any:
+        keywords = {name: value for name, value in offered.items() if self.signature.takes(name)}
+        return settle(self.function(*arguments, **keywords))
 
-    def _verl(self, call: RewardCall, columns: Mapping[str, list[Any]], log: Log) -> list[Any]:
-        scores = []
-        for number, text in enumerate(_texts(call)):
-            row = {name: values[number] for name, values in columns.items()}
-            if self._spec.dialect == "tinyzero":  # it reads the prompt too, special tokens and all
-                text = self._tokenizer.decode(
-                    [*call.prompt_ids[number].tolist(), *call.completion_ids[number].tolist()]
-                )
-            extra = (row.get("extra_info") or {}) | {
-                "num_turns": 1 + max(1, len(_messages(call, number))),
-                "rollout_reward_scores": {},
-            }
-            truth = row["reward_model"]["ground_truth"]
-            score = self._call(
-                data_source=row.get("data_source"), solution_str=text, ground_truth=truth, extra_info=extra, **call.args
-            )
-            for name, value in score.items() if isinstance(score, Mapping) else ():
-                if isinstance(value, int | float):
-                    log(name, value)
-            scores.append(score["score"] if isinstance(score, Mapping) else score)
-        return scores
+    def _verl(self, call: RewardCall, columns: Mapping[str, list[Any]], log: Log) -> Any:
+        rows = [self._verl_row(call, columns, number) for number in range(len(call.completions))]
+        if self._convention == "verl-batch":
+            results = self._call({f"{name}s": [row[name] for row in rows] for name in rows[0]} | dict(call.args))
+        elif self._reply_first:
+            texts = [row.pop("solution_str") for row in rows]
+            results = [self._call(row | dict(call.args), text) for row, text in zip(rows, texts, strict=True)]
+        else:
+            results = [self._call(row | dict(call.args)) for row in rows]
+        if not isinstance(results, list | tuple):
+            return results
+        tables = [result if isinstance(result, Mapping) else {} for result in results]
+        for name in dict.fromkeys(name for table in tables for name in table):
+            values: list[Any] = [table.get(name) for table in tables]
+            for value in filter(_is_number, values):
+                log.metric(name, value.item() if hasattr(value, "item") else value)
+            if any(value is not None and not _is_number(value) for value in values):
+                log.extra(name, values)
+        return [table.get("score", result) for table, result in zip(tables, results, strict=True)]
+
+    def _verl_row(self, call: RewardCall, columns: Mapping[str, list[Any]], number: int) -> dict[str, Any]:
+        row, messages = {name: values[number] for name, values in columns.items()}, _messages(call, number)
+        text = messages[-1]["content"]
+        if self._spec.dialect == "tinyzero":  # it reads the prompt too, special tokens and all
+            text = self._tokenizer.decode([*call.prompt_ids[number].tolist(), *call.completion_ids[number].tolist()])
+        added = {"num_turns": 1 + max(1, len(messages)), "rollout_reward_scores": {}}
+        return {
+            "data_source": row.get("data_source"),
+            "solution_str": text,
+            "ground_truth": row["reward_model"]["ground_truth"],
+            "extra_info": (row.get("extra_info") or {}) | added,
+        }
 
     def _swift(self, call: RewardCall, columns: Mapping[str, list[Any]], log: Log) -> Any:
         cut_off = [finish == "length" for finish in call.finishes]
-        offered = {
+        requests = [f"chatcmpl-{uuid.uuid4().hex}" for _ in call.prompts]
+        by_reply = {
+            "prompt_id": [f"prompt_{group}" for group in call.groups],
+            "request_id": requests,
+            **columns,
             "messages": [as_messages(prompt) + _messages(call, n) for n, prompt in enumerate(call.prompts)],
-            "trainer_state": call.state,
             "response_token_ids": [ids.tolist() for ids in call.completion_ids],
             "finish_reason": ["length" if cut else "stop" for cut in cut_off],
             "is_truncated": cut_off,
         }
-        scores = self._call(_texts(call), **{**columns, **offered})
+        trajectories = {key: [{name: values[n] for name, values in by_reply.items()}] for n, key in enumerate(requests)}
+        offered = {**by_reply, "trainer_state": call.state, "trajectory_inputs": trajectories, **call.args}
+        scores = self._call(offered, _texts(call))
         return [0.0 if score is None else score for score in scores] if isinstance(scores, list) else scores
 
     def _trlx(self, call: RewardCall, columns: Mapping[str, list[Any]], log: Log) -> Any:
@@ -86,14 +143,15 @@ class Foreign:
                 return score
             return score[0] if len(score) == 1 else [*score, *[0.0] * length][:length]
 
-        scores = list(self._call(**self._trlx_texts(call), tokenizer=self._tokenizer, **columns, **call.args))
+        scores = list(self._call({**columns, **self._trlx_texts(call), "tokenizer": self._tokenizer, **call.args}))
         lengths = [len(ids) for ids in call.completion_ids]
         return list(map(padded, scores, lengths)) if len(scores) == len(lengths) else scores
 
     def _trlx_metrics(self, call: RewardCall, columns: Mapping[str, list[Any]], log: Log) -> list[None]:
-        for name, values in self._call(**self._trlx_texts(call), **columns).items() if call.state.evaluating else ():
-            for value in values:
-                log(name, value)
+        if call.state.evaluating:
+            for name, values in self._call({**columns, **self._trlx_texts(call), **call.args}).items():
+                for value in [values] if _is_number(values) else values:
+                    log.metric(name, value)
         return [None] * len(call.prompts)
 
     def _trlx_texts(self, call: RewardCall) -> dict[str, list[str]]:
@@ -119,16 +177,17 @@ class Foreign:
         if not isinstance(found, type):
             return found  # type: ignore[no-any-return]
         wanted, settings = inspect.signature(found).parameters, self._spec.args
+        self._used_args = tuple(name for name in settings if name in wanted or "args" in wanted)
         offered = {"args": SimpleNamespace(**settings), **settings} | (
             {"tokenizer": self._tokenizer} if "tokenizer" in wanted else {}
         )
         return found(**{name: value for name, value in offered.items() if name in wanted})  # type: ignore[no-any-return]
 
 
-def accepted_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return {name: value for name, value in offered.items() if takes_any or name in parameters}
+def _is_number(value: Any) -> bool:
+    """NumPy's scalars and tensors of one element count."""
+    single = hasattr(value, "item") and math.prod(getattr(value, "shape", (0,))) == 1
+    return isinstance(value.item() if single else value, numbers.Real)
 
 
 def _messages(call: RewardCall, number: int) -> list[dict[str, Any]]:

@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from headway.core.errors import InputError, summarize
 from headway.core.progress import tick
 from headway.core.types import as_messages
-from headway.models import devices, hub_kernels
+from headway.models import devices, hub_kernels, loading
 from headway.models.policy import blocks_of
 from headway.rollout.calls import RewardModelSpec
 
@@ -33,6 +33,7 @@ class RewardModel:
             raise InputError(f"{name} cannot be loaded as a reward model. {summarize(error)}") from None
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"{name} has no trained {missing[0]}, so its scores would be random. Give a classifier.")
+        loading.detach_from_files(self._model)
         config = self._model.config.get_text_config()
         self._label = _label(spec, {int(number): str(label) for number, label in config.id2label.items()})
         self._probability = spec.label is not None and not spec.logit

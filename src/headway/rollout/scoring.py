@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 import os
 from collections import defaultdict
@@ -30,14 +29,19 @@ from headway.rollout.calls import (
     Failure,
     ForeignSpec,
     RewardModelSpec,
+    RewardSpec,
     Scores,
     Setup,
+    Signature,
+    Spec,
     TrainerState,
 )
 from headway.rollout.data import Rows
+from headway.rollout.outages import Outages
 from headway.rollout.pool import Pool
 from headway.rollout.rewards import Attempt, RewardRunner, Verdicts
-from headway.runtime.launcher import Site
+from headway.rollout.run_code import RunCode
+from headway.runtime.launcher import Here, Site
 from headway.runtime.reporter import Reporter
 from headway.runtime.supervised import Launch
 from headway.runtime.waiting import together
@@ -65,7 +69,22 @@ class Scorer:
         self.stage: Stage | None = None
         self._pools: dict[str, Pool] = {}  # by function name; several may share one
         self.runners: list[RewardRunner] = []
-        self.code = ""  # a hash of all the code
+        self.outages = Outages(config.deadlines, reporter)
+        self._code = RunCode(reporter, config.deadlines.stall)
+
+    @property
+    def code(self) -> str:
+        """A hash of all the user's code. Compare a stored one through `has_code`."""
+        return self._code.fingerprint
+
+    @property
+    def user_files(self) -> Mapping[str, bytes]:
+        """The user's source files, as the run began with them."""
+        return self._code.files
+
+    def has_code(self, stored: str) -> bool:
+        """Return whether a hash in a run folder, of any format, is that of this code."""
+        return self._code.matches(stored)
 
     async def start(self, search_path: list[str], models: Mapping[str, Source], tokenizer: Source) -> None:
         """Import every function, load every reward model and try every remote. Raises InputError."""
@@ -79,12 +98,15 @@ class Scorer:
             memory_limit=limit,
         )
         parts = {_ADVANTAGE: config.algorithm.advantage, _LOSS: config.algorithm.loss}  # the loss is only tried here
-        shared: dict[str, Function | ForeignSpec] = {
-            name: part for name, part in parts.items() if isinstance(part, Function)
-        }
+        shared: dict[str, Spec] = {name: part for name, part in parts.items() if isinstance(part, Function)}
         classes = {errands.environment_key(name): factory for name, factory in config.factories.items()}
+
+        def pool(launch: Launch, functions: Mapping[str, Spec], size: int, site: Callable[[], Site] = Here) -> Pool:
+            setup = Setup(functions, search_path, self._code.began, classes)
+            return Pool(launch, setup, size, self._reporter, site, user_files=self._code.files)
+
         for reward in config.rewards:
-            function: Function | ForeignSpec | None = reward.use
+            function: Spec | None = RewardSpec(reward.use, reward.args) if reward.use else None
             if reward.use and reward.dialect != "trl":
                 trusted = config.trust_remote_code
                 function = ForeignSpec(
@@ -102,33 +124,30 @@ class Scorer:
                 if reward.use
                 else replace(launch, memory_limit=None, environment=no_hub_kernels())
             )
-            setup = Setup({reward.title: function or self._model_spec(reward, models)} | classes, search_path)
-            self._pools[reward.title] = Pool(own, setup, reward.workers or 1, self._reporter)
+            spec = function or self._model_spec(reward, models)
+            self._pools[reward.title] = pool(own, {reward.title: spec}, reward.workers or 1)
         if shared:
             size = config.user_code.workers or max(4, min(16, machine.cores()))
-            self._pools |= dict.fromkeys(
-                shared, Pool(launch, Setup(shared | classes, search_path), size, self._reporter, self._site)
-            )
+            self._pools |= dict.fromkeys(shared, pool(launch, shared, size, self._site))
         answers = await together(pool.start() for pool in set(self._pools.values()))
         signatures = {name: signature for answer in answers for name, signature in answer.items()}
         self.runners = [
-            RewardRunner(reward, self._pools[reward.title], signatures[reward.title], config, self._reporter)
+            RewardRunner(
+                reward, self._pools[reward.title], signatures[reward.title], config, self._reporter, self.outages
+            )
             for reward in config.rewards
         ]
-        code = [signatures[name].fingerprint for name in sorted(signatures)] + [repr(r.args) for r in config.rewards]
         if config.judge:
             from headway.rollout.judge.runner import JudgeRunner
 
             self._judge = JudgeRunner(config.judge, config.deadlines, self._reporter)
             await self._judge.client.remote.try_first(patiently=self._restarted)
+        episodes: Mapping[str, Signature] = {}
         if config.multi_turn:
-            self.stage = Stage(config, launch, search_path, self._reporter, self._site)
+            self.stage = Stage(config, launch, self._reporter, self._site, self.outages)
             snapshots = any(runner.wants_environments for runner in self.runners)
-            code += await self.stage.start(patiently=self._restarted, snapshots=snapshots)
-        self.code = hashlib.sha256(repr(code).encode()).hexdigest()[:16]
-
-    def has_code(self, code: str) -> bool:
-        return code == self.code
+            episodes = await self.stage.start(search_path, self._code, patiently=self._restarted, snapshots=snapshots)
+        await self._code.identify(config.rewards, signatures, episodes)
 
     def check(self, rows: Rows) -> None:
         for runner in self.runners:
@@ -142,6 +161,7 @@ class Scorer:
             baseline is not None,
             [attempt for group in sampled for attempt in group if not attempt.lost],
         )
+        await self._code.warn_of_edits()
         when = "of the held-out data" if held_out else f"at step {state.global_step + 1}"
         sources = [(runner.reward.title, runner.reward.weight) for runner in self.runners]
         work = [runner.score(attempts, state, when) for runner in self.runners]
@@ -169,9 +189,13 @@ class Scorer:
         ]
         logged = defaultdict[str, list[float]](list)
         for name, value in (entry for verdict in verdicts for entry in verdict.metrics):
-            logged[f"logged/{name}"] += [value] if math.isfinite(value) else []
+            if math.isfinite(value):
+                logged[f"logged/{name}"].append(value)
+            else:
+                text = f"A reward logged {value} as {name}. The mean in logged/{name} leaves out such values."
+                self._reporter.warn_once(f"logged/{name}", text)
         counts = {name: count for verdict in verdicts for name, count in verdict.counts.items()}
-        return groups, {name: fmean(values) for name, values in logged.items() if values} | counts
+        return groups, {name: fmean(values) for name, values in logged.items()} | counts
 
     async def advantages(self, groups: Sequence[Floats]) -> list[Floats]:
         """Call the user's advantage function on each group's rewards."""
@@ -192,10 +216,10 @@ class Scorer:
         )
         raise await self._reporter.giving_up(incident)
 
-    async def give_up(self, why: str) -> GaveUpError:
+    async def give_up(self, why: str, step: int | None = None) -> GaveUpError:
         """Return the error that ends a run whose rewards keep failing, with the latest failure as its example."""
         example = self._reporter.last_loss or _OVERFLOW
-        incident = replace(example, kind="gave-up-rewards", action=f"Gave up, because {why}.")
+        incident = replace(example, kind="gave-up-rewards", action=f"Gave up, because {why}.", step=step)
         return await self._reporter.giving_up(incident)
 
     async def close(self) -> None:
@@ -207,20 +231,21 @@ class Scorer:
     ) -> Score:
         parts: dict[str, float | None] = {}
         extras: dict[str, Any] = {}
-        total, per_token, failure, remote, reply = 0.0, None, None, False, attempt.reply
+        total, per_token, failures, remote, reply = 0.0, None, [], False, attempt.reply
         for (name, weight), verdict in zip(sources, verdicts, strict=True):
             value = verdict.values[index]
             extras |= verdict.extras.get(index, {})
             if isinstance(value, Failure):
-                failure, remote, value = failure or f"{name}: {value.kind}", remote or value.remote, None
+                failures.append(value.describe(name))
+                remote, value = remote or value.remote, None
             elif isinstance(value, list):
                 tokens = np.array(value)[reply.sampled]
                 per_token = weight * tokens + (0.0 if per_token is None else per_token)
                 value = float(tokens.sum())
             parts[name] = value
             total += weight * (value or 0.0)
-        if failure or not abs(total) < LARGEST_REWARD:
-            failure = failure or "the weighted sum overflowed"
+        if failures or not abs(total) < LARGEST_REWARD:
+            failure = "; ".join(failures) or "the weighted sum overflowed"
             return Score(
                 total=self._config.recovery.failed_score, parts=parts, failure=failure, extras=extras, remote=remote
             )

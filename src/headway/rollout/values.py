@@ -11,6 +11,9 @@ from headway.rollout.calls import LARGEST_REWARD, Failure, Value
 
 
 def values_of(result: Any, lengths: Sequence[int | None]) -> list[Value] | Failure:
+    if callable(result) and not hasattr(result, "__iter__"):
+        advice = "If it is a factory, remove its **kwargs and give its arguments in the reward's args."
+        return Failure(kind="malformed", what="returned a function", pid=os.getpid(), advice=advice)
     items = _listed(result)
     if not isinstance(items, list) or len(items) != len(lengths):
         got = f"{len(items)} values" if isinstance(items, list) else reprlib.repr(result)

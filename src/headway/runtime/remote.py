@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 from headway.core.errors import InputError
 from headway.core.events import Incident
@@ -18,9 +18,9 @@ _LONGEST_PAUSE = 10.0
 class DownError(Exception):
     """The server is not serving. The message completes a sentence that starts with its name."""
 
-    def __init__(self, what: str, output: str = "") -> None:
+    def __init__(self, what: str, output: str = "", evidence: Mapping[str, str] | None = None) -> None:
         super().__init__(what)
-        self.evidence = {"Last output": output}
+        self.evidence = {"Last output": output, **(evidence or {})}
 
 
 class Remote:

@@ -11,12 +11,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from headway.core import pickling
 from headway.core.errors import InputError, summarize
 from headway.core.sealed import Sealed, unseal
+from headway.rollout import connections
 from headway.rollout.agents import parsing
 from headway.rollout.agents.parsing import Schema
 from headway.rollout.calls import Errand, Functions, Value
-from headway.rollout.dialects import accepted_by
+from headway.rollout.failures import wants_a_terminal
+from headway.rollout.signatures import accepted_by
 from headway.rollout.values import value_of
 from headway.runtime import waiting
 
@@ -35,6 +38,10 @@ def environment_key(name: str) -> str:
 def observed_error(message: str) -> str:
     """Return what the model is shown for a call that it got wrong."""
     return json.dumps({"error": message}, ensure_ascii=False)
+
+
+def is_observed_error(result: str) -> bool:
+    return result.startswith('{"error"')
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,10 @@ class Use(Errand):
     arguments: dict[str, Any]
     environment: str | None  # whose method it is
 
+    @property
+    def given(self) -> object:
+        return self.arguments
+
     def run(self, functions: Functions) -> str:
         tool = (
             getattr(_environments[self.environment], self.name) if self.environment else functions[tool_key(self.name)]
@@ -80,9 +91,10 @@ class Use(Errand):
         try:
             return str(waiting.settle(tool(**self.arguments)))
         except Exception as error:
-            if {"ConnectionError", "ConnectError"} & {kind.__name__ for kind in type(error).__mro__}:
+            own_server = connections.is_unreachable(error) and not connections.contacts.was_given(self.arguments)
+            if own_server or connections.is_connection_error(error) or wants_a_terminal(error):
                 raise
-            return observed_error(summarize(error))
+            return observed_error(_whole_message(error))
 
 
 @dataclass(frozen=True)
@@ -91,6 +103,10 @@ class Reset(Errand):
 
     name: str
     row: Mapping[str, Any]
+
+    @property
+    def given(self) -> object:
+        return self.row
 
     def run(self, functions: Functions) -> str:
         reset = _environment(self.name, functions).reset
@@ -118,9 +134,22 @@ class Play(Errand):
     endpoint: Mapping[str, str]
     name = "the agent"
 
+    @property
+    def given(self) -> object:
+        return self.row
+
     def run(self, functions: Functions) -> Value:
         agent = functions[AGENT]
         return value_of(waiting.settle(agent(**accepted_by(agent, {"task": _opened(self.row), **self.endpoint}))))
+
+
+def _whole_message(error: Exception) -> str:
+    """Return an exception's type and message with their line breaks, which a compiler's message needs."""
+    try:
+        text = str(error)
+    except Exception:
+        text = ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
 def _environment(name: str, functions: Functions) -> Any:
@@ -135,15 +164,13 @@ def _opened(row: Mapping[str, Any]) -> dict[str, Any]:
 
 def _snapshot(made: Any) -> Sealed:
     """Leave out what cannot be sent to another process, such as a connection."""
-    import cloudpickle
-
     twin = copy.copy(made)
     for name, value in list(getattr(twin, "__dict__", {}).items()):
         try:
-            cloudpickle.dumps(value)
+            pickling.dumps(value)
         except Exception:
             del vars(twin)[name]
-    return Sealed(cloudpickle.dumps(twin), f"<{type(made).__name__}>")
+    return Sealed(pickling.dumps(twin), f"<{type(made).__name__}>")
 
 
 def _schema(name: str, function: Callable[..., Any]) -> Schema:

@@ -21,6 +21,7 @@ from headway.rollout.agents.errands import observed_error
 from headway.rollout.agents.mcp_link import Asked, Told
 from headway.rollout.agents.parsing import Schema
 from headway.runtime import tree, waiting
+from headway.runtime.http import is_local
 from headway.runtime.uplink import Uplink
 
 _BAD_CALL = (-32601, -32602)  # JSON-RPC's "no such method" and "invalid parameters"
@@ -93,7 +94,9 @@ class Connection:
 async def _connected(server: agents.Mcp) -> AsyncIterator[mcp.Client]:
     async with contextlib.AsyncExitStack() as stack:
         if server.url:
-            http = await stack.enter_async_context(httpx2.AsyncClient(headers=server.headers(), timeout=None))
+            direct = httpx2.AsyncHTTPTransport() if is_local(server.url) else None  # with its own, it uses no proxy
+            client = httpx2.AsyncClient(headers=server.headers(), timeout=None, transport=direct)
+            http = await stack.enter_async_context(client)
             target: Any = streamable_http_client(server.url, http_client=http, keep_open_on_network_error=True)
         else:
             # The lineage lets the run find and end it, and `python` means the one that runs headway.

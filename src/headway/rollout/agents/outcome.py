@@ -19,8 +19,8 @@ class LostError(Exception):
 
     def __init__(self, who: str, failure: Failure, advice: str, given: object = None) -> None:
         """who: completes "The ...". given: what it was called with."""
-        super().__init__(f"{who}: {failure.kind}")
-        self.who, self.failure, self.advice, self.given = who, failure, advice, given
+        super().__init__(failure.describe(who))
+        self.who, self.failure, self.advice, self.given = who, failure, failure.advice or advice, given
 
 
 def own_reward(who: str, value: Value) -> float | None:

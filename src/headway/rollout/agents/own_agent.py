@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import replace
 from typing import Any
@@ -9,12 +10,13 @@ from typing import Any
 from headway.core.config import Config
 from headway.core.errors import InputError
 from headway.core.types import Message, Task
-from headway.rollout import pool
+from headway.rollout import outages
 from headway.rollout.agents import errands
 from headway.rollout.agents.endpoint import Endpoint
 from headway.rollout.agents.outcome import Ending, LostError, own_reward
 from headway.rollout.agents.transcript import Said, Transcript
 from headway.rollout.calls import Failure, Signature
+from headway.rollout.outages import Outages
 from headway.rollout.pool import Pool
 from headway.runtime.waiting import now
 
@@ -23,7 +25,8 @@ _ADVICE = "The stack shows where it stood. Handle what the model may say; if it 
 
 
 class OwnAgent:
-    def __init__(self, config: Config, workers: Pool, endpoint: Endpoint, signature: Signature) -> None:
+    def __init__(self, config: Config, workers: Pool, endpoint: Endpoint, signature: Signature, waits: Outages) -> None:
+        self._outages = waits
         self._seconds, self._workers, self._endpoint = config.deadlines.episode, workers, endpoint
         if set(signature.required) - set(_ARGUMENTS) or not {"base_url", "api_key"} <= set(
             signature.accepted or _ARGUMENTS
@@ -31,6 +34,7 @@ class OwnAgent:
             raise InputError("An agent is called by keyword. Write it as `def run(task, base_url, api_key)`.")
 
     async def play(self, task: Task, messages: list[Message], transcript: Transcript) -> Ending:
+        await self._outages.ready(errands.AGENT)
         async with self._workers.lease("the agent") as child:
             left, since, speaking = self._seconds, now(), 0
 
@@ -50,9 +54,12 @@ class OwnAgent:
             with self._endpoint.admitting(speak) as endpoint:
                 ended, errand = False, errands.Play({**task.columns, "prompt": task.prompt}, endpoint)
                 try:
-                    answer = await pool.ask(child, errand, what=f"the agent on row {task.row}", seconds=left)
+                    answer = await self._workers.ask(child, errand, what=f"the agent on row {task.row}", seconds=left)
                 finally:
                     ended = True
+            if isinstance(answer, Failure) and answer.address:  # its episode is lost, but the next ones need not be
+                probe = functools.partial(outages.try_connecting, self._workers, child, answer)
+                await self._outages.recover(errands.AGENT, probe)
         if isinstance(answer, Failure) and answer.kind == "raised" and transcript.cut_off:
             return Ending()  # it only passed on our refusal of another turn
         if isinstance(answer, Failure) and answer.kind not in ("malformed", "not-finite"):

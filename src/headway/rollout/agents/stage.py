@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -14,7 +15,6 @@ from headway.core.config import Config
 from headway.core.events import Incident
 from headway.core.text import shorten
 from headway.core.types import Task, common_length
-from headway.rollout import pool
 from headway.rollout.agents import errands
 from headway.rollout.agents.chat import Chat, TemplateError
 from headway.rollout.agents.mcp_link import McpLink
@@ -22,11 +22,14 @@ from headway.rollout.agents.outcome import Ending, LostError
 from headway.rollout.agents.parsing import Parsed, Schema
 from headway.rollout.agents.tool_loop import ToolLoop
 from headway.rollout.agents.transcript import Sampler, Transcript
-from headway.rollout.calls import Failure, Setup
+from headway.rollout.calls import Failure, Setup, Signature
+from headway.rollout.outages import Outages
 from headway.rollout.pool import Pool
 from headway.rollout.prompts import Prompter
 from headway.rollout.rewards import Attempt
-from headway.runtime.launcher import LOOPBACK, Here, Site
+from headway.rollout.run_code import RunCode
+from headway.runtime.http import is_local
+from headway.runtime.launcher import Here, Site
 from headway.runtime.reporter import Reporter
 from headway.runtime.supervised import Launch
 from headway.runtime.waiting import each, together
@@ -35,50 +38,56 @@ if TYPE_CHECKING:
     from headway.rollout.agents.endpoint import Endpoint
     from headway.rollout.agents.own_agent import OwnAgent
 
+_HOPELESS = 8  # episodes in a row that time out, beyond the two rounds of slow ones that may end together
+
 
 class Stage:
     _player: ToolLoop | OwnAgent
 
     def __init__(
-        self, config: Config, launch: Launch, search_path: list[str], reporter: Reporter, site: Callable[[], Site]
+        self, config: Config, launch: Launch, reporter: Reporter, site: Callable[[], Site], outages: Outages
     ) -> None:
-        self._config, self._reporter = config, reporter
+        self._config, self._launch, self._reporter, self._site, self._outages = config, launch, reporter, site, outages
+        self._parsers = Pool(launch, Setup({}, []), 2, reporter)
+        self._servers = [McpLink(server, launch, config.deadlines, reporter) for server in config.mcp]
+        self._workers: Pool | None = None
+        self._endpoint: Endpoint | None = None
+
+    async def start(
+        self, search_path: list[str], code: RunCode, *, patiently: bool, snapshots: bool
+    ) -> dict[str, Signature]:
+        """Import the code and try every server. Return the functions' signatures. Raises InputError."""
+        config, launch, site = self._config, self._launch, self._site
         functions = {errands.tool_key(tool.use.name): tool.use for tool in config.tools}
         functions |= {errands.environment_key(name): factory for name, factory in config.factories.items()}
         if config.agent:
-            functions[errands.AGENT] = config.agent
-            direct = ",".join(
-                filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), config.episodes.host])
-            )
-            launch = replace(launch, environment={"no_proxy": direct, "NO_PROXY": direct})
-            site = Here if config.episodes.host == LOOPBACK else site
-        # An episode that holds a process for its environment may need another for a tool that can be retried.
-        self._workers = Pool(launch, Setup(functions, search_path), config.episodes.concurrency + 1, reporter, site)
-        self._parsers = Pool(launch, Setup({}, []), 2, reporter)
-        self._servers = [McpLink(server, launch, config.deadlines, reporter) for server in config.mcp]
-        self._endpoint: Endpoint | None = None
+            from headway.rollout.agents.endpoint import Endpoint
 
-    async def start(self, *, patiently: bool, snapshots: bool) -> list[str]:
-        """Import the code and try every server. Return the code's fingerprints. Raises InputError."""
+            functions[errands.AGENT] = config.agent
+            self._endpoint = Endpoint(self._reporter)
+            await self._endpoint.start(config.episodes.host)
+            launch = replace(launch, environment=_without_proxy(self._endpoint.url))
+            site = Here if is_local(self._endpoint.url) else site
+        # An episode that holds a process for its environment may use a spare one for a tool that can be retried.
+        size = config.episodes.concurrency * (2 if config.factories and any(t.retry for t in config.tools) else 1)
+        setup, outage = Setup(functions, search_path, code.began), config.deadlines.outage
+        self._workers = Pool(launch, setup, size, self._reporter, site, user_files=code.files, outage=outage)
         signatures = await self._workers.start()
         await together(server.remote.try_first(patiently=patiently) for server in self._servers)
-        if self._config.agent:
-            from headway.rollout.agents.endpoint import Endpoint
+        if self._endpoint:
             from headway.rollout.agents.own_agent import OwnAgent
 
-            self._endpoint = Endpoint(self._reporter)
-            await self._endpoint.start(self._config.episodes.host)
-            self._player = OwnAgent(self._config, self._workers, self._endpoint, signatures[errands.AGENT])
+            self._player = OwnAgent(config, self._workers, self._endpoint, signatures[errands.AGENT], self._outages)
         else:
-            self._player = ToolLoop(self._config, self._workers, self._reporter)
+            self._player = ToolLoop(config, self._workers, self._reporter, self._outages)
             self._player.snapshots = snapshots
             await self._player.gather_tools(self._servers)
             self._reporter.notice(f"Tools: {shorten(', '.join(self._player.names), 500) or 'none'}")
-        return [signature.fingerprint for signature in signatures.values()]
+        return signatures
 
     async def close(self) -> None:
-        parts = [self._workers, self._parsers, *self._servers, *filter(None, [self._endpoint])]
-        await together(part.close() for part in parts)  # type: ignore[attr-defined]
+        parts = [self._workers, self._parsers, *self._servers, self._endpoint]
+        await together(part.close() for part in parts if part)
 
     async def play(
         self,
@@ -91,14 +100,18 @@ class Stage:
     ) -> list[list[Attempt]]:
         """Play an episode for each seed. They move independently; ended(number) is told as each is done."""
         places = [(group, seed) for group, own in enumerate(seeds) for seed in own]
+        timeouts = 0
 
         async def one(number: int) -> tuple[Transcript, Ending | LostError]:
+            nonlocal timeouts
             task, transcript = (
                 tasks[places[number][0]],
                 Transcript(number, places[number][1], chat, self._config, sample, self._parse),
             )
             try:
-                return transcript, await self._player.play(task, prompter.messages(task.prompt), transcript)
+                ending = await self._player.play(task, prompter.messages(task.prompt), transcript)
+                timeouts = 0
+                return transcript, ending
             except TemplateError as error:
                 lost = LostError(
                     "episode", Failure(kind="refused", what=str(error)), 'Try episodes.tool_format = "prompted".'
@@ -107,7 +120,12 @@ class Stage:
                 lost = error
             finally:
                 ended(number)
-            await self._report(lost, task, transcript)
+            incident = self._incident(lost, task, transcript)
+            await self._reporter.loss(incident)
+            timeouts += lost.failure.kind == "overdue"
+            if timeouts >= _HOPELESS + 2 * self._config.episodes.concurrency:
+                action = f"Gave up, because {timeouts} episodes in a row timed out."
+                raise await self._reporter.giving_up(replace(incident, kind="gave-up-episodes", action=action))
             return transcript, lost
 
         played = iter(await each(range(len(places)), one, at_once=self._config.episodes.concurrency))
@@ -118,21 +136,29 @@ class Stage:
         for _ in range(2):
             async with self._parsers.lease("the parser") as child:
                 errand, seconds = errands.Parse(text, tools), self._config.deadlines.tool
-                if isinstance(answer := await pool.ask(child, errand, what=errand.name, seconds=seconds), Parsed):
+                if isinstance(
+                    answer := await self._parsers.ask(child, errand, what=errand.name, seconds=seconds), Parsed
+                ):
                     return answer
         return Parsed(text, error="The tool call could not be read.")
 
-    async def _report(self, lost: LostError, task: Task, transcript: Transcript) -> None:
+    def _incident(self, lost: LostError, task: Task, transcript: Transcript) -> Incident:
         failure, score = lost.failure, self._config.recovery.failed_score
         given = {"call": lost.given, "columns": task.columns, "messages": transcript.conversation or task.prompt}
-        incident = Incident(
+        return Incident(
             kind=f"{lost.who}-{failure.kind}",
             summary=f"The {lost.who} {shorten(failure.what, 400).rstrip('.')}, in an episode on row {task.row}.",
             action="That episode was left out." if score is None else "That episode was given recovery.failed_score.",
             advice=lost.advice,
             evidence={**failure.evidence, "Input": json.dumps(given, indent=1, ensure_ascii=False, default=str)},
         )
-        await self._reporter.loss(incident)
+
+
+def _without_proxy(url: str) -> dict[str, str]:
+    """Return the variables that keep an agent's requests to this URL away from any proxy."""
+    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    direct = listed if listed.strip() == "*" else ",".join(filter(None, [listed, urlsplit(url).hostname]))
+    return {"no_proxy": direct, "NO_PROXY": direct}
 
 
 def _attempts(group: int, task: Task, played: list[tuple[Transcript, Ending | LostError]]) -> list[Attempt]:

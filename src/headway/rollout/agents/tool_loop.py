@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from headway.core.config import Config
 from headway.core.errors import InputError, did_you_mean
-from headway.core.text import redact, shorten
+from headway.core.text import shorten
 from headway.core.types import Message, Task
-from headway.rollout import pool
+from headway.rollout import outages
 from headway.rollout.agents import errands
 from headway.rollout.agents.chat import calls_of, with_objects
 from headway.rollout.agents.mcp_link import McpLink
@@ -19,6 +19,7 @@ from headway.rollout.agents.outcome import Ending, LostError, own_reward
 from headway.rollout.agents.parsing import Schema
 from headway.rollout.agents.transcript import LimitError, Transcript
 from headway.rollout.calls import Errand, Failure
+from headway.rollout.outages import MOST_OUTAGES, Outages
 from headway.rollout.pool import Pool
 from headway.runtime.reporter import Reporter
 from headway.runtime.supervised import Supervised
@@ -27,6 +28,10 @@ from headway.runtime.waiting import now
 _ADVICE = (
     "If it is only slow, raise deadlines.tool (deadlines.episode bounds all of an episode's calls together). "
     "If calling it twice is harmless, set its retry = true."
+)
+_NO_SPARE = (
+    "No other process was to be had, so it ran in its environment's, and the environment was lost with it. "
+    "Let several processes import its file, or raise deadlines.tool if it is only slow."
 )
 
 
@@ -41,8 +46,9 @@ class Offer:
 
 
 class ToolLoop:
-    def __init__(self, config: Config, workers: Pool, reporter: Reporter) -> None:
-        self.config, self.workers, self.reporter = config, workers, reporter
+    def __init__(self, config: Config, workers: Pool, reporter: Reporter, waits: Outages) -> None:
+        self.config, self.workers, self.reporter, self.outages = config, workers, reporter, waits
+        self.good_calls: dict[str, errands.Use] = {}  # the latest success of each tool that may be retried
         self._offers: dict[str | None, dict[str, Offer]] = {}  # by environment, then by name
         self.snapshots = False  # whether a reward wants to see the environments
 
@@ -85,7 +91,7 @@ class ToolLoop:
 
     async def _describe(self, key: str) -> list[Schema]:
         async with self.workers.lease(f"the {key}") as child:
-            answer = await pool.ask(
+            answer = await self.workers.ask(
                 child, errands.Describe(key), what=f"the {key}", seconds=self.config.deadlines.startup
             )
         if isinstance(answer, Failure):
@@ -118,14 +124,19 @@ class _Episode:
             if said.error:
                 messages.append({"role": "tool", "name": "error", "content": errands.observed_error(said.error)})
             for call, (name, arguments) in zip(said.message.get("tool_calls", []), calls, strict=True):
-                result = shorten(redact(await self._use(name, arguments)), bounds.max_tool_chars)
+                result = shorten(await self._use(name, arguments), bounds.max_tool_chars)
                 messages.append({"role": "tool", "name": name, "tool_call_id": call["id"], "content": result})
 
     async def at_home(self, errand: Errand) -> Any:
+        """Reset or conclude the environment. A reset is harmless to repeat, so it is made again after an outage."""
         assert self._home
-        if isinstance(answer := await self._ask(self._home, errand), Failure):
-            raise LostError(errand.name, answer, "The stack shows where reset or get_reward stood.", vars(errand))
-        return answer
+        for _ in range(MOST_OUTAGES):
+            await self._loop.outages.ready(errand.name)
+            if not isinstance(answer := await self._ask(self._home, errand), Failure):
+                return answer
+            if not (await self._wait_if_down(errand.name, answer) and isinstance(errand, errands.Reset)):
+                break
+        raise LostError(errand.name, answer, "The stack shows where reset or get_reward stood.", vars(errand))
 
     async def _use(self, name: str, arguments: dict[str, Any]) -> str:
         if (offer := self._offers.get(name)) is None:
@@ -133,33 +144,75 @@ class _Episode:
                 f"There is no tool {shorten(name, 60)}.{did_you_mean(name[:60], self._offers)}"
             )
         who = f"tool {name}" + (f" of the {offer.server.remote.name}" if offer.server else "")
-        for tries_left in reversed(range(1 + offer.retry)):
-            if isinstance(result := await self._call(offer, name, arguments), str):
-                return result
-            again = "Calling it once more." if tries_left else "Its episode will be left out."
+        retries, waited = int(offer.retry), 0
+        while not isinstance(
+            result := await self._call(offer, who, errands.Use(name, arguments, offer.environment)), str
+        ):
+            homeless = self._home is not None and self._home.ended.done()
+            again = "Calling it once more." if retries and not homeless else "Its episode will be left out."
             self._loop.reporter.warn_once(who, f"The {who} {result.what}. {again}")
-            if offer.server:
-                await offer.server.remote.recover()
-        assert isinstance(result, Failure)
-        raise LostError(who, result, _ADVICE, arguments)
+            if homeless:
+                raise LostError(who, result, _NO_SPARE if offer.retry else _ADVICE, arguments)
+            was_down = await (offer.server.remote.recover() if offer.server else self._wait_if_down(who, result))
+            if was_down and offer.retry and waited < MOST_OUTAGES:
+                waited += 1
+            elif retries:
+                retries -= 1
+            else:
+                raise LostError(who, replace(result, remote=result.remote or was_down), _ADVICE, arguments)
+        return result
 
-    async def _call(self, offer: Offer, name: str, arguments: dict[str, Any]) -> str | Failure:
+    async def _call(self, offer: Offer, who: str, errand: errands.Use) -> str | Failure:
         if offer.server:
             await offer.server.remote.ready()
             began = now()
-            result = await offer.server.call(name, arguments, self._seconds)
+            result = await offer.server.call(errand.name, errand.arguments, self._seconds)
             self._left -= now() - began
             return result
-        errand = errands.Use(name, arguments, offer.environment)
-        if offer.environment or (self._home and not offer.retry):
-            assert self._home
-            return await self._ask(self._home, errand)  # type: ignore[no-any-return]
-        async with self._loop.workers.lease(f"the tool {name}") as child:
-            return await self._ask(child, errand)  # type: ignore[no-any-return]
+        await self._loop.outages.ready(who)
+        async with self._process(who, away_from_home=offer.retry) as child:
+            result = await self._ask(child, errand)
+        if offer.retry and isinstance(result, str) and not errands.is_observed_error(result):
+            self._loop.good_calls[who] = errand
+        return result
+
+    @contextlib.asynccontextmanager
+    async def _process(self, who: str, *, away_from_home: bool) -> AsyncIterator[Supervised]:
+        """Yield a process for one call. An episode that holds one for its environment never queues for another.
+
+        A call that may be retried gets a spare process if there is one, so that the environment outlives its loss.
+        """
+        workers = self._loop.workers
+        if self._home is None:
+            async with workers.lease(f"the {who}") as child:
+                yield child
+        else:
+            async with workers.spare(f"the {who}") if away_from_home else contextlib.nullcontext() as spare:
+                yield spare or self._home
+
+    async def _wait_if_down(self, who: str, failure: Failure) -> bool:
+        """Return once the server behind the user's code is up, and whether it had been down.
+
+        It is tried with a bare connection, and where a tool may be retried, with a call that has succeeded before.
+        """
+        workers, good = self._loop.workers, self._loop.good_calls.get(who)
+        if not (failure.address or (good and (failure.remote or failure.kind == "overdue"))):
+            return False
+
+        async def probe() -> None:
+            async with self._process(who, away_from_home=good is not None) as child:
+                await outages.try_connecting(workers, child, failure)
+                if good and child is not self._home:
+                    seconds = self._config.deadlines.tool
+                    result = await workers.ask(child, good, what=f"a trial of the {who}", seconds=seconds)
+                    if isinstance(result, Failure):
+                        raise outages.down(result)
+
+        return await self._loop.outages.recover(who, probe)
 
     async def _ask(self, child: Supervised, errand: Errand) -> Any:
         began = now()
-        answer = await pool.ask(child, errand, what=f"the tool {errand.name}", seconds=self._seconds)
+        answer = await self._loop.workers.ask(child, errand, what=f"the tool {errand.name}", seconds=self._seconds)
         self._left -= now() - began
         return answer
 

@@ -11,10 +11,11 @@ import httpx
 from headway.core import agents
 from headway.core.errors import summarize
 from headway.core.tables import Deadlines
-from headway.core.text import redact, shorten
+from headway.core.text import scrub, shorten
 from headway.core.types import Message
 from headway.rollout.judge import prompt
 from headway.rollout.judge.prompt import Verdict, VerdictError
+from headway.runtime import http
 from headway.runtime.remote import DownError, Remote
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import OverdueError, now, pause, wait
@@ -40,7 +41,8 @@ class Client:
         key = agents.secret(settings.key_env, "judge.key_env") if settings.key_env else None
         url = httpx.URL(settings.url)
         self._url = url.copy_with(path=f"{url.path.rstrip('/').removesuffix('/chat/completions')}/chat/completions")
-        self._http = httpx.AsyncClient(
+        self._http = http.client(
+            settings.url,
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=deadlines.judge + 1,
             limits=httpx.Limits(max_connections=settings.concurrency + 1),
@@ -102,7 +104,7 @@ class Client:
             raise DownError(f"gave no whole answer in {seconds:.1f} s") from None
         except httpx.HTTPError as error:
             raise DownError(f"could not be reached ({summarize(error)})") from None
-        code, said = response.status_code, shorten(" ".join(redact(data[:4000].decode(errors="replace")).split()), 300)
+        code, said = response.status_code, shorten(" ".join(scrub(data[:4000].decode(errors="replace")).split()), 300)
         if code == 429:
             raise _BusyError(response.headers.get("retry-after", ""))
         if code != 200:
