@@ -1,27 +1,28 @@
-"""What the report page shows of a run, as plain JSON."""
+"""What the report page shows of a run as a whole, as plain JSON, and what of that a live page does not have yet."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import json
 import math
+import operator
 import re
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Sequence
 from typing import Any
 
 from headway.core.errors import InputError
+from headway.core.events import Metrics
 from headway.core.settings import flatten
-from headway.core.text import safe, shorten
-from headway.core.types import Episode, Message, as_messages
-from headway.store import incidents
+from headway.core.text import safe
+from headway.store import incident_file, incidents, metrics
+from headway.store.causes import Cause
 from headway.store.journal import Journal
 from headway.store.run import Run
 
 Json = dict[str, Any]
 
-_LONGEST_TEXT = 20_000
-_MOST_GROUPS = 64  # of one step
+_SEEN = re.compile(r"(\d{1,15})" + r"-(\d{1,10})" * 4)
 
 
 def names(runs: Sequence[Run]) -> list[str]:
@@ -33,108 +34,112 @@ def names(runs: Sequence[Run]) -> list[str]:
     return [safe(name) for name in found]
 
 
-def overview(run: Run, name: str) -> Json:
-    lines, status, journal, settings = run.metrics(), run.status(), Journal(run.path), {}
-    with contextlib.suppress(InputError):  # a run that is still starting has none
-        settings = flatten(run.config)
-    for feature, found in status["features"].items():
-        settings[safe(f"features.{feature}")] = "on" if found["on"] else f"off, because {found['why']}"
-    measures = dict.fromkeys(key for line in lines for key, value in line.items() if _number(value) is not None)
+def overview(run: Run, name: str, seen: str = "") -> Json:
+    """Return the run's state, metrics, settings, incidents and kept steps.
+
+    `seen` is the value of that name in an earlier overview. What has not changed since is then left out, and unless
+    "from_start" is true the metrics continue the earlier ones. So a poll costs what is new, however long the run.
+    """
+    marks = _SEEN.fullmatch(seen)
+    offset, checksum, *stamps_seen = map(int, marks.groups()) if marks else (0, 0, -1, -1, -1)
+    status, journal = run.status(), Journal(run.path)
+    update = metrics.follow(run.path, metrics.Cursor(offset, checksum))
+    settings = _settings(run, status["features"])
+    kept = {"train": journal.steps(), "eval": journal.steps(held_out=True)}
+    stamps = [_stamp(settings), _stamp(kept), _stamp(_incident_files(run))]
     doing = next((p["doing"] for p in status["processes"] if p["role"] == "controller"), "")
-    return {
+    found = {
         "name": name,
         **{key: status[key] for key in ("state", "step", "steps")},
         "message": safe(status["message"] or doing),
-        "settings": {key: safe(json.dumps(value, ensure_ascii=False, default=str)) for key, value in settings.items()},
-        "metrics": {safe(key): [_number(line.get(key)) for line in lines] for key in ("step", *measures)},
-        "incidents": _incidents(run),
-        "kept": {"train": journal.steps(), "eval": journal.steps(held_out=True)},
+        "metrics": _columns(update.lines),
+        "from_start": update.from_start,
+        "seen": "-".join(map(str, (*update.cursor, *stamps))),
     }
+    settings_changed, kept_changed, incidents_changed = map(operator.ne, stamps, stamps_seen)
+    if settings_changed:
+        found["settings"] = settings
+    if kept_changed:
+        found["kept"] = kept
+    if incidents_changed:
+        found["incidents"] = _incidents(run)
+    return found
 
 
-def groups(run: Run, step: int, *, held_out: bool) -> Json:
-    try:
-        episodes = run.episodes(step, held_out=held_out)
-    except InputError as error:
-        return {"groups": [], "total": 0, "problem": safe(str(error))}
-    found = [list(members) for _, members in itertools.groupby(episodes, key=lambda episode: episode.group)]
-    shown = [
-        {"prompt": [_message(m) for m in as_messages(members[0].prompt)], "episodes": [_episode(e) for e in members]}
-        for members in found[:_MOST_GROUPS]
-    ]
-    return {"groups": shown, "total": len(found)}
+def _stamp(value: object) -> int:
+    return zlib.crc32(json.dumps(value).encode())
 
 
-def some_groups(run: Run, kept: Json, *, steps: int, characters: int) -> Json:
-    """Return the groups of steps spread over the whole run, by "train/N" and "eval/N", within about that size."""
-    turns = itertools.zip_longest(*([(kind, step) for step in _spread(kept[kind], steps)] for kind in kept))
-    chosen = {}
-    for kind, step in filter(None, itertools.chain.from_iterable(turns)):
-        chosen[f"{kind}/{step}"] = found = groups(run, step, held_out=kind == "eval")
-        while len(found["groups"]) > 1 and len(json.dumps(found)) > characters / 4:
-            del found["groups"][len(found["groups"]) // 2 :]
-        if (characters := characters - len(json.dumps(found))) <= 0:
-            break
-    return chosen
+def _settings(run: Run, features: Json) -> Json:
+    settings = {}
+    with contextlib.suppress(InputError):  # a run that is still starting has none
+        settings = flatten(run.config)
+    for feature, found in features.items():
+        settings[f"features.{feature}"] = "on" if found["on"] else f"off, because {found['why']}"
+    return {safe(key): safe(json.dumps(value, ensure_ascii=False, default=str)) for key, value in settings.items()}
 
 
-def _spread(steps: list[int], count: int) -> list[int]:
-    """Return the last, the first, the middle and so on, so that any beginning of the list covers the run."""
+def _columns(lines: list[Metrics]) -> Json:
+    """Return each metric's values, one a line. Only times are rounded: their last digits are noise."""
+    columns: Json = {"step": []}
+    for key in dict.fromkeys(key for line in lines for key in line):
+        values = [_number(line.get(key)) for line in lines]
+        if key.endswith("seconds") and "/" not in key:
+            values = [value and float(f"{value:.6g}") for value in values]
+        if any(value is not None for value in values):
+            columns[safe(key)] = values
+    return columns
 
-    def places() -> Iterator[float]:
-        yield from (1, 0)
-        for depth in range(1, count.bit_length() + 2):
-            yield from (odd / 2**depth for odd in range(1, 2**depth, 2))
 
-    return list(dict.fromkeys(steps[round(place * (len(steps) - 1))] for place in places()))[:count] if steps else []
+def _number(value: object) -> float | None:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return int(value) if isinstance(value, int) else None
+
+
+def _incident_files(run: Run) -> list[tuple[str, int, int]]:
+    """Return what changes whenever an incident is recorded."""
+    found = []
+    for path in sorted(run.path.glob("incidents/*")):
+        with contextlib.suppress(FileNotFoundError):  # a half-written file, since renamed
+            stat = path.stat()
+            found.append((path.name, stat.st_size, stat.st_mtime_ns))
+    return found
 
 
 def _incidents(run: Run) -> list[Json]:
-    steps, found = incidents.timeline(run.path), []
+    timeline, found = incidents.timeline(run.path), []
     for path in sorted(run.path.glob("incidents/*.md")):
         text = safe(path.read_text(encoding="utf-8", errors="replace"))
-        summary = re.sub(r"\\([<(])", r"\1", "".join(text.split("\n\n")[2:3]))
+        file, steps = incident_file.parse(path.stem, text), timeline.get(path.stem, {})
+        numbered = dict(enumerate(file.causes, 1))
+        if not numbered:
+            numbered[1] = Cause(summary="Its file has been edited.", action="", advice="", evidence={path.name: text})
+        elif file.others > 0:
+            summary = "Further causes, whose evidence was not kept. A reply that failed shows its own error."
+            numbered[incidents.NOT_KEPT] = Cause(summary=summary, action="", advice="", evidence={}, count=file.others)
+        causes = [_cause(number, cause, steps.get(number, [])) for number, cause in numbered.items()]
         found.append(
             {
                 "kind": safe(path.stem),
-                "count": incidents.times_seen(text),
-                "steps": steps.get(path.stem, []),
-                "summary": summary,
+                "count": file.count,
+                "steps": sorted(set[int]().union(*steps.values())),
+                "summary": causes[0]["summary"],
                 "text": text,
+                "causes": causes,
             }
         )
     return found
 
 
-def _episode(episode: Episode) -> Json:
+def _cause(number: int, cause: Cause, steps: list[int]) -> Json:
     return {
-        "reward": _number(episode.reward),
-        "rewards": {safe(name): _number(value) for name, value in episode.rewards.items()},
-        "finish": episode.finish,
-        "tokens": sum(episode.trained),
-        "failure": _text(episode.failure or ""),
-        "extras": {safe(name): _text(value) for name, value in episode.extras.items()},
-        "messages": [_message(message) for message in episode.messages],
+        "number": number,
+        "count": cause.count,
+        "steps": steps,
+        "exception": cause.exception.rpartition(".")[2],  # as a failed reply names it
+        "summary": cause.summary,
+        "action": cause.action,
+        "advice": cause.advice,
+        "evidence": cause.evidence,
     }
-
-
-def _message(message: Message) -> Json:
-    calls = [call.get("function", call) for call in message.get("tool_calls") or [] if isinstance(call, dict)]
-    return {
-        "role": _text(message.get("role", "")),
-        "text": _text(message.get("content") or ""),
-        "calls": [
-            {"name": _text(call.get("name", "")), "arguments": _text(call.get("arguments", ""))} for call in calls
-        ],
-    }
-
-
-def _text(value: object) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-    return shorten(safe(text), _LONGEST_TEXT)
-
-
-def _number(value: object) -> float | None:
-    if isinstance(value, float):
-        return float(f"{value:.6g}") if math.isfinite(value) else None
-    return value if isinstance(value, int) else None

@@ -12,21 +12,18 @@ from pathlib import Path
 from string import Template
 
 from headway.core.errors import InputError
-from headway.report import digest
+from headway.report import digest, replies
 from headway.store import files
 from headway.store.run import Run
 
-_SCRIPTS = ("dom.js", "charts.js", "groups.js", "main.js")
+_SCRIPTS = ("dom.js", "series.js", "pointer.js", "charts.js", "episodes.js", "groups.js", "incidents.js", "main.js")
 _CHARACTERS = 16_000_000  # of replies, over all runs
-_STEPS = 100  # whose replies one run brings
 
 
 def write(runs: Sequence[Run], path: Path) -> None:
     overviews = [digest.overview(run, name) for run, name in zip(runs, digest.names(runs), strict=True)]
     for run, overview in zip(runs, overviews, strict=True):
-        overview["groups"] = digest.some_groups(
-            run, overview["kept"], steps=_STEPS, characters=_CHARACTERS // len(runs)
-        )
+        overview["groups"] = replies.for_file(run, overview, characters=_CHARACTERS // len(runs))
     try:
         files.replace_file(path, render(overviews, live=False).encode(), durable=False)
     except OSError as error:
@@ -43,7 +40,7 @@ def render(overviews: list[digest.Json], *, live: bool) -> str:
     allowed = " ".join(f"'sha256-{value}'" for value in hashes)
     policy = f"default-src 'none'; script-src {allowed}; style-src 'unsafe-inline'; img-src data: blob:"
     return Template((assets / "page.html").read_text(encoding="utf-8")).substitute(
-        policy=policy + "; connect-src 'self'" * live,
+        policy=f"{policy}; connect-src 'self'" if live else policy,
         title=html.escape(", ".join(overview["name"] for overview in overviews)),
         style=(assets / "page.css").read_text(encoding="utf-8"),
         data=json.dumps({"live": live, "runs": overviews}, separators=(",", ":")).replace("<", "\\u003c"),

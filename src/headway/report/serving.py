@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ipaddress
+import itertools
 import json
 from collections.abc import Callable, Sequence
 
@@ -11,7 +12,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from headway.core.errors import HeadwayError, InputError
-from headway.report import digest, page
+from headway.report import digest, page, replies
 from headway.runtime.waiting import offload, pause, wait
 from headway.store.run import Run
 
@@ -36,8 +37,9 @@ async def serve(runs: Sequence[Run], host: str, port: int, announce: Callable[[s
 
 
 def _application(runs: Sequence[Run], host: str) -> web.Application:
-    def overviews() -> list[digest.Json]:
-        return [digest.overview(run, name) for run, name in zip(runs, digest.names(runs), strict=True)]
+    def overviews(seen: Sequence[str] = ()) -> list[digest.Json]:
+        marks = itertools.chain(seen, itertools.repeat(""))
+        return [digest.overview(run, name, next(marks)) for run, name in zip(runs, digest.names(runs), strict=True)]
 
     async def respond(make: Callable[[], str], kind: str = "application/json") -> web.Response:
         try:
@@ -50,15 +52,17 @@ def _application(runs: Sequence[Run], host: str) -> web.Application:
     async def front(_: web.Request) -> web.Response:
         return await respond(lambda: page.render(overviews(), live=True), "text/html")
 
-    async def news(_: web.Request) -> web.Response:
-        return await respond(lambda: json.dumps(overviews()))
+    async def news(request: web.Request) -> web.Response:
+        """Answer with every run whole, or given a `seen` for each, with what is new."""
+        seen = request.query.getall("seen", [])
+        return await respond(lambda: json.dumps(overviews(seen), separators=(",", ":")))
 
     async def groups(request: web.Request) -> web.Response:
         number, step = (int(request.match_info[name]) for name in ("run", "step"))
         if number >= len(runs):
             raise web.HTTPNotFound
         held_out = request.match_info["kind"] == "eval"
-        return await respond(lambda: json.dumps(digest.groups(runs[number], step, held_out=held_out)))
+        return await respond(lambda: json.dumps(replies.of_step(runs[number], step, held_out=held_out)))
 
     @web.middleware
     async def only_our_names(request: web.Request, handler: Handler) -> web.StreamResponse:

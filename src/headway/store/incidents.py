@@ -1,20 +1,30 @@
-"""incidents/: a Markdown file for each kind of fault. A repeat raises its count, and adds to the timeline."""
+"""incidents/: a Markdown file for each kind of fault, with the evidence of each cause, and a timeline of them all."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import re
+import threading
+from collections import defaultdict
 from datetime import datetime
 from pathlib import Path
 
 from headway.core.events import Incident
-from headway.core.text import fenced, printable, redact, shorten
-from headway.store import files, metrics
+from headway.store import files, incident_file, metrics
+from headway.store.causes import Cause
+from headway.store.incident_file import times_seen as times_seen
 
-_SEEN = re.compile(r"^Seen (\d+) times?, last at .*$", re.M)
-_LONGEST_EVIDENCE = 20_000
-_TIMELINE, _LARGEST_TIMELINE = "timeline.jsonl", 16 << 20
+NOT_KEPT = 0  # the number, in the timeline, of a cause that its file had no room for
+_MOST_CAUSES = 20  # of one kind
+_MOST_ALIKE = 5  # with one type of exception, or with none, so that one type cannot crowd out another
+_REPEATS, _MOST_REPEATS = "The next times", 5
+_TIMELINE = "timeline.jsonl"
+_LONG_TIMELINE = 16 << 20  # past this size, a cause gets one entry a step
+_TAIL = 1 << 14
+
+# Episodes fail side by side, and each is recorded by a thread of its own, under that thread's deadline.
+_recording = threading.Lock()
 
 
 def path_of(run: Path, kind: str) -> Path:
@@ -24,51 +34,61 @@ def path_of(run: Path, kind: str) -> Path:
 
 def record(run: Path, incident: Incident) -> int:
     """Write or count the incident, and return how often its kind has now been seen."""
-    path = path_of(run, incident.kind)
-    text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
-    if not _SEEN.search(text):
-        text = render(incident)
-    count, moment = times_seen(text) + 1, datetime.now().astimezone()
-    seen = f"Seen {count} time{'s' * (count > 1)}, last at {moment:%Y-%m-%d %H:%M:%S %z}."
-    files.replace_file(path, _SEEN.sub(seen, text, count=1).encode(), durable=False)
-    entry = {"kind": path.stem, "step": metrics.last_step(run) + 1, "time": moment.isoformat(timespec="seconds")}
-    with path.with_name(_TIMELINE).open("ab") as file:
-        if file.tell() < _LARGEST_TIMELINE:
-            file.write(json.dumps(entry).encode() + b"\n")
-    return count
+    path, moment = path_of(run, incident.kind), datetime.now().astimezone()
+    step = metrics.last_step(run) + 1 if incident.step is None else incident.step
+    with _recording:
+        text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+        file = incident_file.parse(incident.kind, text)
+        number = _count(file.causes, incident_file.cause_of(incident))
+        file.count += 1
+        file.last_seen = f"{moment:%Y-%m-%d %H:%M:%S %z}"
+        files.replace_file(path, incident_file.render(file).encode(), durable=False)
+        _add_to_timeline(path.with_name(_TIMELINE), {"kind": path.stem, "cause": number, "step": step}, moment)
+    return file.count
 
 
-def timeline(run: Path) -> dict[str, list[int]]:
-    """Return the steps during which each kind of incident happened."""
-    path, steps = run / "incidents" / _TIMELINE, dict[str, set[int]]()
+def timeline(run: Path) -> dict[str, dict[int, list[int]]]:
+    """Return the steps at which incidents happened, by kind and then by the number of their cause."""
+    path = run / "incidents" / _TIMELINE
+    steps = defaultdict[str, defaultdict[int, set[int]]](lambda: defaultdict(set))
     for line in path.read_bytes().splitlines() if path.is_file() else ():
         with contextlib.suppress(ValueError, KeyError, TypeError):  # torn
             entry = json.loads(line)
-            steps.setdefault(entry["kind"], set()).add(int(entry["step"]))
-    return {kind: sorted(found) for kind, found in steps.items()}
+            step = int(entry["step"])
+            steps[entry["kind"]][entry.get("cause", 1)].add(step)
+    return {kind: {cause: sorted(found) for cause, found in causes.items()} for kind, causes in steps.items()}
 
 
-def times_seen(text: str) -> int:
-    found = _SEEN.search(text)
-    return int(found[1]) if found else 0
+def _count(causes: list[Cause], new: Cause) -> int:
+    """Count the new incident under its cause, adding that if there is room. Return the cause's number, from 1."""
+    signature = new.signature
+    for number, cause in enumerate(causes, 1):
+        if cause.signature == signature:
+            cause.count += 1
+            _note_repeat(cause, new.summary)
+            return number
+    alike = sum(cause.exception == new.exception for cause in causes)
+    if len(causes) >= _MOST_CAUSES or alike >= _MOST_ALIKE:
+        return NOT_KEPT
+    new.count = 1
+    causes.append(new)
+    return len(causes)
 
 
-def render(incident: Incident) -> str:
-    parts = [
-        f"# {_prose(incident.kind)}",
-        "Seen 0 times, last at no time.",
-        _prose(incident.summary),
-        f"## What was done\n\n{_prose(incident.action)}",
-        f"## What to try\n\n{_prose(incident.advice)}",
-        *(f"## {heading}\n\n{_verbatim(text)}" for heading, text in incident.evidence.items() if text.strip()),
-    ]
-    return "\n\n".join(parts) + "\n"
+def _note_repeat(cause: Cause, summary: str) -> None:
+    """Keep the summaries of the first few repeats, which name other rows and values."""
+    repeats = cause.evidence.get(_REPEATS, "").splitlines()
+    if len(repeats) < _MOST_REPEATS and summary not in (cause.summary, *repeats):
+        cause.evidence[_REPEATS] = "\n".join([*repeats, summary])
 
 
-def _prose(text: str) -> str:
-    """Escape what would let quoted text become a tag, a link or an image."""
-    return re.sub(r"<(?=[A-Za-z/!?])|(?<=\])\(", r"\\\g<0>", printable(redact(" ".join(text.split()))))
-
-
-def _verbatim(text: str) -> str:
-    return fenced(printable(shorten(redact(text.strip("\n")), _LONGEST_EVIDENCE)))
+def _add_to_timeline(path: Path, entry: dict[str, object], moment: datetime) -> None:
+    with path.open("a+b") as file:
+        size = file.tell()
+        file.seek(max(0, size - _TAIL))
+        tail = file.read()
+        if size >= _LONG_TIMELINE and json.dumps(entry).encode().removesuffix(b"}") + b"," in tail:
+            return
+        if tail and not tail.endswith(b"\n"):  # a kill tore the last entry
+            file.write(b"\n")
+        file.write(json.dumps(entry | {"time": moment.isoformat(timespec="seconds")}).encode() + b"\n")

@@ -2,17 +2,33 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 from headway.core.events import Metrics
 from headway.store import files
 
 NAME = "metrics.jsonl"
-_TAIL = 1 << 16
+_TAIL = 1 << 13
+
+
+class Cursor(NamedTuple):
+    """How far a reader has got. The checksum, of the bytes just before the offset, shows a rewind since then."""
+
+    offset: int = 0
+    checksum: int = 0
+
+
+class Update(NamedTuple):
+    lines: list[Metrics]
+    cursor: Cursor  # after these lines
+    from_start: bool  # if so, these lines replace any that the reader has
 
 
 def read(folder: Path) -> Iterator[Metrics]:
@@ -26,10 +42,28 @@ def read_from(folder: Path, offset: int) -> tuple[list[Metrics], int]:
     return [line for _, line in found if line is not None], offset + sum(len(raw) for raw, _ in found)
 
 
-def last_step(folder: Path) -> int:
+def follow(folder: Path, cursor: Cursor) -> Update:
+    """Return the whole lines after the cursor, or all of them if the file has been rewound since."""
     path = folder / NAME
-    tail, _ = read_from(folder, max(0, path.stat().st_size - _TAIL) if path.is_file() else 0)
-    return max((line["step"] for line in tail or read(folder)), default=0)
+    if not path.is_file():
+        return Update([], Cursor(), from_start=True)
+    with path.open("rb") as file:
+        start = cursor.offset if _cursor_at(file, cursor.offset) == cursor else 0
+        file.seek(start)
+        ended = list(itertools.takewhile(lambda raw: raw.endswith(b"\n"), file))  # the last may be half written
+        lines = [line for line in map(_parse, ended) if line is not None]
+        return Update(lines, _cursor_at(file, start + sum(map(len, ended))), from_start=start == 0)
+
+
+def last_step(folder: Path) -> int:
+    """Return the newest step, reading no more of the file's end than it takes to find a whole line."""
+    path, reach = folder / NAME, _TAIL
+    size = path.stat().st_size if path.is_file() else 0
+    while True:
+        tail, _ = read_from(folder, max(0, size - reach))
+        if tail or reach >= size:
+            return max((line["step"] for line in tail), default=0)
+        reach *= 8
 
 
 def merit(line: Metrics) -> float | None:
@@ -81,9 +115,19 @@ def _lines(path: Path, offset: int = 0) -> Iterator[tuple[bytes, Metrics | None]
     with path.open("rb") as file:
         file.seek(offset)
         for raw in file:
-            try:
-                line = json.loads(raw)
-            except ValueError:
-                line = None
-            whole = raw.endswith(b"\n") and isinstance(line, dict) and isinstance(line.get("step"), int)
-            yield raw, line if whole else None
+            yield raw, _parse(raw)
+
+
+def _parse(raw: bytes) -> Metrics | None:
+    try:
+        line = json.loads(raw)
+    except ValueError:
+        return None
+    whole = raw.endswith(b"\n") and isinstance(line, dict) and isinstance(line.get("step"), int)
+    return line if whole else None
+
+
+def _cursor_at(file: BinaryIO, offset: int) -> Cursor:
+    start = max(0, offset - _TAIL)
+    file.seek(start)
+    return Cursor(offset, zlib.crc32(file.read(offset - start)))

@@ -1,108 +1,150 @@
-// The browser for groups: one prompt, and its replies side by side, best first.
+// The browser for replies: which run, step and prompt are shown. The choice is kept in the address, for a reload.
 
-function messageView(message, labelled) {
-  const calls = message.calls.map((call) => make("pre", "call", `${call.name}(${call.arguments})`));
-  const role = labelled ? make("div", "role", message.role) : null;
-  return make("div", message.role === "tool" ? "tool" : "", role, make("pre", "", message.text), ...calls);
-}
-
-function episodeView(episode, mean) {
-  const gain = episode.reward === null ? 0 : episode.reward - mean;
-  const standing = Math.abs(gain) > 1e-9 ? make("span", gain > 0 ? "good" : "bad", ` ${gain > 0 ? "+" : "−"}${figure(Math.abs(gain))} on the mean`) : null;
-  const parts = Object.entries(episode.rewards).map(([name, value]) => `${name} ${figure(value)}`);
-  const facts = [...(parts.length > 1 ? parts : []), `${episode.tokens} tokens`, ...(episode.finish === "length" ? ["cut off"] : [])];
-  const extras = Object.entries(episode.extras).map(([name, text]) =>
-    make("div", "extra", make("div", "role", name === "judge" ? "the judge's reason" : name), make("pre", "", text)));
-  return make(
-    "div", "card episode",
-    make("div", "", make("span", "hint", "reward "), make("b", "", figure(episode.reward)), standing, make("div", "hint", facts.join(" · "))),
-    episode.failure && make("pre", "bad", episode.failure),
-    make("div", "messages", ...episode.messages.map((message) => messageView(message, episode.messages.length > 1))),
-    ...extras,
-  );
-}
+const NO_GROUPS = { groups: [], total: 0 };
+const KIND_WORDS = { train: "training replies", eval: "held-out replies" };
 
 class GroupBrowser {
-  #runs = [];
-  #step = null; // null follows the newest
-  #found = { groups: [], total: 0 };
-  #key = null;
   #live;
+  #runs = [];
+  #choice = { run: 0, kind: "train", step: null, prompt: null }; // a step of null follows the newest
+  #shown = { key: null, step: undefined, found: NO_GROUPS };
+  #loading = null; // the key of the step on its way
 
   constructor(live) {
     this.#live = live;
-    for (const id of ["pick-run", "pick-kind"]) byId(id).addEventListener("change", () => this.#load());
-    byId("pick-group").addEventListener("change", () => this.#draw());
-    byId("pick-step").addEventListener("input", ({ target }) => {
-      this.#step = target.value === target.max ? null : this.#steps()[target.value];
+    this.#readAddress();
+    addEventListener("hashchange", () => {
+      this.#readAddress();
       this.#load();
     });
+    const on = (id, event, changes) => byId(id).addEventListener(event, ({ target }) => this.#choose(changes(target)));
+    on("pick-run", "change", ({ value }) => ({ run: Number(value) }));
+    on("pick-kind", "change", ({ value }) => ({ kind: value }));
+    on("pick-step", "input", ({ value }) => ({ step: this.#steps()[value] ?? null }));
+    on("pick-group", "change", ({ value }) => ({ step: this.#shown.step, prompt: Number(value) }));
+    on("follow", "change", ({ checked }) => ({ step: checked ? null : this.#shown.step ?? null }));
+    byId("follow").parentElement.hidden = !live;
+    // Whoever touches the replies is reading them, so a newer step must not take their place.
+    for (const id of ["pick-group", "prompt", "episodes"]) {
+      for (const event of ["pointerdown", "focusin", "scroll"]) byId(id).addEventListener(event, () => this.#stay(), true);
+    }
   }
 
   show(runs) {
+    const first = !this.#runs.length;
     this.#runs = runs;
     const names = runs.map((run) => run.name);
     redraw(byId("pick-run"), names, () => names.map((name, number) => new Option(name, number)));
     byId("pick-run").parentElement.hidden = runs.length === 1;
-    this.#load();
+    const loaded = this.#load();
+    if (first && this.#choice.step !== null) loaded.then(() => byId("replies").scrollIntoView());
   }
 
-  open(step, { run, kind }) {
-    byId("pick-run").value = run ?? byId("pick-run").value;
-    byId("pick-kind").value = kind ?? "train";
-    this.#step = step;
-    this.#load();
+  /** Bring a step's replies into view. Given the `cause` of an incident, look for the reply that it failed. */
+  async open({ run, kind = "train", step, cause }) {
+    const asked = (this.#choice = { ...this.#choice }); // a later choice replaces this object
+    const failed = cause && (await this.#findFailure(run, step, cause));
+    if (asked !== this.#choice) return;
+    await this.#choose({ run, kind: step === 0 ? "eval" : kind, step, ...failed });
+    byId("replies").scrollIntoView();
   }
 
-  get #run() {
-    return this.#runs[byId("pick-run").value];
+  /** Return the kind and prompt of a failed reply at the step, best one that names the cause's exception. */
+  async #findFailure(run, step, { exception }) {
+    const failures = [];
+    for (const kind of Object.keys(KIND_WORDS)) {
+      if (!this.#steps({ run, kind }).includes(step)) continue;
+      for (const { number, episodes } of (await this.#groups(run, kind, step)).groups) {
+        for (const { failure } of episodes) if (failure) failures.push({ kind, prompt: number, failure });
+      }
+    }
+    const found = failures.find(({ failure }) => failure.includes(exception)) ?? failures[0];
+    return found && { kind: found.kind, prompt: found.prompt };
   }
 
-  #steps() {
-    const kind = byId("pick-kind").value;
-    return this.#run.kept[kind].filter((step) => this.#live || `${kind}/${step}` in this.#run.groups);
+  #readAddress() {
+    const given = new URLSearchParams(location.hash.slice(1));
+    const number = (name) => (/^\d+$/.test(given.get(name)) ? Number(given.get(name)) : null);
+    const [run, prompt] = ["run", "prompt"].map((name) => (number(name) ? number(name) - 1 : null));
+    this.#choice = { run: run ?? 0, kind: given.get("from") === "eval" ? "eval" : "train", step: number("step"), prompt };
   }
 
-  async #load() {
-    const [steps, slider, kind] = [this.#steps(), byId("pick-step"), byId("pick-kind").value];
-    const distance = (at) => Math.abs(steps[at] - (this.#step ?? steps.at(-1)));
-    const at = steps.reduce((best, _, other) => (distance(other) < distance(best) ? other : best), 0);
-    slider.max = Math.max(0, steps.length - 1);
-    slider.value = at;
-    byId("step-shown").value = steps[at] ?? "–";
-    const key = `${byId("pick-run").value}/${kind}/${steps[at]}`;
-    if (key === this.#key) return;
-    this.#key = key;
-    let found = { groups: [], total: 0, problem: "This run has kept no such replies." };
-    if (steps.length) found = this.#live ? await this.#fetch(key) : this.#run.groups[`${kind}/${steps[at]}`];
-    if (key !== this.#key) return; // a later choice has overtaken this one
-    this.#found = found;
-    const [picker, missing] = [byId("pick-group"), this.#run.kept[kind].length - steps.length];
-    const chosen = Math.min(Math.max(picker.selectedIndex, 0), found.groups.length - 1);
-    picker.replaceChildren(...found.groups.map((group, number) => new Option(`${number + 1}. ${group.prompt.at(-1)?.text.slice(-60) ?? ""}`)));
-    picker.selectedIndex = chosen;
-    byId("replies-note").textContent = [
-      found.problem,
-      found.total > found.groups.length && `These are the first ${found.groups.length} of ${found.total} prompts.`,
-      missing > 0 && `This file leaves out the replies of ${missing} steps; “headway report --serve” has every step.`,
-    ].filter(Boolean).join(" ");
-    this.#draw();
+  #choose(changes) {
+    const { run, kind, step, prompt } = (this.#choice = { ...this.#choice, ...changes });
+    const address = { run: run + 1, from: kind, step, prompt: prompt === null ? null : prompt + 1 };
+    history.replaceState(null, "", `#${new URLSearchParams(Object.entries(address).filter(([, value]) => value !== null))}`);
+    return this.#load();
   }
 
-  async #fetch(key) {
+  #stay() {
+    if (this.#live && this.#choice.step === null && this.#shown.found.groups.length) this.#choose({ step: this.#shown.step });
+  }
+
+  #steps({ run, kind } = this.#choice) {
+    const { kept, groups } = this.#runs[run];
+    return this.#live ? kept[kind] : kept[kind].filter((step) => `${kind}/${step}` in groups);
+  }
+
+  async #groups(run, kind, step) {
+    if (step === undefined) return { ...NO_GROUPS, problem: `This run has kept no ${KIND_WORDS[kind]}.` };
+    if (!this.#live) return this.#runs[run].groups[`${kind}/${step}`];
     try {
-      return await (await fetch(`groups/${key}`, { signal: AbortSignal.timeout(60_000) })).json();
+      return await fetchJson(`groups/${run}/${kind}/${step}`);
     } catch {
-      return { groups: [], total: 0, problem: "The server did not send this step." };
+      return { ...NO_GROUPS, problem: "The server did not send this step. Trying again." };
     }
   }
 
+  async #load() {
+    if (this.#choice.run >= this.#runs.length) this.#choice.run = 0;
+    const [{ run, kind, step: wanted }, steps] = [this.#choice, this.#steps()];
+    const step = wanted === null ? steps.at(-1) : least(steps, (other) => Math.abs(other - wanted));
+    [byId("pick-run").value, byId("pick-kind").value, byId("follow").checked] = [run, kind, wanted === null];
+    byId("pick-step").max = Math.max(0, steps.length - 1);
+    byId("pick-step").value = steps.indexOf(step);
+    const key = [run, kind, step, this.#runs[run].rewinds].join();
+    if (key === this.#loading) return;
+    this.#loading = null;
+    if (key !== this.#shown.key || this.#shown.found.problem) {
+      this.#loading = key;
+      const found = await this.#groups(run, kind, step);
+      if (key !== this.#loading) return; // a later choice has overtaken this one
+      [this.#loading, this.#shown] = [null, { key, step, found }];
+    }
+    this.#draw();
+  }
+
   #draw() {
-    const group = this.#found.groups[byId("pick-group").selectedIndex];
-    const prompt = group && make("div", "card messages", ...group.prompt.map((message) => messageView(message, true)));
-    const episodes = (group?.episodes ?? []).toSorted((a, b) => (b.reward ?? -Number.MAX_VALUE) - (a.reward ?? -Number.MAX_VALUE));
-    const rewards = episodes.map((episode) => episode.reward).filter((reward) => reward !== null);
-    byId("prompt").replaceChildren(prompt ?? "");
-    byId("episodes").replaceChildren(...episodes.map((episode) => episodeView(episode, sum(rewards) / rewards.length)));
+    const [{ key, step, found }, picker] = [this.#shown, byId("pick-group")];
+    const group = found.groups.find(({ number }) => number === this.#choice.prompt) ?? found.groups[0];
+    const option = ({ number, prompt, episodes }) => {
+      const failed = episodes.filter((episode) => episode.failure).length;
+      return new Option(`${number + 1}. ${failed ? `(${failed} failed) ` : ""}${prompt.at(-1)?.text.slice(-60) ?? ""}`, number);
+    };
+    byId("step-shown").value = step ?? "–";
+    redraw(picker, [key, found.groups.length], () => found.groups.map(option));
+    if (group && picker.value !== String(group.number)) picker.value = group.number;
+    redraw(byId("prompt"), [key, group?.number], () => (group ? [promptView(group)] : []));
+    redraw(byId("episodes"), [key, group?.number], () => (group ? episodeViews(group) : []));
+    const notes = this.#notes().filter(Boolean);
+    redraw(byId("replies-note"), notes, () => [notes.join(" ")]);
+    const missing = this.#runs[this.#choice.run].kept[this.#choice.kind].length - this.#steps().length;
+    byId("replies-missing").textContent =
+      missing > 0 ? `This file leaves out the replies of ${counted(missing, "step")}; “headway report --serve” has every step.` : "";
+  }
+
+  /** Return each way in which what is shown falls short of what was asked for. */
+  #notes() {
+    const [{ run, kind, step: wanted }, { step, found }] = [this.#choice, this.#shown];
+    const holder = this.#runs[run].kept[kind].includes(wanted) ? "This file" : "The run";
+    const before = found.sampled ? `its ${counted(found.sampled, "prompt")}` : "its prompts";
+    return [
+      found.problem,
+      wanted !== null && step !== undefined && step !== wanted &&
+        `${holder} has no ${KIND_WORDS[kind]} of step ${wanted}. These are of step ${step}, the nearest.`,
+      found.thinned && `This step was thinned to one of ${before}, to keep the journal under checkpoint.journal_gb.`,
+      found.total > found.groups.length &&
+        `There is room for ${found.groups.length} of this step's ${counted(found.total, "prompt")}. Those with failures come first.`,
+    ];
   }
 }

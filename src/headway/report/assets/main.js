@@ -1,11 +1,12 @@
-// The page as a whole: each run's summary, its incidents and settings, and the live page's polling.
+// The page as a whole: each run's summary, its settings, and the live page's polling.
 
 const POLL_MILLISECONDS = 3000;
 
 function runView(run, number) {
   const change = (name) => {
-    const pairs = points(run, name);
-    return pairs.length ? [...new Set([pairs[0], pairs.at(-1)])].map(([, value]) => figure(value)).join(" → ") : null;
+    const values = points(run, name).map(([, value]) => value);
+    const ends = values.length > 1 ? [values[0], values.at(-1)] : values;
+    return ends.map((value) => figure(value, ends)).join(" → ");
   };
   const seconds = points(run, "seconds").map(([, value]) => value).sort((a, b) => a - b);
   const facts = {
@@ -23,55 +24,65 @@ function runView(run, number) {
   );
 }
 
-function incidentViews(runs) {
-  const views = runs.flatMap((run, number) => run.incidents.map(({ kind, count, steps, summary, text }) => {
-    const when = steps.length ? `, in step ${steps.slice(0, 5).join(", ")}${steps.length > 5 ? " and later" : ""}` : "";
-    const heading = make("summary", "", runs.length > 1 ? swatch(colour(number)) : null, make("b", "", kind), ` ${count}×${when}. ${summary}`);
-    return make("details", "card", heading, make("pre", "", text));
-  }));
-  return views.length ? views : [make("p", "hint", "None.")];
-}
-
-function settingViews(runs) {
+function showSettings(runs) {
   const names = [...new Set(runs.flatMap((run) => Object.keys(run.settings)))];
   const differing = names.filter((name) => name !== "out" && new Set(runs.map((run) => run.settings[name])).size > 1);
   const row = (tag, cells) => make("tr", "", ...cells.map((cell) => make(tag, "", cell)));
-  const table = (shown) => make(
-    "table", "",
-    row("th", ["setting", ...runs.map((run) => run.name)]),
-    ...shown.map((name) => row("td", [name, ...runs.map((run) => run.settings[name] ?? "–")])),
-  );
-  const all = make("details", "card", make("summary", "", "Every setting"), table(names));
-  return differing.length ? [make("div", "card", make("h3", "", "Where the runs differ"), table(differing)), all] : [all];
+  for (const [id, shown] of [["differing-settings", differing], ["all-settings", names]]) {
+    const cells = shown.map((name) => [name, ...runs.map((run) => run.settings[name] ?? "–")]);
+    redraw(byId(id), cells, () => [row("th", ["setting", ...runs.map((run) => run.name)]), ...cells.map((line) => row("td", line))]);
+  }
+  byId("differing-settings").parentElement.hidden = !differing.length;
 }
 
-function start({ live, runs }) {
-  const browser = new GroupBrowser(live);
-  const charts = new Charts((step, where) => browser.open(step, where));
-  let latest = null;
+/** Return a run with the server's news of it. The news leaves out what has not changed. */
+function updated(run, news) {
+  const metrics = news.from_start ? news.metrics : extended(run.metrics, news.metrics);
+  const rewound = news.from_start && run.metrics.step.length > 0; // its steps will be sampled again
+  return { ...run, ...news, metrics, rewinds: run.rewinds + Number(rewound) };
+}
 
-  function show(now) {
-    byId("runs").replaceChildren(...now.map(runView));
-    redraw(byId("incident-list"), now.map((run) => run.incidents), () => incidentViews(now));
-    redraw(byId("setting-tables"), now.map((run) => run.settings), () => settingViews(now));
-    const moved = JSON.stringify(now.map((run) => [run.metrics.step.length, run.incidents]));
-    if (moved !== latest) charts.show(now);
-    latest = moved;
-    browser.show(now);
+function start({ live, runs: given }) {
+  const browser = new GroupBrowser(live);
+  const charts = new Charts((target) => browser.open(target));
+  const incidents = new IncidentList((target) => browser.open(target));
+  let runs = given.map((run) => ({ ...run, rewinds: 0 }));
+  let drawn = null;
+
+  function show() {
+    const seen = runs.map((run) => run.seen).join();
+    redraw(byId("runs"), [seen, runs.map((run) => [run.state, run.step, run.steps, run.message])], () => runs.map(runView));
+    if (seen !== drawn) {
+      incidents.show(runs);
+      showSettings(runs);
+      charts.show(runs);
+    }
+    drawn = seen;
+    browser.show(runs);
   }
 
   async function poll() {
     try {
-      if (!document.hidden) show(await (await fetch("runs", { signal: AbortSignal.timeout(60_000) })).json());
-      byId("connection").textContent = "live";
-    } catch {
-      byId("connection").textContent = "The server does not answer; this is the last that it sent.";
+      if (!document.hidden) {
+        const news = await fetchJson(`runs?${new URLSearchParams(runs.map((run) => ["seen", run.seen]))}`);
+        runs = runs.map((run, number) => updated(run, news[number]));
+        show();
+        byId("connection").textContent = "live";
+      }
+    } catch (error) {
+      byId("connection").textContent = `No news from the server (${error.message.slice(0, 200)}). This is the last that it sent.`;
     }
     setTimeout(poll, POLL_MILLISECONDS);
   }
 
+  for (const link of document.querySelectorAll("nav a")) {
+    link.addEventListener("click", (event) => {
+      event.preventDefault(); // the address holds the chosen replies
+      document.querySelector(link.hash).scrollIntoView();
+    });
+  }
   byId("smoothing").value = runs.some((run) => run.step > 100) ? 3 : 0;
-  show(runs);
+  show();
   if (live) poll();
 }
 

@@ -1,0 +1,45 @@
+// One prompt, and its replies side by side: failures first, then the best.
+
+function messageView(message, labelled) {
+  const calls = message.calls.map((call) => verbatim("call", `${call.name}(${call.arguments})`));
+  const role = message.tool ? `result of ${message.tool}` : message.role;
+  return make(
+    "div", message.role === "tool" ? "tool" : "",
+    labelled && make("div", "role", role),
+    message.reasoning && verbatim("dim", message.reasoning),
+    message.text && verbatim("", message.text),
+    !message.text.trim() && !calls.length && make("div", "hint", message.text ? "Only white space." : "Empty."),
+    ...calls,
+  );
+}
+
+/** `rewards` are those of the whole group. */
+function episodeView(episode, rewards) {
+  const gain = episode.reward === null || new Set(rewards).size < 2 ? 0 : episode.reward - sum(rewards) / rewards.length;
+  const standing = Math.abs(gain) > 1e-12 * Math.abs(episode.reward) &&
+    make("span", gain > 0 ? "good" : "bad", ` ${gain > 0 ? "+" : "−"}${Number(Math.abs(gain).toPrecision(4))} on the mean`);
+  const parts = Object.entries(episode.rewards).map(([name, value]) => `${name} ${figure(value)}`);
+  const facts = [...(parts.length > 1 ? parts : []), counted(episode.tokens, "token"), episode.finish === "length" && "cut off"];
+  const extras = Object.entries(episode.extras).map(([name, text]) =>
+    make("div", "extra", make("div", "role", name === "judge" ? "the judge's reason" : name), verbatim("", text)));
+  const reward = [make("span", "hint", "reward "), make("b", "", figure(episode.reward, rewards)), standing];
+  return make(
+    "div", episode.failure ? "card episode with-failure" : "card episode",
+    make("div", "", ...reward, make("div", "hint", facts.filter(Boolean).join(" · "))),
+    episode.failure && verbatim("failure bad", episode.failure),
+    make("div", "messages", ...episode.messages.map((message) => messageView(message, episode.messages.length > 1))),
+    ...extras,
+  );
+}
+
+function promptView(group) {
+  const unused = !group.used && make("div", "hint", "Not learned from: its replies all failed or tied.");
+  return make("div", "card", make("div", "messages", ...group.prompt.map((message) => messageView(message, true))), unused);
+}
+
+function episodeViews(group) {
+  const rewards = group.episodes.map((episode) => episode.reward).filter((reward) => reward !== null);
+  const merit = (episode) => episode.reward ?? -Number.MAX_VALUE;
+  const ranked = group.episodes.toSorted((a, b) => Boolean(b.failure) - Boolean(a.failure) || merit(b) - merit(a));
+  return ranked.map((episode) => episodeView(episode, rewards));
+}

@@ -1,0 +1,59 @@
+// Arithmetic on a run's metrics. A series is a list of [step, value] pairs, in the order of their steps.
+
+const MOST_BUCKETS = 500;
+const PHASES = {
+  sample_seconds: "sampling",
+  score_seconds: "scoring",
+  learn_seconds: "learning",
+  save_seconds: "saving",
+  eval_seconds: "evaluation",
+};
+
+/** Return a metric's series, leaving out steps that lack it. */
+function points(run, name) {
+  const values = run.metrics[name] ?? [];
+  return values.map((value, at) => [run.metrics.step[at], value]).filter(([, value]) => value !== null);
+}
+
+/** Return the metrics with newer lines added. Either side may lack a metric that the other has. */
+function extended(metrics, more) {
+  const column = (table, name) => table[name] ?? table.step.map(() => null);
+  const names = Object.keys({ ...metrics, ...more });
+  return Object.fromEntries(names.map((name) => [name, column(metrics, name).concat(column(more, name))]));
+}
+
+function smoothed(pairs, reach) {
+  const totals = [0];
+  for (const [, value] of pairs) totals.push(totals.at(-1) + value);
+  return pairs.map(([step], at) => {
+    const [from, to] = [Math.max(0, at - reach), Math.min(pairs.length, at + reach + 1)];
+    return [step, (totals[to] - totals[from]) / (to - from)];
+  });
+}
+
+function buckets(items) {
+  const size = Math.ceil(items.length / MOST_BUCKETS);
+  return Array.from({ length: size && Math.ceil(items.length / size) }, (_, at) => items.slice(at * size, (at + 1) * size));
+}
+
+/** Keep each bucket's lowest and highest point, so that no spike is lost. */
+function thinned(pairs) {
+  const kept = buckets(pairs).flatMap((bucket) => {
+    const ranked = bucket.toSorted((a, b) => a[1] - b[1]);
+    return bucket.filter((pair) => pair === ranked[0] || pair === ranked.at(-1));
+  });
+  return { x: kept.map((pair) => pair[0]), y: kept.map((pair) => pair[1]) };
+}
+
+/** Return the points inside a range of steps, and one more on each side, so that the line reaches the chart's edges. */
+function visible(pairs, [low, high]) {
+  return pairs.filter(([step], at) => (pairs[at + 1]?.[0] ?? step) >= low && (pairs[at - 1]?.[0] ?? step) <= high);
+}
+
+/** Return the seconds of each phase, and of whatever else a step took, step by step. */
+function phasesOf(run) {
+  const column = (name) => run.metrics.step.map((_, at) => run.metrics[name]?.[at] ?? 0);
+  const split = Object.fromEntries(Object.entries(PHASES).map(([name, title]) => [title, column(name)]));
+  const known = (at) => split.sampling[at] + split.scoring[at] + split.learning[at] + split.saving[at];
+  return { ...split, other: column("seconds").map((seconds, at) => Math.max(0, seconds - known(at))) };
+}

@@ -1,0 +1,106 @@
+"""The Markdown file of one kind of incident: how it is written, and how it is read back."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+
+from headway.core.events import Incident
+from headway.core.text import fenced, printable, redact, shorten
+from headway.store.causes import Cause
+
+_LONGEST_EVIDENCE = 20_000
+_ACTION, _ADVICE = "What was done", "What to try"
+_SEEN = re.compile(r"^Seen (\d+) times?, last at (.*)\.$", re.M)
+_CAUSE = re.compile(r"# Cause \d+ of \d+, seen (\d+) times?")
+_OTHERS = "# Other causes"
+_BLOCK = re.compile(r"^(?P<fence>`{3,})text\n(?P<verbatim>(?s:.*?))\n(?P=fence)$|^.+$", re.M)
+
+
+@dataclass(slots=True, kw_only=True)
+class IncidentFile:
+    kind: str
+    count: int = 0
+    last_seen: str = ""
+    causes: list[Cause] = field(default_factory=list)
+
+    @property
+    def others(self) -> int:
+        """The number of incidents whose causes there was no room to keep."""
+        return self.count - sum(cause.count for cause in self.causes)
+
+
+def cause_of(incident: Incident) -> Cause:
+    """Return the incident as it is stored: without secrets or control characters, and of a bounded size."""
+    evidence = {
+        _one_line(heading): printable(shorten(redact(text.strip("\n")), _LONGEST_EVIDENCE))
+        for heading, text in incident.evidence.items()
+        if text.strip()
+    }
+    summary, action, advice = map(_one_line, (incident.summary, incident.action, incident.advice))
+    return Cause(summary=summary, action=action, advice=advice, evidence=evidence)
+
+
+def render(file: IncidentFile) -> str:
+    parts = [f"# {_escape(_one_line(file.kind))}", f"Seen {_times(file.count)}, last at {file.last_seen}."]
+    for number, cause in enumerate(file.causes, 1):
+        if cause.count != file.count:
+            parts.append(f"# Cause {number} of {len(file.causes)}, seen {_times(cause.count)}")
+        parts += [_escape(cause.summary), f"## {_ACTION}", _escape(cause.action)]
+        parts += [f"## {_ADVICE}", _escape(cause.advice)]
+        for heading, text in cause.evidence.items():
+            parts += [f"## {_escape(heading)}", fenced(text)]
+    if file.others > 0:
+        parts += [_OTHERS, f"Causes that there is no room to keep were seen {_times(file.others)}."]
+    return "\n\n".join(parts) + "\n"
+
+
+def parse(kind: str, text: str) -> IncidentFile:
+    """Read what `render` wrote. A file without its count reads as empty."""
+    seen = _SEEN.search(text)
+    if not seen:
+        return IncidentFile(kind=kind)
+    causes: list[Cause] = []
+    heading = ""
+    for block in _BLOCK.finditer(text, seen.end()):
+        if block[0] == _OTHERS:
+            break
+        numbered = _CAUSE.fullmatch(block[0])
+        if numbered or not causes:
+            causes.append(Cause(summary="", action="", advice="", evidence={}, count=int((numbered or seen)[1])))
+            heading = ""
+        if numbered:
+            continue
+        if block["fence"]:
+            causes[-1].evidence[heading] = block["verbatim"]
+        elif block[0].startswith("## "):
+            heading = _unescape(block[0].removeprefix("## "))
+        elif heading == _ACTION:
+            causes[-1].action = _unescape(block[0])
+        elif heading == _ADVICE:
+            causes[-1].advice = _unescape(block[0])
+        elif not heading:
+            causes[-1].summary = _unescape(block[0])
+    return IncidentFile(kind=kind, count=int(seen[1]), last_seen=seen[2], causes=causes)
+
+
+def times_seen(text: str) -> int:
+    found = _SEEN.search(text)
+    return int(found[1]) if found else 0
+
+
+def _times(count: int) -> str:
+    return "1 time" if count == 1 else f"{count} times"
+
+
+def _one_line(text: str) -> str:
+    return printable(" ".join(redact(text).split()))
+
+
+def _escape(line: str) -> str:
+    """Escape what would let quoted text become a tag, a link, an image, a heading or a block."""
+    return re.sub(r"<(?=[A-Za-z/!?])|^(?:#|```)|(?<=\])\(", r"\\\g<0>", line)
+
+
+def _unescape(line: str) -> str:
+    return re.sub(r"\\(?=<[A-Za-z/!?])|^\\(?=#|```)|(?<=\])\\(?=\()", "", line)
