@@ -22,7 +22,11 @@ def doctor(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
     names, case = arguments.files or ([] if arguments.pid is not None else ["-"]), Case()
     if not arguments.files and arguments.pid is None and sys.stdin.isatty():
         print("Paste the log or the dump, then press Ctrl-D.", file=sys.stderr)
+    if arguments.seconds and arguments.pid is None:
+        print("warning: --seconds has no effect, because --pid is not given.", file=sys.stderr)
     if len(names) == 1 and all((Path(names[0]) / name).exists() for name in ("lock", "status.json")):
+        if arguments.pid is not None:
+            print("warning: --pid has no effect, because a run folder names its own processes.", file=sys.stderr)
         finding = diagnose_run(case, Path(names[0]).absolute())
     else:
         for name in names:
@@ -30,7 +34,7 @@ def doctor(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
         if arguments.pid is not None:
             from headway.doctor import live
 
-            live.examine(case, arguments.pid, arguments.seconds)
+            live.examine(case, arguments.pid, arguments.seconds or 3.0)
         finding = diagnose(case)
     show = showing.as_markdown if arguments.markdown else showing.as_text
     text = showing.as_json(finding) if arguments.json else show(finding, case)

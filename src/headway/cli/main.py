@@ -100,8 +100,8 @@ def _parsers(*, with_settings: bool) -> tuple[argparse.ArgumentParser, dict[str,
         "--out", type=Path, metavar="FILE", help="default: report.html in the run, or here if there are several"
     )
     where.add_argument("--serve", action="store_true", help="keep the page live, with every step's replies")
-    show.add_argument("--host", default="127.0.0.1", help="to serve on; the page has no password (default: 127.0.0.1)")
-    show.add_argument("--port", type=int, default=0, help="to serve on (default: any free one)")
+    show.add_argument("--host", help="to serve on; the page has no password (default: 127.0.0.1)")
+    show.add_argument("--port", type=int, help="to serve on (default: any free one)")
 
     convert = add("convert", _convert, "turn a TRL, verl, TinyZero, ms-swift or trlX job into headway's settings")
     convert.add_argument(
@@ -123,7 +123,7 @@ def _parsers(*, with_settings: bool) -> tuple[argparse.ArgumentParser, dict[str,
         help="logs, stack or flight-recorder dumps, folders of them, or a run; default: standard input",
     )
     examine.add_argument("--pid", type=int, help="examine this running process and all below it, changing nothing")
-    examine.add_argument("--seconds", type=_positive, default=3.0, help="between the two looks at it (default: 3)")
+    examine.add_argument("--seconds", type=_positive, help="between the two looks at it (default: 3)")
     form = examine.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print verdict, confidence, suspects, evidence and advice")
     form.add_argument("--markdown", action="store_true", help="a redacted report for a bug tracker")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import signal
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,12 @@ def report(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
         from headway.runtime import waiting
 
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's background jobs start with it ignored
-        waiting.run(serve(runs, arguments.host, arguments.port, _announce))
+        waiting.run(serve(runs, arguments.host or "127.0.0.1", arguments.port or 0, _announce))
         return
     from headway.report import page
 
+    if arguments.host is not None or arguments.port is not None:
+        print("warning: --host and --port have no effect, because --serve is not given.", file=sys.stderr)
     path = arguments.out or (runs[0].path if len(runs) == 1 else Path.cwd()) / "report.html"
     page.write(runs, path)
     print(safe(f"Wrote {path}"))

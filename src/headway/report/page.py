@@ -25,6 +25,7 @@ def write(runs: Sequence[Run], path: Path) -> None:
     for run, overview in zip(runs, overviews, strict=True):
         overview["groups"] = replies.for_file(run, overview, characters=_CHARACTERS // len(runs))
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         files.replace_file(path, render(overviews, live=False).encode(), durable=False)
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}. Choose another --out.") from None

@@ -22,7 +22,7 @@ _SECONDS = 60.0
 async def serve(runs: Sequence[Run], host: str, port: int, announce: Callable[[str], None]) -> None:
     """Serve until cancelled."""
     runner = web.AppRunner(_application(runs, host), access_log=None, shutdown_timeout=0.1)
-    await runner.setup()
+    await wait(runner.setup(), what="its start", whom="the server", seconds=_SECONDS)
     try:
         try:
             await wait(web.TCPSite(runner, host, port).start(), what="a port", whom=host, seconds=_SECONDS)
@@ -33,7 +33,7 @@ async def serve(runs: Sequence[Run], host: str, port: int, announce: Callable[[s
         while True:
             await pause(_SECONDS)
     finally:
-        await runner.cleanup()
+        await wait(runner.cleanup(), what="its shutdown", whom="the server", seconds=_SECONDS)
 
 
 def _application(runs: Sequence[Run], host: str) -> web.Application:

@@ -53,7 +53,7 @@ def crc_of(path: Path) -> int:
 
 
 def replace_file(path: Path, data: bytes, *, durable: bool = True) -> None:
-    path.parent.mkdir(exist_ok=True)
+    """Its folder must exist: making it would split a run that has been moved."""
     scratch = scratch_name(path)
     try:
         if durable:

@@ -36,6 +36,7 @@ def record(run: Path, incident: Incident) -> int:
     """Write or count the incident, and return how often its kind has now been seen."""
     path, moment = path_of(run, incident.kind), datetime.now().astimezone()
     step = metrics.last_step(run) + 1 if incident.step is None else incident.step
+    path.parent.mkdir(exist_ok=True)
     with _recording:
         text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
         file = incident_file.parse(incident.kind, text)

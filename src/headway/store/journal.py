@@ -57,6 +57,7 @@ class Journal:
             text = json.dumps(asdict(plan)).encode()
             table = table.replace_schema_metadata({"plan": text, "plan_crc": str(zlib.crc32(text))})
         path = self.path(step, held_out=plan is None)
+        self._folder.mkdir(exist_ok=True)
         size = _store(path, table)
         if self._size is not None and step > 0:
             self._size += size - self._whole.get(path, 0)

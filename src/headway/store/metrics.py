@@ -92,7 +92,8 @@ class MetricsLog:
             else:
                 dropped.append(raw)
         if dropped:
-            files.replace_file(self._path.with_name("metrics.dropped"), b"".join(dropped))
+            with self._path.with_name("metrics.dropped").open("ab") as file:
+                file.writelines(raw.removesuffix(b"\n") + b"\n" for raw in dropped)
             files.replace_file(self._path, b"".join(kept))
 
     def append(self, line: Metrics) -> None:

@@ -49,7 +49,8 @@ class Client:
     def __init__(self, url: str, key: str | None, deadlines: Deadlines) -> None:
         """url: a URL, or the path of a Unix socket."""
         socket = url if url.startswith("/") else None
-        self.name, self._deadlines = f"vLLM server at {socket or address(url)}", deadlines
+        self.address, self._deadlines = socket or address(url), deadlines
+        self.name = f"vLLM server at {self.address}"
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._http = httpx.AsyncClient(
             base_url="http://localhost" if socket else url.rstrip("/").removesuffix("/v1"),

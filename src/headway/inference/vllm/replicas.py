@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from headway.core.types import Reply
 from headway.inference.vllm.client import Client, ReplicaError, SilentError, Weights
 from headway.inference.vllm.server import Starter
 from headway.runtime.child import Child
+from headway.runtime.remote import DownError, Remote
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import follow, now, offload, pause, together, wait
 
@@ -149,25 +151,41 @@ class Replicas:
             raise
 
     async def _reach(self, replica: _Replica) -> None:
-        deadlines, began = self._config.deadlines, now()
+        """Start a server of our own, or wait out the outage of one of the user's."""
+        deadlines = self._config.deadlines
         if self._starter:
             for source in self._starter.sources:
                 await offload(source.verify, what=f"the check of {source.name}", seconds=deadlines.startup)
             replica.child, url = self._starter.start(replica.number)
             replica.client, replica.asleep = Client(url, self._starter.key, deadlines), False
-        assert replica.client
-        replica.client.patience = self._patience
-        replica.client.weights, limit = None, deadlines.startup if self._starter else deadlines.outage
+        client = replica.client
+        assert client
+        client.patience, client.weights = self._patience, None
+        if replica.child:
+            await self._await_start(replica, replica.child, client)
+            return
+
+        async def probe() -> None:
+            try:
+                await client.answers()
+            except ReplicaError as error:
+                raise DownError(str(error)) from None
+
+        with contextlib.closing(Remote("vLLM server", f"at {client.address}", probe, deadlines, self._reporter)) as it:
+            await it.recover()
+
+    async def _await_start(self, replica: _Replica, child: Child, client: Client) -> None:
+        began, limit = now(), self._config.deadlines.startup
         while True:
             try:
-                return await replica.client.answers()
+                return await client.answers()
             except ReplicaError as error:
-                if replica.child and replica.child.ended.done():
+                if child.ended.done():
                     raise
                 if now() - began > limit:
                     incident = self._incident(replica, error, f"Gave up after waiting {duration(limit)} for it.")
                     raise await self._reporter.giving_up(replace(incident, kind="gave-up-outage")) from None
-            await wait(pause(0.5), what="its first answer", whom=f"the {replica.client.name}", seconds=5)
+            await wait(pause(0.5), what="its first answer", whom=f"the {client.name}", seconds=5)
 
     async def _bring_up_to_date(self, replica: _Replica) -> None:
         client = replica.client

@@ -78,7 +78,7 @@ class Endpoint:
         self.url = ""
 
     async def start(self, host: str) -> None:
-        await self._runner.setup()
+        await wait(self._runner.setup(), what="its start", whom="the agents' endpoint", seconds=_SECONDS)
         try:
             await wait(web.TCPSite(self._runner, host, 0).start(), what="a port", whom=host, seconds=_SECONDS)
         except OSError as error:
