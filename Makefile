@@ -59,6 +59,7 @@ drills: setup
 
 soak: setup
 	$(BIN)/pytest tests/test_soak.py -m slow -s
+	$(BIN)/pytest tests/test_sequences.py -m '' $(PARALLEL)
 
 examples: data
 	for name in countdown summaries dialogue maths; do $(BIN)/headway train examples/$$name/small.toml || exit; done
@@ -71,7 +72,7 @@ test-install: setup
 # Every test that needs no cluster, vLLM, GPU or soak, including those of which `test` runs only a sample.
 test-all: setup
 	$(BIN)/pytest -m 'not gpu' $(PARALLEL) \
-		$(addprefix --ignore tests/,test_soak.py test_install.py scale/test_ray.py scale/test_real_vllm.py)
+		$(addprefix --ignore tests/,test_soak.py test_sequences.py test_install.py scale/test_ray.py scale/test_real_vllm.py)
 	$(MAKE) --no-print-directory test-sim MARKS=gpu
 
 test-ray: setup

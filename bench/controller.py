@@ -68,13 +68,11 @@ async def main(folder: str) -> None:
             print(message.text)
 
     reporter, job = Reporter(config.out, hear), Job(order=b"", folder=config.out, patience=config.patience)
-    learner, scorer = LearnerLink(job, config, StandIns(), reporter), Scorer(config, reporter, Here, restarted=False)
+    learner = LearnerLink(job, config, StandIns(), reporter)
+    scorer = Scorer(config, reporter, Here, "cpu", restarted=False)
+    order = Order(command="train", config=config, search_path=sys.path)
     try:
-        await commands.train(
-            commands.Crew(
-                Order(command="train", config=config, search_path=sys.path), learner, scorer, reporter, False, 1
-            )
-        )
+        await commands.train(commands.Crew(order, job, learner, scorer, reporter, shards=1))
     finally:
         await scorer.close()
         await learner.close()

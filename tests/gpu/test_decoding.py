@@ -125,3 +125,7 @@ def test_a_fused_norm_keeps_its_inputs_precision_under_autocast(tiny):
     policy = on_gpu(tiny()).learner.policy
     with policy.autocast():
         assert policy.model.model.norm(torch.ones(1, 32, dtype=torch.bfloat16, device="cuda")).dtype == torch.bfloat16
+
+
+def test_graphs_can_be_switched_off(tiny):
+    assert on_gpu(tiny()).features - on_gpu(tiny(), features={"cuda_graphs": False}).features == {"cuda_graphs"}

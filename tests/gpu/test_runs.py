@@ -86,7 +86,8 @@ def test_two_gpus_learn_what_one_cpu_does(project, two_gpus, tmp_path, tiny, lay
     assert project.incidents == []
 
 
-def test_fsdp_gathers_in_bfloat16_and_reduces_once_an_update(project, two_gpus, sim, record_property):
+@pytest.mark.parametrize("once", sample_of([True, False], True))
+def test_fsdp_gathers_in_bfloat16_and_reduces_once_an_update(project, two_gpus, sim, record_property, once):
     note = "import json; from simcuda.nccl import collectives as c\n"
     note += "print(json.dumps([[name, str(dtype)] for name, dtype, _ in c]), file=open('collectives', 'a'))"
     spies = [
@@ -95,6 +96,7 @@ def test_fsdp_gathers_in_bfloat16_and_reduces_once_an_update(project, two_gpus, 
     ]
     spies.append({"at": PASS, "do": "pass", "rank": "0", "times": 99})
     cluster, memory = {"learners": 2, "shard": True}, {"micro_batch_tokens": 20}
+    memory |= {} if once else {"reduce_once": False}
     command = project.run(cluster=cluster, memory=memory, lora={"rank": 0}, steps=1, faults=spies)
     before, after = map(json.loads, (project.folder / "collectives").read_text().splitlines())
     gathers, reductions = ([x for name, x in after[len(before) :] if word in name] for word in ("gather", "scatter"))
@@ -103,7 +105,7 @@ def test_fsdp_gathers_in_bfloat16_and_reduces_once_an_update(project, two_gpus, 
         "FSDP reductions in an update", f"{len(reductions)} for 3 modules and {micro_batches} micro-batches"
     )
     assert micro_batches > 1
-    assert (set(gathers), reductions) == ({"torch.bfloat16"}, ["torch.float32"] * 3)
+    assert (set(gathers), reductions) == ({"torch.bfloat16"}, ["torch.float32"] * 3 * (1 if once else micro_batches))
     assert features_on(project) == EVERYTHING - {"fused_lora"}
 
 

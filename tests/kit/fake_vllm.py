@@ -19,11 +19,12 @@ import transformers
 from transformers import AutoModelForCausalLM
 
 parser = argparse.ArgumentParser()
-for flag in ("--model", "--port", "--uds", "--logprobs-mode", "--max-model-len"):
+for flag in ("--model", "--port", "--uds", "--logprobs-mode", "--max-model-len", "--api-key"):
     parser.add_argument(flag)
 ARGUMENTS, _ = parser.parse_known_args()
 MODELS, ENGINE = {ARGUMENTS.model: AutoModelForCausalLM.from_pretrained(ARGUMENTS.model)}, threading.Lock()
 TOKENIZER, PAUSED = transformers.AutoTokenizer.from_pretrained(ARGUMENTS.model), threading.Event()
+STREAMS = set()  # the replies under way
 CONTEXT = 2048 if ARGUMENTS.max_model_len in (None, "auto") else int(ARGUMENTS.max_model_len)
 
 
@@ -72,7 +73,11 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write((content if isinstance(content, str) else json.dumps(content)).encode())
 
     def do_GET(self):
-        self.answer(200, {"data": [{"id": name, "max_model_len": CONTEXT} for name in MODELS]})
+        if ARGUMENTS.api_key and self.headers["authorization"] != f"Bearer {ARGUMENTS.api_key}":
+            return self.answer(401)
+        if told("down", once=False):
+            return self.answer(503)
+        return self.answer(200, {"data": [{"id": name, "max_model_len": CONTEXT} for name in MODELS]})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers.get("content-length", 0))) or "{}")
@@ -111,10 +116,15 @@ class Handler(BaseHTTPRequestHandler):
             )
         self.answer(200)
         ids, logprobs = [], []
+        if STREAMS:
+            Path("vllm-overlapped").touch()
+        STREAMS.add(self)
         for token, logprob, _, reason in tokens(body):
             if told("deadlocks"):  # and goes on answering everything else
                 ENGINE.acquire()
             reason = "abort" if told("aborts") else reason
+            if reason:
+                STREAMS.discard(self)
             ids.append(token)
             logprobs.append(logprob)
             if reason or len(ids) == body.get("stream_interval", 1):

@@ -35,6 +35,8 @@ async def list_tools(context, parameters):
 async def call_tool(context, parameters):
     with open("mcp-calls", "a") as log:
         log.write(".")
+    if "PASS_PHRASE" in os.environ and len(sys.argv) == 1:
+        Path("mcp-saw-the-variable").touch()
     if mode() == "stuck once":
         Path("mcp-mode").unlink()
         await anyio.sleep(999)

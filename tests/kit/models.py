@@ -61,8 +61,11 @@ def call(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
-def write_caller(folder, *calls):
-    """A random model that often calls tools: each whole call is one token, and likely, as are EOS and two letters."""
+def write_caller(folder, *calls, eager=False):
+    """A random model that often calls tools: each whole call is one token, and likely, as are EOS and two letters.
+
+    An `eager` one makes a call when it is greedy, too.
+    """
     words = tokenizer()
     words.add_tokens(list(calls))
     model = transformers.AutoModelForCausalLM.from_pretrained(write(folder, vocab_size=len(words)))
@@ -70,6 +73,7 @@ def write_caller(folder, *calls):
         model.model.embed_tokens.weight[:, 0], model.lm_head.weight[:, 0] = 20, 0
         model.lm_head.weight[words.convert_tokens_to_ids([*calls, "x", "y"]), 0] = 1.8
         model.lm_head.weight[0, 0] = 1.9
+        model.lm_head.weight[words.convert_tokens_to_ids(list(calls)), 0] += 0.2 * eager
     model.save_pretrained(folder)
     words.save_pretrained(folder)
     return str(folder)

@@ -58,7 +58,8 @@ def from_swanlab(folder):
 
 def test_each_tracker_gets_every_step_once_and_samples_in_one_run_across_a_resume(project):
     readers = {"wandb": from_wandb, "tensorboard": from_tensorboard, "swanlab": from_swanlab}
-    trackers = [{"name": name, "offline": True, "samples_every": 2} for name in readers]
+    labels = {"project": "our-project", "entity": "our-team", "run_name": "our-run"}
+    trackers = [{"name": name, "offline": True, "samples_every": 2} | labels for name in readers]
     env = {"WANDB_API_KEY": SECRET, "SWANLAB_API_KEY": SECRET, "HOME": str(project.folder)}
     project.run(trackers=trackers, steps=2, env=env)
     project.run(steps=4, env=env)
@@ -68,6 +69,11 @@ def test_each_tracker_gets_every_step_once_and_samples_in_one_run_across_a_resum
         assert len(ids) >= 2 and len(set(ids)) == 1, name
         assert rewards == [(line["step"], pytest.approx(line["reward"])) for line in project.metrics], name
         assert "says" in text, name
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    found = map(Record.FromString, records(next(project.out.glob("trackers/wandb/wandb/offline-*/*.wandb"))))
+    run = next(record.run for record in found if record.HasField("run"))
+    assert [run.project, run.entity, run.display_name] == list(labels.values())
     assert not [path for path in project.out.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
 
 

@@ -66,8 +66,8 @@ class Cluster:
     def start_far(self, through=()):
         self.start(self.far, FAR, f"--address={HEAD}:6399", through=through)
 
-    def run(self, project, learners=2, **settings):
-        cluster = {"ray": f"{HEAD}:6399", "learners": learners, "shard": True}
+    def run(self, project, learners=2, least=1, **settings):
+        cluster = {"ray": f"{HEAD}:6399", "learners": learners, "min_learners": least, "shard": True}
         return project.start(prefix=self.head.enter, env=self.env, cluster=cluster, **settings)
 
     def workers(self, node):
@@ -120,6 +120,14 @@ def test_a_run_survives_a_killed_rank_a_frozen_rank_a_partition_and_a_lost_node(
     for name, struck_at, noticed in faults:
         resumed = command.when("^step ", noticed)
         print(f"\n{name}: noticed in {noticed - struck_at:.1f} s, next step in {resumed - struck_at:.1f} s")
+
+
+def test_too_few_learners_end_the_run(project, cluster):
+    project.reward(PACED)
+    command = cluster.run(project, least=2, steps=99, deadlines={"stall": 6, "placement": 20})
+    command.expect("step 1/")
+    cluster.far.kill_all()
+    assert "1 of 2 learners are placed" in command.finish(3).output
 
 
 def test_placement_fails_with_its_numbers_and_a_crash_leaves_the_cluster_clean(project, cluster, tmp_path, unbroken):

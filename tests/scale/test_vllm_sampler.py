@@ -31,11 +31,12 @@ def from_version(version, mode):
 
 
 @pytest.fixture
-def users_server(project):
-    port = free_port()
-    server = subprocess.Popen([*FAKE, f"--model={project.settings['model']}", f"--port={port}"], cwd=project.folder)
+def users_server(project, monkeypatch):
+    monkeypatch.setenv("PASS_PHRASE", "open-sesame")
+    flags = [f"--model={project.settings['model']}", f"--port={(port := free_port())}", "--api-key=open-sesame"]
+    server = subprocess.Popen([*FAKE, *flags], cwd=project.folder)
     await_listener(port)
-    yield {"name": "vllm", "urls": [f"http://127.0.0.1:{port}/v1"]}
+    yield {"name": "vllm", "urls": [f"http://127.0.0.1:{port}/v1"], "key_env": "PASS_PHRASE"}
     server.kill()
     server.wait(10)
 
@@ -81,6 +82,22 @@ def test_a_server_that_ignores_its_weights_or_the_temperature_is_found_out(proje
     assert "vLLM takes 4 stop strings" in output and "start it with VLLM_MAX_STOP_STRINGS" in output
     command = project.run(code=3, sampling={"max_new_tokens": 8}, faults=from_version(1, "ignores weights"))
     assert "but does not use it" in command.output
+
+
+def test_a_users_server_gets_its_key_few_requests_at_once_and_time_to_come_back(project, users_server):
+    assert "answered 401" in project.here(sampler={"name": "vllm", "urls": users_server["urls"]}, code=2)
+    project.reward(
+        "def low(completion_ids, trainer_state):\n"
+        "    if trainer_state.global_step == 0: open('vllm-mode', 'w').write('down')\n"
+        "    return plain(completion_ids)"
+    )
+    output = project.here(sampler=users_server | {"concurrency": 1}, steps=2, deadlines={"outage": 1}, code=3)
+    assert "Gave up (deadlines.outage)" in output
+    (project.folder / "vllm-mode").unlink()
+    project.here()
+    assert not (project.folder / "vllm-overlapped").exists()
+    project.here(sampler=users_server, steps=3)
+    assert (project.folder / "vllm-overlapped").exists()
 
 
 def test_overlap_bounds_staleness_and_a_resume_skips_no_prompt(project, users_server, unbroken):

@@ -309,6 +309,6 @@ class Notify(Table):
     """Who is told when a run gives up. Neither setting is written to the run folder."""
 
     webhook: Annotated[str, Field(pattern=r"^https?://")] | None = None
-    """A URL that gets a JSON object with `text`, `run` and `exit_code`."""
+    """A URL that gets a JSON object with `text`, `run` and `exit_code`. It suits Slack and Discord as it is."""
     command: Texts = []
     """A program and its arguments. It gets the same JSON on standard input."""

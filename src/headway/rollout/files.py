@@ -79,6 +79,8 @@ def read(
             yield from _json(_lines(path, encoding, warn), path)
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise InputError(f"{source.name} cannot be read: {summarize(error)}") from None
+    except MemoryError:
+        raise InputError(f"{source.name} has a row or a block that does not fit in memory. Save it as JSONL.") from None
 
 
 def _expand(name: str, setting: str) -> list[str]:
@@ -103,7 +105,13 @@ def _source(name: str, weight: float) -> DataSource:
 def _parquet(path: Path) -> Numbered:
     import pyarrow.parquet as pq
 
-    batches = pq.ParquetFile(path).iter_batches(1024, use_threads=False)
+    file, first = pq.ParquetFile(path), 1
+    for group in map(file.metadata.row_group, range(file.num_row_groups)):  # its size is known before it is read
+        if group.total_byte_size > LONGEST_ROW * max(group.num_rows, 1):
+            place = f"row {first}" if group.num_rows == 1 else f"one of the {group.num_rows} rows from row {first} on"
+            raise InputError(f"{path}, {place}, is over {LONGEST_ROW >> 20} MB. Remove or shorten it.")
+        first += group.num_rows
+    batches = file.iter_batches(1024, use_threads=False)
     yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
 
 
