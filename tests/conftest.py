@@ -1,6 +1,8 @@
+import contextlib
 import functools
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -28,6 +30,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "quick: one of the cases that `sample_of` picks for `make test`")
+    config.addinivalue_line("markers", "from_scratch: none of its processes may be forked from a preloaded one")
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -45,6 +48,22 @@ def tiny(tmp_path_factory):
 
     stay_quiet()
     return functools.cache(lambda kind="llama", **changes: models.write(tmp_path_factory.mktemp(kind), kind, **changes))
+
+
+@pytest.fixture(scope="session")
+def preloaded():
+    from kit.hooks.preloaded import Servers
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Servers(folder)) as servers:  # a short path
+        yield servers
+
+
+@pytest.fixture(autouse=True)
+def _quick_launches(request, preloaded, monkeypatch):
+    from kit.runs import Project
+
+    if not (Project.launches or request.node.get_closest_marker("from_scratch")):
+        monkeypatch.setattr(Project, "preloaded", preloaded)
 
 
 @pytest.fixture

@@ -26,8 +26,10 @@ def low(completion_ids, trainer_state):
 """
 KILL_ALL = """
 import psutil
-for process in reversed([psutil.Process(), *psutil.Process().parents()]):
-    if process.pid > 1 and process.environ().get("TEST_MARK") == os.environ["TEST_MARK"]: process.kill()
+for process in psutil.process_iter(["environ"]):  # the caller first, and this process last
+    if process.pid != os.getpid() and (process.info["environ"] or {}).get("TEST_MARK") == os.environ["TEST_MARK"]:
+        process.kill()
+os.kill(os.getpid(), signal.SIGKILL)
 """
 # For a kill in a step: where, whether after that call, and whether the step is then sampled and done.
 MOMENTS = {

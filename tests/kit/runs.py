@@ -20,6 +20,7 @@ import tomli_w
 
 import headway
 from headway.store import lock
+from kit.hooks import preloaded
 
 PATIENCE = 240
 KILL, STOP = "os.kill(os.getpid(), signal.SIGKILL)", "os.kill(os.getpid(), signal.SIGSTOP)"
@@ -96,7 +97,8 @@ def history(folder):
 class Project:
     """A folder with data, a reward and a settings file."""
 
-    launches = bool(os.environ.get("REAL_LAUNCHES"))  # whether even `here` starts the real command
+    launches = bool(os.environ.get("REAL_LAUNCHES"))  # whether even `here` starts the real command, from scratch
+    preloaded = None  # the servers from which its learners and controllers are forked, if they may be
 
     def __init__(self, folder, model):
         self.folder, self.out, self.commands = folder, folder / "run", []
@@ -131,6 +133,9 @@ class Project:
         """Start `headway train` with these changes to the settings, or the command in `words`."""
         self._save(settings)
         command = [*prefix, sys.executable, "-m", "headway", *map(str, words or ("train", "run.toml"))]
+        if self.preloaded and not prefix:
+            self.preloaded.start_those_wanted()
+            env = {preloaded.FOLDER: str(self.preloaded.folder)} | (env or {})
         self.commands.append(Command(command, self, faults, env or {}, stdout))
         return self.commands[-1]
 

@@ -140,7 +140,7 @@ def edited(run, page):
 
 def test_the_models_words_are_shown_whole_and_as_written(edited, page):
     code, long = 'password = input("Password: ")\nheaders = {"Authorization": "Bearer YOUR_TOKEN"}', "so " * 9000
-    edited(texts=[code, long, "a\x1b and a\\x1b\u202e"])
+    edited(texts=[code, long, "a\x1b and a\\x1b\u202e", "plain"])
     shown = page.locator(".episode .messages pre").all_text_contents()
     assert code in shown
     assert long in shown

@@ -9,11 +9,16 @@ import importlib.machinery
 import json
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
-FAULTS, RANK = json.loads(os.environ.get("FAULTS", "[]")), os.environ.get("HEADWAY_RANK")
+
+def read_faults():
+    global FAULTS, RANK
+    FAULTS, RANK = json.loads(os.environ.get("FAULTS", "[]")), os.environ.get("HEADWAY_RANK")
 
 
 def fire(number, fault, arguments):
@@ -61,13 +66,17 @@ class Finder:
     def find_spec(name, path, target=None):
         faults = [(number, fault) for number, fault in enumerate(FAULTS) if fault["at"].startswith(f"{name}:")]
 
+        forks = name == "headway.runtime.child" and "PRELOADED_FOLDER" in os.environ
+
         def inject(module):
+            if forks:
+                module.subprocess = SimpleNamespace(Popen=importlib.import_module("preloaded").popen, DEVNULL=subprocess.DEVNULL)
             for number, fault in faults:
                 *owners, function = fault["at"].partition(":")[2].split(".")
                 owner = functools.reduce(getattr, owners, module)
                 setattr(owner, function, wrap(number, fault, getattr(owner, function)))
 
-        return after_import(name, path, inject) if faults else None
+        return after_import(name, path, inject) if faults or forks else None
 
 
 class SimulatedGpu:
@@ -80,6 +89,7 @@ class SimulatedGpu:
         return after_import(name, path, simcuda.attach, before=simcuda.load_shim) if name == "torch" else None
 
 
+read_faults()
 sys.meta_path.insert(0, Finder)
 if os.environ.get("SIMCUDA") == "1":
     sys.path.append(str(Path(__file__).parents[2]))
