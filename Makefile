@@ -4,6 +4,8 @@ GSM8K ?= ../shared/data/gsm8k
 
 PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 SIMULATED := SIMCUDA=1 PYTHONPATH=$(CURDIR)/tests/kit/hooks
+# `make test` forks its learners from a process that has imported torch. The drills start each afresh.
+AFRESH := REAL_LAUNCHES=1
 # The GPU targets install nothing. They use .venv if it is there, or else a Python that has headway's dependencies.
 GPU_PYTHON := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard .venv/ready),$(BIN)/python,$(PYTHON))
 FLOOR := torch==2.11.0 transformers==5.17.0 huggingface-hub==1.33.0 peft==0.21.0 accelerate==1.15.0
@@ -54,11 +56,11 @@ bench: setup
 	$(BIN)/python -m bench.speed short --model HuggingFaceTB/SmolLM2-360M-Instruct --steps 2
 
 drills: setup
-	$(BIN)/pytest tests/drills -m '' --drill-table
+	$(AFRESH) $(BIN)/pytest tests/drills -m '' --drill-table
 	$(BIN)/python -m bench.faults
 
 soak: setup
-	$(BIN)/pytest tests/test_soak.py -m slow -s
+	$(AFRESH) $(BIN)/pytest tests/test_soak.py -m slow -s
 	$(BIN)/pytest tests/test_sequences.py -m '' $(PARALLEL)
 
 examples: data

@@ -82,6 +82,7 @@ def test_trap_7_a_killed_run_resumes_exactly(project, tmp_path, tiny, recipe):
         assert {name.partition(".")[0] for name in weights(project.out)} >= {"policy", "critic", "value_head"}
 
 
+@pytest.mark.from_scratch
 def test_a_moved_run_extends_but_refuses_what_would_corrupt_it(finished, unbroken):
     assert "Already finished" in finished.here()
     files = {path: path.read_bytes() for path in finished.out.rglob("*") if path.is_file() and path.name != "lock"}
@@ -211,6 +212,7 @@ def test_check_tries_everything_and_writes_nothing(project):
     assert "KeyError: 'gold'" in project.run("check", "run.toml", code=2).output
 
 
+@pytest.mark.from_scratch
 def test_a_script_needs_no_main_guard_and_the_caller_loads_no_torch(project):
     script = (
         "import sys, headway\n"

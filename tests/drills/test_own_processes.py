@@ -109,6 +109,7 @@ def test_a_job_suspended_as_a_whole_is_no_alarm(project, unbroken, by):
     assert_nothing_lost(project, unbroken)
 
 
+@pytest.mark.from_scratch
 def test_a_suspended_job_says_so_and_leaves_nothing_behind_when_killed(project):
     command = held(project)
     processes = command.left()

@@ -64,7 +64,7 @@ def call(name, **arguments):
 def write_caller(folder, *calls, eager=False):
     """A random model that often calls tools: each whole call is one token, and likely, as are EOS and two letters.
 
-    An `eager` one makes a call when it is greedy, too.
+    An `eager` one answers every turn with one call.
     """
     words = tokenizer()
     words.add_tokens(list(calls))
@@ -73,7 +73,11 @@ def write_caller(folder, *calls, eager=False):
         model.model.embed_tokens.weight[:, 0], model.lm_head.weight[:, 0] = 20, 0
         model.lm_head.weight[words.convert_tokens_to_ids([*calls, "x", "y"]), 0] = 1.8
         model.lm_head.weight[0, 0] = 1.9
-        model.lm_head.weight[words.convert_tokens_to_ids(list(calls)), 0] += 0.2 * eager
+        if eager:  # the second feature marks a call, after which comes EOS
+            called = words.convert_tokens_to_ids(list(calls))
+            model.model.embed_tokens.weight[:, 1], model.lm_head.weight[:, 1] = 0, 0
+            model.model.embed_tokens.weight[called, 1], model.lm_head.weight[0, 1] = 20, 9
+            model.lm_head.weight[called, 0] = 4
     model.save_pretrained(folder)
     words.save_pretrained(folder)
     return str(folder)

@@ -45,7 +45,7 @@ def either(completion_ids=None, solution_str=None, **_): return 0.5 if solution_
 def sizes(completion_ids): return [x + len(completion_ids) for x in low(completion_ids)]
 def tied(completion_ids, n): return low(completion_ids) if n[0] % 2 else [1] * len(n)
 def fails(completion_ids, n): return low(completion_ids) if n[0] % 2 else 1 / 0
-def fails_together(completion_ids, n): return low(completion_ids) if n[0] % 2 or len(n) == 1 else 1 / 0
+def fails_together(completion_ids, n): return low(completion_ids) if len(n) == 1 else 1 / 0
 def slow(completion_ids, n): return time.sleep(n[0] == 1) or low(completion_ids)
 def large(completion_ids, n): return (b"x" * (n[0] == 1) * 2**29, time.sleep(2 * (n[0] == 1))) and low(completion_ids)
 def device(completion_ids): return [x + ("CUDA_VISIBLE_DEVICES" in os.environ) for x in low(completion_ids)]
@@ -89,7 +89,7 @@ def agent(task, base_url, api_key):
 '''
 MCP_SERVER = [sys.executable, str(Path(kit.__file__).with_name("mcp_server.py"))]
 
-CALLER = {"model": "caller", "sampling": {"max_new_tokens": 3}, **reward("letters")}
+CALLER = {"model": "caller", "episodes": {"max_turns": 2, "concurrency": 1}, "steps": 1, **reward("letters")}
 TOOLS = {"tools": [{"use": "parts.py:add"}]}
 MCP = {"mcp": [{"command": MCP_SERVER}]}
 MCP_URL = {"mcp": [{"url": "$MCP"}]}
@@ -105,6 +105,7 @@ RAY = {"cluster": {"ray": "auto", "learners": 2}}
 WANDB = {"trackers": [{"name": "wandb"}]}
 FAILING = reward("fails") | {"prompts_per_step": 4, "shuffle": False}
 IN_ORDER = {"shuffle": False, "steps": 1, "group_size": 2}
+TWO_ROWS = {"data": "two.jsonl"}
 LONG = {"data": "long.jsonl"}
 
 _LAYOUTS = "scale/test_learners.py::test_trap_2_any_number_of_learners_gives_the_same_run"
@@ -156,17 +157,17 @@ CASES = {
     "rewards.weight": Case(3.0),
     "rewards.args": Case({"scale": 2}),
     "rewards.columns": Case({"n": "k"}, when=reward("column")),
-    "rewards.raw": Case(True, when=reward("letters") | {"model": "special", "sampling": {"max_new_tokens": 3}}),
+    "rewards.raw": Case(True, when=reward("letters") | {"model": "special"}),
     "rewards.batch": Case("step", when=reward("sizes")),
-    "rewards.split": Case(False, when=FAILING | reward("fails_together")),
-    "rewards.workers": Case(1, when=reward("crowded") | IN_ORDER),
+    "rewards.split": Case(False, when=reward("fails_together", batch="step"), exits=3),
+    "rewards.workers": Case(1, when=reward("crowded") | TWO_ROWS | IN_ORDER),
     "rewards.device": Case("cpu", when=reward("device")),
-    "rewards.tokenizer": Case("other", CLASSIFIER, when={"chat": True}),
+    "rewards.tokenizer": Case("other", CLASSIFIER, when={"data": "chats.jsonl"}),
     "rewards.label": Case("bad", CLASSIFIER),
     "rewards.logit": Case(True, CLASSIFIER),
     "rewards.batch_size": Case(1, CLASSIFIER),
     "tools.use": Case("parts.py:add", when=CALLER),
-    "tools.retry": Case(True, {"tools": [{"use": "tools.py:add"}]}, when=CALLER | {"episodes": {"concurrency": 1}}),
+    "tools.retry": Case(True, {"tools": [{"use": "tools.py:add"}]}, when=CALLER),
     "mcp.command": Case(MCP_SERVER, when=CALLER),
     "mcp.url": Case("$MCP", when=CALLER, exits=2),  # it is reached, and wants a key
     "mcp.cwd": Case("caller", MCP, when=CALLER),
@@ -258,7 +259,7 @@ CASES = {
     "episodes.max_turns": Case(1, TOOLS, when=CALLER),
     "episodes.max_tokens": Case(900, TOOLS, when=CALLER),
     "episodes.max_tool_chars": Case(100, TOOLS, when=CALLER),
-    "episodes.concurrency": Case(1, {"tools": [{"use": "crowded.py:add"}]}, when=CALLER | {"steps": 1}),
+    "episodes.concurrency": Case(2, {"tools": [{"use": "crowded.py:add"}]}, when=CALLER | TWO_ROWS | IN_ORDER),
     "episodes.tool_format": Case("prompted", TOOLS, when=CALLER | {"tokenizer": "native"}),
     "episodes.host": Case("127.0.0.2", {"agent": "parts.py:agent"}),
     "judge.url": Case("http://127.0.0.1:9/v1", JUDGE, exits=2),
@@ -270,17 +271,17 @@ CASES = {
     "judge.max_chars": Case(1000, JUDGE, when={"sampling": {"max_new_tokens": 400}, "steps": 1}),
     "judge.args": Case({"temperature": 0.3}, JUDGE),
     "eval.data": Case("long.jsonl"),
-    "eval.share": Case(0.5),
+    "eval.share": Case(0.3),
     "eval.every": Case(1, HELD_OUT),
     "eval.limit": Case(2, HELD_OUT),
     "checkpoint.keep": Case(1, when={"checkpoint": {"every": 1}}),
     "checkpoint.every": Case(1),
-    "checkpoint.longest_interval": Case(0.001, when={"checkpoint": {"every": None}}),
+    "checkpoint.longest_interval": Case(0.001, when={"checkpoint": {"every": 9}}),
     "checkpoint.journal_gb": Case(1e-6, when={"checkpoint": {"every": 1, "keep": 1}, "steps": 3}),
     "deadlines.reward": Case(0.3, when=reward("slow") | IN_ORDER),
-    "deadlines.tool": Case(0.5, {"tools": [{"use": "slow.py:add"}]}, when=CALLER | {"steps": 1}),
-    "deadlines.judge": Case(0.001, JUDGE, exits=2),
-    "deadlines.episode": Case(0.5, {"tools": [{"use": "slow.py:add"}]}, when=CALLER | {"steps": 1}),
+    "deadlines.tool": Case(0.5, {"tools": [{"use": "slow.py:add"}]}, when=CALLER | TWO_ROWS | IN_ORDER, exits=3),
+    "deadlines.judge": Case(2, JUDGE, shown_by="drills/test_remotes.py::test_a_judges_outage_is_waited_out"),
+    "deadlines.episode": Case(0.5, {"tools": [{"use": "slow.py:add"}]}, when=CALLER | TWO_ROWS | IN_ORDER, exits=3),
     "deadlines.outage": Case(3, shown_by="drills/test_remotes.py::test_a_long_outage_exits_3_and_the_run_resumes"),
     "deadlines.placement": Case(5, RAY, shown_by=_PLACEMENT),
     "deadlines.tracker": Case(
@@ -297,7 +298,7 @@ CASES = {
     "recovery.patience": Case(1, when=FAILING | {"recovery": {"max_failed": 0.1}}, exits=3),
     "recovery.max_failed": Case(0.1, when=FAILING, exits=3),
     "recovery.failed_score": Case(-1.0, when=FAILING),
-    "user_code.workers": Case(1, when=reward("crowded") | IN_ORDER),
+    "user_code.workers": Case(1, when=reward("crowded") | TWO_ROWS | IN_ORDER),
     "user_code.memory_gb": Case(0.3, when=reward("large") | IN_ORDER),
     "memory.micro_batch_tokens": Case(30),
     "memory.sampling_rows": Case(1),
@@ -318,7 +319,7 @@ CASES = {
     ),
     "features.fused_norms": Case(False),
     "features.paged_cache": Case(False),
-    "features.decode_kernel": Case(False),
+    "features.decode_kernel": Case(False, when={"model": "wide"}),
     "features.merged_weights": Case(False),
     "features.fused_projections": Case(False),
     "features.cuda_graphs": Case(False, shown_by="gpu/test_decoding.py::test_graphs_can_be_switched_off"),

@@ -6,6 +6,7 @@ import hashlib
 import io
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -85,9 +86,11 @@ class Lab:
         return seen, output
 
     def evaluate(self, settings):
-        """Like `train`, for an evaluation of the run that was trained last."""
-        self._clear(keep="run")
-        return self._watch(lambda: headway.evaluate("run", **self.resolved(settings)))
+        """Like `train`, for `eval`. A judge needs a run to compare with, and takes the one trained last."""
+        self._clear(keep="run" * ("judge" in settings))
+        given = self.resolved(settings)
+        model = given.pop("model")
+        return self._watch(lambda: headway.evaluate("run" if "judge" in given else model, **given))
 
     def _watch(self, command):
         seen, output, answer = {"exit": 0, "learner": set()}, io.StringIO(), Host.answer
@@ -98,7 +101,9 @@ class Lab:
             if isinstance(reply, protocol.Verdict) and reply.on:
                 seen["learner"].add(reply.feature)
             if isinstance(reply, protocol.Loaded):
-                seen["learner"].add(reply.limits)
+                seen["learner"].add(replace(reply.limits, kept_tokens=0))  # that goes by the memory free
+            if isinstance(request, protocol.Advance):
+                seen["learner"] |= {(*turn.prompt_ids, *turn.earlier) for turn in request.turns.values()}
             if isinstance(request, protocol.Sample):
                 seen["learner"] |= {tuple(query.prompt_ids) for query in request.queries}
             return reply
@@ -137,7 +142,9 @@ class Lab:
                 for n in range(10)
             ]
             (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        (folder / "cp1250.csv").write_bytes("prompt\nDzień dobry, źle się dzieje\nŻółć i gęś\n".encode("cp1250"))
+        (folder / "two.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows[:2]))
+        (folder / "chats.jsonl").write_text(json.dumps({"prompt": [{"role": "user", "content": "Hello"}]}))
+        (folder / "cp1250.csv").write_bytes("prompt\nDzień dobry źle się dzieje\nŻółć i gęś\n".encode("cp1250"))
         (folder / "parts.py").write_text(PARTS)
         for name, function in (("tools", "once"), ("slow", "dawdle"), ("crowded", "together")):
             (folder / f"{name}.py").write_text(f"from parts import {function} as add\n")
@@ -148,6 +155,8 @@ class Lab:
             models.write(folder / name, head=classifier, seed=seed, id2label={0: "bad", 1: "good"})
         models.write_caller(folder / "caller", call := models.call("add", a=1, b=2), eager=True)
         models.write_caller(folder / "special", "<|start|>", eager=True)
+        models.tokenizer().save_pretrained(folder / "special")  # in which that token is a special one
+        models.write(folder / "wide", hidden_size=512, intermediate_size=3072)
         (words := models.tokenizer(NATIVE)).add_tokens([call])
         words.save_pretrained(folder / "native")
         _write_custom_model(Path(models.write(folder / "custom")))

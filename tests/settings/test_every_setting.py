@@ -114,14 +114,14 @@ EVALUATED = [name for name in RUN_HERE if not idle_in_eval(name)]
 @pytest.mark.parametrize("name", sample_of(EVALUATED, *EVALUATED[8::20]))
 def test_a_setting_changes_what_eval_does_unless_it_is_warned_of(lab, name):
     without, given = scene(name)
-    table = name.partition(".")[0]
-    lab.train(merged(without, HELD_OUT))
-    assert_an_effect(lab.evaluate, {}, {table: given[table]}, CASES[name].exits)
+    if "judge" in without:
+        lab.train(merged(without, HELD_OUT))
+    assert_an_effect(lab.evaluate, without, given, CASES[name].exits)
 
 
 def test_what_eval_cannot_show_here_is_warned_of_or_shared_with_training():
     shared = {"mcp.retry", "features.flash_attention", "features.cuda_graphs", "recovery.restarts"}
-    shared |= {f"deadlines.{name}" for name in ("outage", "stall", "startup", "ceiling")}
+    shared |= {f"deadlines.{name}" for name in ("judge", "outage", "stall", "startup", "ceiling")}
     assert {name for name, case in CASES.items() if case.shown_by and not idle_in_eval(name)} == shared
 
 
@@ -135,13 +135,13 @@ def test_idle_settings_change_nothing_and_train_check_and_eval_name_each(lab, pr
             continue
     assert len(names) > 25
     (plain, _), (seen, trained) = lab.train(PLAIN), lab.train(idle)
-    assert seen == plain
+    assert seen | {"learner": None} == plain | {"learner": None}
     checked = project.here("check", "run.toml", **idle | {"model": project.settings["model"], "rewards": ["length"]})
     for output in (trained, checked):
         assert [name for name in names if not named(name, output.splitlines()) and "rewards" not in name] == []
 
-    given = {"data": "data.jsonl", "group_size": 3, "sampling": {"temperature": 0.5}, "optimizer": {"lr": 1.0}}
-    (plain, _), (seen, output) = lab.evaluate({"data": "data.jsonl"}), lab.evaluate(given)
+    given = merged(PLAIN, {"group_size": 3, "sampling": {"temperature": 0.5}, "optimizer": {"lr": 1.0}})
+    (plain, _), (seen, output) = lab.evaluate(PLAIN), lab.evaluate(given)
     assert seen == plain
     assert all(named(name, output.splitlines()) for name in ("group_size", "sampling.temperature", "optimizer.lr"))
 

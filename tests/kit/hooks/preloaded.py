@@ -1,8 +1,8 @@
 """Start a test's learners and controllers by forking a process that has imported their libraries already.
 
 Importing those is most of what a tiny run costs. A forked process is as real as any other: it can be killed, frozen and
-inspected. But it shares its hash seed with others, and its parent is a stand-in that ends when the true one does. So the
-longer make targets, and the tests marked `from_scratch`, start every process afresh.
+inspected. But it shares its hash seed with others, and its parent is a stand-in that ends when the true one does. So
+`make drills`, `make soak` and the tests marked `from_scratch` start every process afresh.
 
 A library may read a variable as it is imported, so there is a server for each set of such variables that comes twice.
 """

@@ -70,7 +70,9 @@ class Finder:
 
         def inject(module):
             if forks:
-                module.subprocess = SimpleNamespace(Popen=importlib.import_module("preloaded").popen, DEVNULL=subprocess.DEVNULL)
+                module.subprocess = SimpleNamespace(
+                    Popen=importlib.import_module("preloaded").popen, DEVNULL=subprocess.DEVNULL
+                )
             for number, fault in faults:
                 *owners, function = fault["at"].partition(":")[2].split(".")
                 owner = functools.reduce(getattr, owners, module)
