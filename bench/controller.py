@@ -10,15 +10,15 @@ import time
 from dataclasses import replace
 
 from bench.workloads import MODEL
-from headway.core import settings
-from headway.core.events import Job, Notice, StepDone
-from headway.core.orders import Order
-from headway.loop import commands
-from headway.loop.link import LearnerLink
-from headway.rollout.scoring import Scorer
+from headway.config import settings
+from headway.config.command import Order
+from headway.controller.commands import train
+from headway.events import Job, Notice, StepDone
+from headway.learner.client.client import LearnerLink
+from headway.rewards.manager import Scorer
 from headway.runtime import waiting
-from headway.runtime.child import Child
-from headway.runtime.launcher import Here
+from headway.runtime.launch.launcher import Here
+from headway.runtime.process.child import Child
 from headway.runtime.reporter import Reporter
 
 RANKS = int(sys.argv[1]) if sys.argv[1:] else 256
@@ -72,7 +72,7 @@ async def main(folder: str) -> None:
     scorer = Scorer(config, reporter, Here, "cpu", restarted=False)
     order = Order(command="train", config=config, search_path=sys.path)
     try:
-        await commands.train(commands.Crew(order, job, learner, scorer, reporter, shards=1))
+        await train.train(train.Crew(order, job, learner, scorer, reporter, shards=1))
     finally:
         await scorer.close()
         await learner.close()

@@ -17,7 +17,7 @@ import torch
 
 import headway
 from bench import workloads
-from headway.loop.link import ALLOCATOR
+from headway.learner.client.client import ALLOCATOR
 from headway.models.devices import choose_dtype
 
 LONGEST_RUN = 3600

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from headway.core import protocol
-from headway.core.types import Reply
-from headway.runtime import worker
+from headway import protocol
+from headway.runtime.process import worker
+from headway.types import Reply
 
 LIMITS = protocol.Limits(
     micro_batch_tokens=16_384, sampling_rows=512, cache_tokens=1, activation_checkpointing=False, merge=True

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from headway.core import settings
-from headway.core.config import Config
+from headway.config import settings
+from headway.config.config import Config
 
 INTRODUCTION = """# Settings
 

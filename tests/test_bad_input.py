@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import headway
 from headway.cli import flags
-from headway.core import settings
-from headway.loop.resuming import settings_of
-from headway.rollout import files
-from headway.rollout.data import Rows
+from headway.config import settings
+from headway.controller.resuming import settings_of
+from headway.data import files
+from headway.data.rows import Rows
 
 REQUIRED = {"model": "m", "data": "d.jsonl", "rewards": ["exact"]}
 

@@ -7,9 +7,10 @@ import pytest
 import torch
 import transformers
 
-from headway.core import protocol, settings
-from headway.core.sources import Sources, locate
+from headway import protocol
+from headway.config import settings
 from headway.learner.worker import Host
+from headway.model_ref import Sources, locate
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")

@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers
 
-from headway.core import protocol
-from headway.core.algorithms import PRESETS
+from headway import protocol
+from headway.config.algorithm import PRESETS
 from kit import models
 from kit.local import Local, assert_same_gradient, group, reply, uneven_groups
 

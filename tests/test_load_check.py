@@ -5,9 +5,9 @@ import asyncio
 import pytest
 import torch
 
-from headway.core.protocol import DropFeature, Limits, Untried, Verdict
-from headway.loop.limits import tightest
-from headway.loop.load_check import FeatureTrials
+from headway.learner.client.feature_trials import FeatureTrials
+from headway.learner.client.limits import tightest
+from headway.protocol import DropFeature, Limits, Untried, Verdict
 from headway.runtime.reporter import Reporter
 from headway.store import features
 from kit.local import Local

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from trl import GRPOTrainer, RLOOTrainer
 from trl.rewards import get_soft_overlong_punishment
 
-from headway.algo import advantages, control, losses
-from headway.core.algorithms import Algorithm
-from headway.core.protocol import Estimates, Item
-from headway.core.tables import Optimizer
-from headway.learner.objective import Objective
+from headway.algorithms import advantages, control, losses
+from headway.algorithms.objective import Objective
+from headway.config.algorithm import Algorithm
+from headway.config.tables import Optimizer
+from headway.protocol import Estimates, Item
 
 LENGTHS, LONGEST = [1, 6, 0, 3, 6, 2], 6
 MASK = torch.arange(LONGEST) < torch.tensor(LENGTHS)[:, None]

@@ -28,20 +28,20 @@ REQUESTS = {"get", "post", "put", "delete", "request", "send", "stream", "read"}
 # The functions that may await a library or lift a deadline, each with what bounds it instead.
 BOUNDED_ELSEWHERE = {
     "doctor/watch.py:follow": "it is the whole job, whose silences are timed",
-    "runtime/caller.py:run": "it is the whole run, whose every piece of work has a ceiling",
-    "runtime/worker.py:serve": "a worker with no request holds nothing up",
-    "runtime/worker.py:beat": "it only sends the pulse",
-    "runtime/notify.py:send": "it is handed to `wait`",
+    "runtime/supervision/caller.py:run": "it is the whole run, whose every piece of work has a ceiling",
+    "runtime/process/worker.py:serve": "a worker with no request holds nothing up",
+    "runtime/process/worker.py:beat": "it only sends the pulse",
+    "runtime/supervision/notify.py:send": "it is handed to `wait`",
     "inference/vllm/client.py:_stream": "it is handed to `wait`",
     "inference/vllm/server.py:start": "the server is timed by the tokens that it produces",
-    "rollout/judge/client.py:_post": "it is handed to `wait`",
-    "rollout/agents/own_agent.py:speak": "the agent's clock stops while the sampler's runs",
+    "rewards/judge/client.py:_post": "it is handed to `wait`",
+    "agents/own_agent.py:speak": "the agent's clock stops while the sampler's runs",
     **dict.fromkeys(
-        [f"rollout/agents/mcp_worker.py:{name}" for name in ("_connected", "_list", "_call")],
+        [f"agents/mcp_worker.py:{name}" for name in ("_connected", "_list", "_call")],
         "the controller times the request, and kills this process",
     ),
-    "loop/commands.py:train": "what it enters is headway's own",
-    "loop/main.py:_carry_out": "each command is headway's own",
+    "controller/commands/train.py:train": "what it enters is headway's own",
+    "controller/main.py:_carry_out": "each command is headway's own",
 }
 
 

@@ -7,11 +7,11 @@ import transformers
 from tokenizers import processors
 
 import headway
-from headway.core import settings
-from headway.core.sources import Sources, locate
-from headway.rollout import builtins
-from headway.rollout.data import Rows
-from headway.rollout.prompts import Prompter
+from headway.config import settings
+from headway.data.renderer import Prompter
+from headway.data.rows import Rows
+from headway.model_ref import Sources, locate
+from headway.rewards import builtins
 from kit import models
 from kit.local import Local, reply
 

@@ -5,7 +5,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headway.core.tables import Sampling
+from headway.config.tables import Sampling
 from headway.inference.builtin import engine, scheduler, token_sampler
 from kit import models
 from kit.local import Local, group

@@ -8,7 +8,7 @@ import pytest
 import tomli_w
 
 import headway
-from headway.core import text
+from headway.utils import text
 
 KEYED = (
     "def low(completions, answer_key, extra=5): return [float(answer_key == 'gold') + (extra or 0)] * len(completions)"

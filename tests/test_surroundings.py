@@ -10,8 +10,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from headway.core import machine
-from headway.runtime import notify
+from headway.runtime.supervision import notify
+from headway.utils import machine
 from kit.runs import free_port
 
 
@@ -69,12 +69,12 @@ def test_a_local_webhook_is_reached_past_any_proxy_with_what_discord_reads(monke
 
 @pytest.mark.parametrize("users_own", [None, "3"])
 def test_a_worker_on_ray_does_not_inherit_rays_single_thread(monkeypatch, users_own):
-    from headway.runtime import post
+    from headway.runtime.launch import node_agent
 
     async def serve(server, posting):
         return machine.os.environ.get("OMP_NUM_THREADS")
 
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as Ray sets it in a task
-    monkeypatch.setattr(post._Server, "serve", serve)
+    monkeypatch.setattr(node_agent._Server, "serve", serve)
     posting = SimpleNamespace(threads=users_own)
-    assert post.serve(posting) == users_own
+    assert node_agent.serve(posting) == users_own

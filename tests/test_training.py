@@ -17,7 +17,7 @@ import torch
 import transformers
 
 import headway
-from headway.core.algorithms import PRESETS
+from headway.config.algorithm import PRESETS
 from kit import models
 from kit.runs import PATIENCE, Project, history, until, weights
 

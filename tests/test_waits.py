@@ -8,10 +8,11 @@ import time
 import psutil
 import pytest
 
-from headway.core.events import Patience, Pulse
-from headway.core.progress import Pace
-from headway.runtime import tree, vitals, waiting
+from headway.events import Patience, Pulse
+from headway.runtime import waiting
+from headway.runtime.process import progress_monitor, tree
 from headway.runtime.waiting import OverdueError, now
+from headway.utils.progress import Pace
 
 
 @pytest.fixture(autouse=True)
@@ -61,9 +62,9 @@ def test_one_threads_progress_does_not_renew_anothers_deadline(monkeypatch):
 @pytest.mark.parametrize(("bytes_a_second", "overdue"), [(5_000, True), (500_000, False)], ids=["polling", "download"])
 def test_only_data_at_the_pace_of_a_download_renews_the_deadline_for_starting(monkeypatch, bytes_a_second, overdue):
     second = 0
-    monkeypatch.setattr(vitals, "now", lambda: second)
+    monkeypatch.setattr(progress_monitor, "now", lambda: second)
     monkeypatch.setattr(tree, "activity", lambda process: (second, second * bytes_a_second))
-    watched = vitals.Vitals(psutil.Process(os.getpid()), Patience(stall=30, startup=900, restarts=5))
+    watched = progress_monitor.Vitals(psutil.Process(os.getpid()), Patience(stall=30, startup=900, restarts=5))
     watched.hear(Pulse("importing", Pace.OPAQUE))
     troubles = []
     while (second := second + 10) < 5000:

@@ -64,10 +64,11 @@ def headway(job: Job, *, fast_path: bool = True) -> dict:
     """Drive a real learner, load check included, as the controller would."""
     import numpy as np
 
-    from headway.core import protocol, settings
-    from headway.core.sources import Sources, locate
+    from headway import protocol
+    from headway.config import settings
     from headway.learner import packing
     from headway.learner.worker import Host
+    from headway.model_ref import Sources, locate
 
     def ask(request: protocol.Request):
         if isinstance(answer := host.answer(request), protocol.Refusal):

@@ -5,16 +5,16 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from headway.core.errors import GaveUpError, HeadwayError, InputError, StoppedError
+from headway.errors import GaveUpError, HeadwayError, InputError, StoppedError
 
 if TYPE_CHECKING:
     from pathlib import Path
 
     from headway.api import evaluate, export, train
-    from headway.core.agents import Episodes, Judge, Mcp, Tool
-    from headway.core.algorithms import KL, Algorithm, Critic
-    from headway.core.scale import Cluster, Sampler
-    from headway.core.tables import (
+    from headway.config.agents import Episodes, Judge, Mcp, Tool
+    from headway.config.algorithm import KL, Algorithm, Critic
+    from headway.config.scale import Cluster, Sampler
+    from headway.config.tables import (
         Checkpoint,
         Deadlines,
         Eval,
@@ -28,9 +28,9 @@ if TYPE_CHECKING:
         Sampling,
         UserCode,
     )
-    from headway.core.tracking import Tracker
-    from headway.core.types import Episode
+    from headway.config.trackers import Tracker
     from headway.store.run import Run
+    from headway.types import Episode
 
 __version__ = "0.1.0"
 __all__ = [
@@ -69,7 +69,7 @@ __all__ = [
 ]
 
 # Every process of a run imports this package, so its names load only when they are first used.
-_HOMES = dict.fromkeys(("train", "evaluate", "export"), "api") | {"Run": "store.run", "Episode": "core.types"}
+_HOMES = dict.fromkeys(("train", "evaluate", "export"), "api") | {"Run": "store.run", "Episode": "types"}
 
 
 def open_run(path: str | Path) -> Run:
@@ -82,7 +82,7 @@ def open_run(path: str | Path) -> Run:
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'headway' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"headway.{_HOMES.get(name, 'core.config')}"), name)
+    return getattr(importlib.import_module(f"headway.{_HOMES.get(name, 'config.config')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -11,23 +11,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
-from headway.core import settings as schema
-from headway.core import unused
-from headway.core.config import Config
-from headway.core.errors import InputError, error_for, summarize
-from headway.core.events import Job, Notice, Outcome
-from headway.core.functions import Function
-from headway.core.orders import Order
-from headway.core.text import keep_secret, known_secrets, safe, scrub
+from headway.config import settings as schema
+from headway.config import unused
+from headway.config.command import Order
+from headway.config.config import Config
+from headway.config.functions import Function
+from headway.errors import InputError, error_for, summarize
+from headway.events import Job, Notice, Outcome
 from headway.report.display import Display
-from headway.runtime import notify, tree
-from headway.runtime.caller import Caller
+from headway.runtime.process import tree
+from headway.runtime.supervision import notify
+from headway.runtime.supervision.caller import Caller
 from headway.store import reopening
 from headway.store.checkpoints import Checkpoints
 from headway.store.choosing import choose
 from headway.store.folder import RunFolder
 from headway.store.run import Run
 from headway.store.settings import secrets_in
+from headway.utils.text import keep_secret, known_secrets, safe, scrub
 
 PathLike = str | os.PathLike[str]
 

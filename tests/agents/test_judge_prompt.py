@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headway.rollout.judge import prompt
+from headway.rewards.judge import prompt
 
 TASK = [{"role": "system", "content": "Be useful."}, {"role": "user", "content": "The one question."}]
 

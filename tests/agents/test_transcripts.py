@@ -9,12 +9,12 @@ import trl
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headway.core import settings
-from headway.core.types import Group, Score, Task
-from headway.rollout.agents import errands
-from headway.rollout.agents.chat import Chat, assistant, calls_of
-from headway.rollout.agents.parsing import parse
-from headway.rollout.agents.transcript import LimitError, Transcript
+from headway.agents import worker_calls
+from headway.agents.chat import Chat, assistant, calls_of
+from headway.agents.parsing import parse
+from headway.agents.transcript import LimitError, Transcript
+from headway.config import settings
+from headway.types import Group, Score, Task
 from kit import local, models
 
 CHATML = "<|im_end|>"
@@ -43,7 +43,7 @@ def search(query: str, limit: int | None = 5) -> str:
     """
 
 
-TOOLS = errands.Describe("tool search").run({"tool search": search})
+TOOLS = worker_calls.Describe("tool search").run({"tool search": search})
 
 
 def chat_for(name, **given):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from headway.core.types import Part
+from headway.types import Part
 from kit.local import Local, assert_same_gradient, group, reply
 from kit.turns import play
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import headway
-from headway.rollout.data import Rows
-from headway.rollout.feed import EpochLayout
+from headway.data.loader import EpochLayout
+from headway.data.rows import Rows
 from kit import models
 
 PICKY = "{% if messages[0].content == 'Bad' %}{{ raise_exception('No.') }}{% endif %}" + models.TEMPLATE

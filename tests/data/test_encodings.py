@@ -5,8 +5,8 @@ import json
 import pytest
 
 import headway
-from headway.core import settings
-from headway.rollout.data import Rows
+from headway.config import settings
+from headway.data.rows import Rows
 
 FORMS = {
     "a.jsonl": lambda text: json.dumps({"prompt": text}, ensure_ascii=False) + "\n",

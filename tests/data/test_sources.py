@@ -11,9 +11,9 @@ import datasets
 import pytest
 
 import headway
-from headway.core import settings
-from headway.rollout import files
-from headway.rollout.data import Rows
+from headway.config import settings
+from headway.data import files
+from headway.data.rows import Rows
 
 REQUIRED = {"model": "m", "rewards": ["length"]}
 
@@ -68,7 +68,7 @@ def test_a_hub_data_set_loads_where_torch_is_banned(tmp_path):
     (tmp_path / "set").mkdir()
     (tmp_path / "set" / "test.jsonl").write_text('{"prompt": "A"}')
     program = (
-        "import sys; sys.modules['torch'] = None; from headway.rollout.data import Rows;"
+        "import sys; sys.modules['torch'] = None; from headway.data.rows import Rows;"
         "print(Rows('hf:set@test', 'prompt')[0], sys.modules['torch'])"
     )
     environment = os.environ | {"HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "1"}

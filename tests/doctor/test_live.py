@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from headway.runtime import tree
+from headway.runtime.process import tree
 from kit.netns import Namespace
 from kit.runs import free_port, until
 

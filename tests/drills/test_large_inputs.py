@@ -14,7 +14,7 @@ from kit import pages
 from kit.runs import KILL, sample_of
 
 PEAK = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0], file=open('peaks', 'a'))"
-FINISH = "headway.loop.keeping:Books.finish"
+FINISH = "headway.controller.checkpoints:Books.finish"
 MEGABYTE = 1 << 20
 
 
@@ -38,9 +38,9 @@ def timed(work):
 @pytest.mark.parametrize("rows", sample_of([2_000, 1_000_000], 2_000))
 def test_a_restart_does_not_read_the_rows_again(project, record_property, rows):
     project.write_rows("data.jsonl", ({"prompt": f"Row {n} says" + " so" * 60, "n": n} for n in range(rows)))
-    reading = "headway.loop.inputs:read_data"
+    reading = "headway.controller.inputs:read_data"
     faults = [
-        {"at": "headway.rollout.files:read", "do": "pass", "times": 9},
+        {"at": "headway.data.files:read", "do": "pass", "times": 9},
         {"at": reading, "do": "os.environ['BEGAN'] = str(time.time())", "times": 9},
         {"at": reading, "do": "print(time.time() - float(os.environ['BEGAN']), file=open('times', 'a'))"},
         {"at": "headway.store.journal:Journal.write", "call": 3, "do": f"{PEAK}; {KILL}"},

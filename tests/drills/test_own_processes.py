@@ -15,13 +15,13 @@ MOMENTS = {  # role, function, which call
     "sampling": ("learner", "headway.inference.builtin.token_sampler:TokenSampler.draw", 30),
     "learning": ("learner", "headway.learner.optimizer:Optimizer.step", 4),
     "saving": ("learner", "headway.learner.tensors:write_durably", 4),
-    "checking the data": ("controller", "headway.rollout.data:Rows.__init__", 1),
+    "checking the data": ("controller", "headway.data.rows:Rows.__init__", 1),
     "journalling": ("controller", "headway.store.journal:Journal.write", 4),
     "committing a checkpoint": ("controller", "headway.store.checkpoints:Checkpoints.prune", 2),
-    "importing": ("user-code", "headway.core.functions:Function.load", 1),
+    "importing": ("user-code", "headway.config.functions:Function.load", 1),
 }
 HOLD = {"at": "headway.learner.learner:Learner.update", "call": 3, "times": 1}
-HOLD["do"] = "from headway.core.progress import tick\nwhile not os.path.exists('go'): time.sleep(0.05); tick()"
+HOLD["do"] = "from headway.utils.progress import tick\nwhile not os.path.exists('go'): time.sleep(0.05); tick()"
 
 
 def assert_nothing_lost(project, unbroken):

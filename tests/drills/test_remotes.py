@@ -15,7 +15,7 @@ SERVER = [sys.executable, str(Path(models.__file__).with_name("mcp_server.py"))]
 ADD = models.call("add", a=1, b=2)
 # The run stays before step 2 until the file `go` exists, so that the fault can be put in place.
 GATE = {"at": "headway.store.metrics:MetricsLog.append", "after": True}
-GATE["do"] = "from headway.core.progress import tick\nwhile not os.path.exists('go'): time.sleep(0.05); tick()"
+GATE["do"] = "from headway.utils.progress import tick\nwhile not os.path.exists('go'): time.sleep(0.05); tick()"
 FAULTS = ["silent", "trickling", "rubbish", "dead"]
 # A server must also start within `tool`, which takes longer when tests run side by side.
 DEADLINES = {"tool": 4 if "--drill-table" in sys.argv else 10, "judge": 2, "episode": 60}

@@ -9,12 +9,13 @@ import pytest
 import torch
 
 from bench.gpu import shapes
-from headway.core import protocol, settings
-from headway.core.sources import Sources, locate
+from headway import protocol
+from headway.config import settings
 from headway.inference.builtin import engine
 from headway.inference.builtin.scheduler import Scheduler
 from headway.inference.builtin.sequence import Sequence
 from headway.learner.worker import Host
+from headway.model_ref import Sources, locate
 from kit.gpu import EVERYTHING, on_gpu
 from kit.local import group
 

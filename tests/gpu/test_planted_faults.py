@@ -44,9 +44,9 @@ def test_no_kernel_is_fetched_from_the_hub(tiny, hub):
 
 
 def test_nor_for_a_reward_model(tiny, hub):
-    from headway.core.sources import locate
-    from headway.rollout.calls import RewardModelSpec
-    from headway.rollout.reward_model import RewardModel
+    from headway.model_ref import locate
+    from headway.rewards.reward_model import RewardModel
+    from headway.workers.calls import RewardModelSpec
 
     source = locate(tiny("qwen2", head=transformers.AutoModelForSequenceClassification, num_labels=1), "model")
     options = {"label": None, "logit": False, "batch_size": 2, "trust_remote_code": False}

@@ -14,13 +14,14 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 from headway.cli import main as cli
-from headway.core import text
-from headway.core.events import ProcessState
+from headway.controller import main as controller
+from headway.events import ProcessState
 from headway.learner.worker import Host
-from headway.loop import main as controller
-from headway.runtime import caller, launcher
-from headway.runtime.supervised import Supervised
+from headway.runtime.launch import launcher
+from headway.runtime.process.supervised import Supervised
+from headway.runtime.supervision import caller
 from headway.runtime.waiting import now
+from headway.utils import text
 
 
 class Learner(Supervised):

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import torch
 
-from headway.core import protocol, settings
-from headway.core.sources import Sources, locate
-from headway.core.types import Group, Plan, Position, Reply, Round, Score, Task
+from headway import protocol
+from headway.config import settings
+from headway.controller.update import State, Teacher
+from headway.learner.client.feature_trials import FeatureTrials
 from headway.learner.worker import Host
-from headway.loop.learning import State, Teacher
-from headway.loop.load_check import FeatureTrials
+from headway.model_ref import Sources, locate
 from headway.runtime.reporter import Reporter
+from headway.types import Group, Plan, Position, Reply, Round, Score, Task
 
 
 class Local:

@@ -10,9 +10,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import headway
-from headway.core.types import Score
 from headway.report import page as report_page
 from headway.store.journal import Journal
+from headway.types import Score
 
 QUIET = "gpu quic background-networking component-update sync".split()
 DESKTOP = {"viewport": {"width": 1300, "height": 800}}

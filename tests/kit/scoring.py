@@ -9,16 +9,16 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from headway.core import settings
-from headway.core.sources import Sources, locate
-from headway.core.types import Reply, Task
-from headway.rollout.agents.chat import Chat
-from headway.rollout.calls import TrainerState
-from headway.rollout.prompts import Prompter
-from headway.rollout.rewards import Attempt
-from headway.rollout.scoring import Scorer
-from headway.runtime.launcher import Here
+from headway.agents.chat import Chat
+from headway.config import settings
+from headway.data.renderer import Prompter
+from headway.model_ref import Sources, locate
+from headway.rewards.manager import Scorer
+from headway.rewards.runner import Attempt
+from headway.runtime.launch.launcher import Here
 from headway.runtime.reporter import Reporter
+from headway.types import Reply, Task
+from headway.workers.calls import TrainerState
 
 PATIENCE = 120
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from headway.core.protocol import Advance, Turn
+from headway.protocol import Advance, Turn
 
 
 def advance(local, turns, anew=False):

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import headway
-from headway.core import documents, settings
-from headway.rollout.data import Rows
+from headway.config import documents, settings
+from headway.data.rows import Rows
 
 ROWS = [
     {"prompt": "Café, or “thé”?", "right_answer": "007"},

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import headway
-from headway.convert.main import convert
-from headway.core import settings
+from headway.compat.convert.main import convert
+from headway.config import settings
 from kit import models
 
 TRL = """

@@ -10,7 +10,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from headway.core.events import Incident
+from headway.events import Incident
 from headway.store import incidents
 from headway.store.journal import Journal
 from headway.store.metrics import MetricsLog

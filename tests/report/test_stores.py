@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 import headway
-from headway.core import text
-from headway.core.events import Incident
+from headway.events import Incident
 from headway.report import digest, replies
 from headway.store import files, incident_file, incidents, metrics
 from headway.store.journal import Journal
+from headway.utils import text
 from kit.pages import write_metrics, write_step
 
 RELEASED = """# reward-low-raised

@@ -78,7 +78,7 @@ def test_each_tracker_gets_every_step_once_and_samples_in_one_run_across_a_resum
 
 
 def test_a_tracker_that_hangs_or_dies_holds_nothing_up_and_is_caught_up_later(project, unbroken):
-    clients = "headway.report.tracker_clients"
+    clients = "headway.trackers.clients"
     faults = [
         {"at": f"{clients}:TensorBoard.log", "call": 3, "do": "time.sleep(1e6)", "times": 99},
         {"at": f"{clients}:SwanLab.__init__", "do": "raise OSError('no login')", "times": 99},
@@ -94,9 +94,9 @@ def test_a_tracker_that_hangs_or_dies_holds_nothing_up_and_is_caught_up_later(pr
 
 
 def test_steps_that_are_sampled_again_replace_those_that_the_tracker_had(finished):
-    from headway.core.tracking import CatchUp, Tracker
-    from headway.report.trackers import Feeder
+    from headway.config.trackers import CatchUp, Tracker
     from headway.store.metrics import MetricsLog
+    from headway.trackers.worker import Feeder
 
     feeder, tracker, log = Feeder(), Tracker(name="tensorboard", samples_every=1), MetricsLog(finished.out)
     feeder.catch_up(CatchUp(tracker, finished.out, finish=False))

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import headway
-from headway.core.protocol import Item
 from headway.learner import packing
+from headway.protocol import Item
 from kit import models
 from kit.runs import Project, sample_of
 

@@ -8,12 +8,14 @@ import torch
 import transformers
 
 import headway
-from headway.core import machine, protocol, settings
-from headway.core.sources import locate
+from headway import protocol
+from headway.config import settings
 from headway.inference.vllm import support
 from headway.learner import tensors
-from headway.loop import placing
+from headway.learner.client import placing
+from headway.model_ref import locate
 from headway.models import devices
+from headway.utils import machine
 from kit import models
 from kit.local import Local
 

@@ -74,7 +74,7 @@ class Cluster:
         found = []
         for pid in node.pids():
             with contextlib.suppress(psutil.Error):
-                found += [pid] * ("headway.runtime.boot" in psutil.Process(pid).cmdline())
+                found += [pid] * ("headway.runtime.process.boot" in psutil.Process(pid).cmdline())
         return found
 
 

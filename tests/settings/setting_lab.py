@@ -14,7 +14,7 @@ import transformers
 from setting_cases import PARTS
 
 import headway
-from headway.core import protocol
+from headway import protocol
 from headway.learner.worker import Host
 from kit import inline, models
 from kit.runs import history, weights

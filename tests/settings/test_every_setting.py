@@ -13,9 +13,9 @@ from setting_cases import CASES, HELD_OUT, MCP_SERVER
 from setting_lab import PLAIN, Lab, merged, with_setting
 
 from headway.cli import main as cli
-from headway.core import settings as schema
-from headway.core import unused
-from headway.core.errors import InputError
+from headway.config import settings as schema
+from headway.config import unused
+from headway.errors import InputError
 from kit.judge_server import Judge
 from kit.runs import await_listener, free_port, sample_of
 

@@ -68,5 +68,5 @@ def attach(torch):
 
 
 def show_gpus_to_headway(machine):
-    """`headway.core.machine` finds GPUs without torch, and knows that a CPU build of it can use none."""
+    """`headway.utils.machine` finds GPUs without torch, and knows that a CPU build of it can use none."""
     machine.gpus = lambda: machine._visible_gpus() if "CUDA_VISIBLE_DEVICES" in os.environ else ["0"]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from headway.core.functions import Function
+from headway.config.functions import Function
 from kit.runs import KILL, weights
 from kit.scoring import Scoring
 
@@ -117,7 +117,7 @@ def test_the_fingerprint_of_a_scripts_reward_covers_all_that_it_uses(old, new):
 
 
 def test_the_fingerprint_of_a_scripts_reward_is_the_same_in_another_process():
-    script = f"\n\n{SCRIPT.replace('= 7', '= 8')}\nfrom headway.core.functions import Function\n"
+    script = f"\n\n{SCRIPT.replace('= 7', '= 8')}\nfrom headway.config.functions import Function\n"
     script += "helper('used'); print(Function.of(reward).fingerprint(None))"
     other = subprocess.run(
         [sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": "1"}, capture_output=True, text=True

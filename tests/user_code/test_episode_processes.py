@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from headway.core.events import Patience
-from headway.rollout.calls import Setup
-from headway.rollout.pool import Pool
-from headway.runtime.supervised import Launch
+from headway.events import Patience
+from headway.runtime.process.supervised import Launch
 from headway.runtime.waiting import OverdueError
+from headway.workers.calls import Setup
+from headway.workers.pool import Pool
 from kit import models
 from kit.models import call
 from kit.runs import await_listener, free_port, sample_of
@@ -68,7 +68,7 @@ def test_an_import_that_the_end_of_the_run_cuts_short_is_no_fault(tmp_path, writ
 def test_a_wait_for_a_process_is_not_renewed_by_one_that_only_idles():
     async def hold_and_queue():
         patience = Patience(stall=3, startup=5, restarts=0)
-        launch = Launch(role="user-code", module="headway.rollout.worker", patience=patience, folder=None)
+        launch = Launch(role="user-code", module="headway.workers.worker", patience=patience, folder=None)
         pool = Pool(launch, Setup({}, []), 1, Notes())
         try:
             async with pool.lease("one"), pool.lease("another"):

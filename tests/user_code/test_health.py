@@ -5,9 +5,9 @@ import asyncio
 import transformers
 
 import headway
-from headway.core import settings
-from headway.core.types import Group, Score, Task
-from headway.loop import health
+from headway.config import settings
+from headway.controller import health
+from headway.types import Group, Score, Task
 from kit import models
 from kit.scoring import Notes, reply_of
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import headway
-from headway.core.types import Task
+from headway.types import Task
 from kit import models
 from kit.runs import sample_of
 from kit.scoring import Scoring, reply_of
@@ -188,7 +188,7 @@ def test_each_failure_keeps_its_own_exception_stack_and_advice(tmp_path, write):
 
 
 def test_raw_text_has_special_tokens_and_the_thought_that_the_template_opened():
-    from headway.rollout.raw_text import raw_text
+    from headway.data.raw_text import raw_text
 
     tokenizer = models.tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["<think>", "</think>"]})

@@ -3,8 +3,8 @@
 import pytest
 
 import headway
-from headway.core.types import Position
-from headway.rollout import feed
+from headway.data import loader
+from headway.types import Position
 from kit.models import call
 from kit.runs import sample_of
 from kit.scoring import Scoring, results_of
@@ -76,9 +76,9 @@ def test_a_sample_that_its_server_refuses_is_no_outage(scoring, write):
 def test_a_prompt_is_blamed_only_while_the_reward_works_on_others(scoring, write):
     write("r.py", "import os\ndef f(n):\n    assert not os.path.exists('broken') and n != [1]\n    return [1]")
     with scoring(rewards=["r.py:f"]) as run:
-        assert list(feed.strike(Position(), run.score(["a"], ["a"])).strikes) == ["1"]
+        assert list(loader.strike(Position(), run.score(["a"], ["a"])).strikes) == ["1"]
         write("broken")
-        assert not feed.strike(Position(), run.score(["a"])).strikes
+        assert not loader.strike(Position(), run.score(["a"])).strikes
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from headway.core.config import Config
-from headway.core.errors import InputError
+from headway.config.config import Config
+from headway.errors import InputError
 from headway.runtime.waiting import block
 from headway.store import files, lock
 from headway.store.folder import RunFolder

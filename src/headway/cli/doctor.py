@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from headway.core.errors import InputError
+from headway.errors import InputError
 
 
 def doctor(arguments: argparse.Namespace, _: dict[str, Any]) -> None:

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from headway.core.arguments import accept_flags, given_flags
-from headway.core.errors import InputError
+from headway.errors import InputError
+from headway.utils.arguments import accept_flags, given_flags
 
 _SETTINGS_FILES = (".toml", ".yaml", ".yml")
 _FREE_FORM = re.compile(r"^(chat_template_args|judge\.args)\.")  # tables that hold whatever the user likes
@@ -29,7 +29,7 @@ def parse(
 
     A flag with no value is true. Several values, or the flag again, make a list. `[...]` and `{...}` are TOML.
     """
-    from headway.core.settings import with_data_files
+    from headway.config.settings import with_data_files
 
     parser = parser or argparse.ArgumentParser()
     accept_flags(parser, words, _takes_several)
@@ -47,7 +47,7 @@ def parse(
 
 def _takes_several(name: str) -> bool:
     """Return False for a setting that is one number, word or flag, so that what follows it is the command's own."""
-    from headway.core.settings import fields
+    from headway.config.settings import fields
 
     def is_single(kind: Any) -> bool:
         if typing.get_origin(kind) is typing.Annotated:
@@ -92,7 +92,7 @@ def _value(word: str, *, typed: bool) -> Any:
 
 
 def reference() -> str:
-    from headway.core.settings import fields
+    from headway.config.settings import fields
 
     lines = ["settings, each also a key of the TOML file:"]
     for name, info in fields():

@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 
 import headway
 from headway.cli import doctor, flags, report
-from headway.core.errors import HeadwayError, InputError
-from headway.core.text import duration, safe, scrub
-from headway.report.outlet import Outlet
+from headway.errors import HeadwayError, InputError
+from headway.report.writer import Outlet
+from headway.utils.text import duration, safe, scrub
 
 _EXIT_CODES = "exit codes: 0 finished; 2 bad input; 3 gave up, with a diagnosis; 128 + n stopped by signal n, resumable"
 _RUN = "the folder that `out` named"
@@ -157,7 +157,7 @@ def _positive(word: str) -> float:
 
 def _train(arguments: argparse.Namespace, settings: dict[str, Any]) -> int:
     from headway.cli import detach
-    from headway.core.settings import load
+    from headway.config.settings import load
 
     settings = settings if arguments.file else {"out": "runs/run"} | settings
     if arguments.detach:
@@ -198,8 +198,8 @@ def _export(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
 
 
 def _convert(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
-    from headway.convert.main import convert
-    from headway.core import documents
+    from headway.compat.convert.main import convert
+    from headway.config import documents
 
     piped = arguments.file == "-"
     text = sys.stdin.read(documents.LARGEST_FILE + 1) if piped else documents.read_text(Path(arguments.file))

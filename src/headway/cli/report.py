@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import headway
-from headway.core.text import safe
+from headway.utils.text import safe
 
 
 def report(arguments: argparse.Namespace, _: dict[str, Any]) -> None:

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from headway.core.progress import tick
 from headway.distributed.process_group import ProcessGroup
+from headway.utils.progress import tick
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch._C._distributed_c10d import TCPStore
 
-from headway.core.progress import tick
+from headway.utils.progress import tick
 
 _FOREVER = timedelta(days=7)  # the controller times the ranks, and can say which one is late
 _BUCKET = 16 << 20  # elements

@@ -14,14 +14,15 @@ from typing import NamedTuple
 
 import psutil
 
-from headway.core.errors import InputError
-from headway.core.text import gigabytes
 from headway.doctor import signs, sources
 from headway.doctor.case import Case, Process
-from headway.runtime import programs, tree, waiting
+from headway.errors import InputError
+from headway.runtime import waiting
+from headway.runtime.process import programs, tree
 from headway.runtime.waiting import OverdueError, each, pause
 from headway.stacks import read, take
 from headway.stacks.read import Frame, Thread
+from headway.utils.text import gigabytes
 
 _COMPILERS = {"ninja", "cc1plus", "nvcc", "cicc", "ptxas", "hipcc"}
 _FRESH_PAGES = 1000

@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import IO
 
-from headway.core.encoding import detect
 from headway.doctor import signs
 from headway.doctor.case import Case
+from headway.utils.encoding import detect
 
 _CHUNK, _BLOCK, _OVERLAP = 4 << 20, 32 << 10, 512
 _BUDGET = 48  # blocks read for one keyword, after which it is looked for only at the log's end

@@ -8,8 +8,8 @@ import socket
 from collections import defaultdict
 from dataclasses import asdict
 
-from headway.core.text import fenced, printable, scrub
 from headway.doctor.case import Case, Finding, Process
+from headway.utils.text import fenced, printable, scrub
 
 _FRAMES, _GROUPS = 8, 8
 _PERSONAL = [

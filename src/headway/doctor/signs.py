@@ -6,7 +6,7 @@ import re
 
 from headway.doctor.case import Case, Collective, Process, Sign
 from headway.stacks import read
-from headway.stacks.passage import Passage, pattern
+from headway.stacks.normalized_log import Passage, pattern
 
 _DEMAND = r"(?P<demand>(?:defaultdict\([^{]{0,40})?\[?\{[^}]{0,200}\})?"
 # Each starts with plain text, by which a large log is sifted.

@@ -14,9 +14,9 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from headway.core.errors import InputError, summarize
 from headway.doctor import logs, signs
 from headway.doctor.case import Case, Collective, Process
+from headway.errors import InputError, summarize
 from headway.stacks import read
 
 _LARGEST_DUMP = 32 << 20

@@ -18,14 +18,14 @@ from pathlib import Path
 
 import psutil
 
-from headway.core.errors import GaveUpError, InputError
-from headway.core.text import duration
 from headway.doctor import live, showing, signs, sources
 from headway.doctor.case import Case, Finding
 from headway.doctor.diagnosis import diagnose
 from headway.doctor.novelty import Novelty
-from headway.runtime import tree
+from headway.errors import GaveUpError, InputError
+from headway.runtime.process import tree
 from headway.runtime.waiting import OverdueError, block, now
+from headway.utils.text import duration
 
 _TAIL = 2 << 20
 _GRACE = 5  # times --stall, for a job that prints nothing but is seen to be working

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
-from headway.core import protocol
-from headway.core.sources import Source
+from headway import protocol
 from headway.distributed.process_group import ProcessGroup
 from headway.learner.memory import Planner
 from headway.learner.model_size import ModelSize
+from headway.model_ref import Source
 from headway.models import devices, loading
 from headway.models.policy import PolicyModel
 

@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from headway.core.config import Config
-from headway.core.errors import InputError
-from headway.core.protocol import LONG_PROMPT, Batch, Estimate, Estimates, Item, Limits, Sample, Update, Updated
+from headway.algorithms.objective import Objective
+from headway.config.config import Config
 from headway.distributed.fsdp import local
 from headway.distributed.process_group import ProcessGroup
+from headway.errors import InputError
 from headway.learner import tensors
-from headway.learner.objective import Objective
 from headway.learner.optimizer import Optimizer
 from headway.learner.tensors import Held
 from headway.models.head import ValueHead
 from headway.models.policy import PolicyModel
+from headway.protocol import LONG_PROMPT, Batch, Estimate, Estimates, Item, Limits, Sample, Update, Updated
 
 _FILLER = Item(
     group=0,

@@ -11,11 +11,11 @@ from dataclasses import replace
 
 import torch
 
-from headway.core.config import Config
-from headway.core.protocol import LONG_PROMPT, USABLE, DevicePlan, Limits, MemoryPlan
+from headway.config.config import Config
 from headway.inference.builtin.engine import PAGE_SIZE
 from headway.learner.model_size import ModelSize
 from headway.models.head import CHUNK_LOGITS
+from headway.protocol import LONG_PROMPT, USABLE, DevicePlan, Limits, MemoryPlan
 
 Parts = dict[str, int]  # bytes, by a name for the user
 

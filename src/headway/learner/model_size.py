@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from headway.core.config import Config
+from headway.config.config import Config
 from headway.models.policy import PolicyModel, blocks_of
 
 _QUANTIZED_BYTES = 0.5625  # 4 bits, and a float32 scale for every 64

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from headway.core import tables
+from headway.config import tables
 from headway.distributed.process_group import ProcessGroup
 from headway.learner.tensors import Held
 

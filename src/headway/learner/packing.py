@@ -8,8 +8,8 @@ from dataclasses import fields, replace
 
 import numpy as np
 
-from headway.core.protocol import Batch, Estimates, Item
-from headway.core.types import Floats, stretches
+from headway.protocol import Batch, Estimates, Item
+from headway.types import Floats, stretches
 
 
 def sequences(item: Item, spare_groups: Iterator[int]) -> list[Item]:

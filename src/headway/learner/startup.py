@@ -7,14 +7,15 @@ import sys
 import torch
 import transformers
 
-from headway.core import protocol, user_files
-from headway.core.progress import Pace, phase
+from headway import protocol
 from headway.distributed.process_group import ProcessGroup
 from headway.learner import assembly
 from headway.learner.learner import Learner
 from headway.learner.load_check.check import LoadCheck
 from headway.models import devices, loading
 from headway.models.policy import PolicyModel
+from headway.utils import user_files
+from headway.utils.progress import Pace, phase
 
 
 class Startup:

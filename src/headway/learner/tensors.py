@@ -14,10 +14,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from headway.core.errors import InputError
-from headway.core.progress import tick
 from headway.distributed.process_group import ProcessGroup
+from headway.errors import InputError
 from headway.store.files import write_durably
+from headway.utils.progress import tick
 
 _FILE_BYTES = 256 << 20
 

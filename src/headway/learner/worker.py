@@ -13,23 +13,24 @@ from typing import Any
 
 import torch
 
-from headway.core import machine, progress, protocol
-from headway.core.errors import InputError, summarize
-from headway.core.progress import Pace, phase
-from headway.core.protocol import Refusal
+from headway import protocol
 from headway.distributed.process_group import ProcessGroup
+from headway.errors import InputError, summarize
 from headway.inference.builtin import session
 from headway.inference.builtin.token_sampler import NotFiniteError
-from headway.learner import assembly, publishing, tensors
+from headway.learner import assembly, export, tensors
 from headway.learner.learner import Learner
 from headway.learner.load_check.check import UnsoundError
 from headway.learner.startup import Startup
 from headway.models import devices, loading
 from headway.models.kernels.cuda.progress import DeviceProgress
 from headway.models.policy import PolicyModel
-from headway.runtime import worker
+from headway.protocol import Refusal
+from headway.runtime.process import worker
 from headway.runtime.waiting import OverdueError, block
 from headway.store import files
+from headway.utils import machine, progress
+from headway.utils.progress import Pace, phase
 
 _ECHO = re.compile("by peer|[Cc]onnection (reset|closed)|Broken pipe|remote process exited")
 _ECHO_SECONDS = 3.0
@@ -97,7 +98,7 @@ class Host:
                     self._policy.shards.gather()
             case protocol.Publish():
                 with phase("writing the weights for the sampler"):
-                    publishing.write(self._policy, request.folder, self.ranks, self._policy.dtype)
+                    export.write(self._policy, request.folder, self.ranks, self._policy.dtype)
                 devices.release_memory()  # vLLM may share this GPU
             case protocol.Advance():
                 with phase("sampling"):
@@ -185,7 +186,7 @@ class Host:
     def _write_model(self, request: protocol.Export) -> None:
         model, adapter = self._policy.model, self._policy.adapter
         if self.ranks.size > 1:
-            publishing.write(self._policy, request.folder, self.ranks, getattr(torch, request.dtype))
+            export.write(self._policy, request.folder, self.ranks, getattr(torch, request.dtype))
         elif adapter and not request.merge:
             adapter.save_pretrained(request.folder, save_embedding_layers=False)
             (request.folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card

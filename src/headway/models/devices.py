@@ -11,9 +11,9 @@ import psutil
 import torch
 from numpy.typing import NDArray
 
-from headway.core import machine
-from headway.core.errors import InputError
-from headway.core.text import gigabytes
+from headway.errors import InputError
+from headway.utils import machine
+from headway.utils.text import gigabytes
 
 _WORTH_NAMING = 256 << 20
 _OUT_OF_MEMORY = re.compile(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from headway.core.progress import tick
+from headway.utils.progress import tick
 
 CHUNK_LOGITS = {"cpu": 7 << 20, "cuda": 1 << 27}
 _CACHED_LOGITS = 1 << 19  # that stay in a CPU's cache from one pass over them to the next

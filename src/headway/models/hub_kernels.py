@@ -11,7 +11,7 @@ import os
 import sys
 from collections.abc import Iterator
 
-from headway.core.sources import no_hub_kernels
+from headway.model_ref import no_hub_kernels
 
 
 def switch_off() -> None:

@@ -12,9 +12,9 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
-from headway.core.config import Config
-from headway.core.errors import InputError, summarize
-from headway.core.sources import Source
+from headway.config.config import Config
+from headway.errors import InputError, summarize
+from headway.model_ref import Source
 from headway.models import adapters, hub_kernels
 from headway.models.devices import is_out_of_memory
 from headway.models.policy import PolicyModel, blocks_of

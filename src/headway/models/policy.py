@@ -13,9 +13,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from headway.core.progress import tick
-from headway.core.protocol import LONG_PROMPT, Batch
-from headway.core.types import Ids
 from headway.distributed.fsdp import Shards, local
 from headway.distributed.process_group import ProcessGroup
 from headway.models import adapters, attention, devices
@@ -25,6 +22,9 @@ from headway.models.kernels import paged
 from headway.models.kernels.cpu.native import Native
 from headway.models.layouts import KeySource, TreeLayout
 from headway.models.prefix_tree import Branch, PrefixTree, within
+from headway.protocol import LONG_PROMPT, Batch
+from headway.types import Ids
+from headway.utils.progress import tick
 
 
 @dataclass(slots=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from headway.core.types import Ids, common_length
+from headway.types import Ids, common_length
 
 Indices = NDArray[np.int64]
 

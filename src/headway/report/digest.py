@@ -11,14 +11,14 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
-from headway.core.errors import InputError
-from headway.core.events import Metrics
-from headway.core.settings import flatten
-from headway.core.text import safe
+from headway.config.settings import flatten
+from headway.errors import InputError
+from headway.events import Metrics
 from headway.store import incident_file, incidents, metrics
 from headway.store.causes import Cause
 from headway.store.journal import Journal
 from headway.store.run import Run
+from headway.utils.text import safe
 
 Json = dict[str, Any]
 

@@ -7,10 +7,10 @@ from collections import deque
 from statistics import median
 from typing import Any, TextIO, cast
 
-from headway.core.events import Metrics, Notice, Pulse, Started, StepDone
-from headway.core.text import duration, safe
+from headway.events import Metrics, Notice, Pulse, Started, StepDone
 from headway.report import notebook
-from headway.report.outlet import Outlet
+from headway.report.writer import Outlet
+from headway.utils.text import duration, safe
 
 _QUIET_SECONDS = 60.0  # after which plain output says what is being waited for
 _SPARKS = "▁▂▃▄▅▆▇█"

@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from html import escape
 
-from headway.core.text import safe
+from headway.utils.text import safe
 
 _REDRAW_SECONDS = 1.0
 _WIDTH, _HEIGHT = 480, 72

@@ -11,7 +11,7 @@ from importlib import resources
 from pathlib import Path
 from string import Template
 
-from headway.core.errors import InputError
+from headway.errors import InputError
 from headway.report import digest, replies
 from headway.store import files
 from headway.store.run import Run

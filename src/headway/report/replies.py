@@ -8,11 +8,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from headway.core.errors import summarize
-from headway.core.text import redact
-from headway.core.types import Episode, Group, Message, as_messages
+from headway.errors import summarize
 from headway.store.journal import DAMAGE, Journal
 from headway.store.run import Run
+from headway.types import Episode, Group, Message, as_messages
+from headway.utils.text import redact
 
 Json = dict[str, Any]
 Place = tuple[str, int]  # "train" or "eval", and a step

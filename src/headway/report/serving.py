@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from headway.core.errors import HeadwayError, InputError
+from headway.errors import HeadwayError, InputError
 from headway.report import digest, page, replies
 from headway.runtime.waiting import offload, pause, wait
 from headway.store.run import Run

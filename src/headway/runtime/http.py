@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from headway.core.errors import InputError
+from headway.errors import InputError
 
 
 def is_local(url: str) -> bool:

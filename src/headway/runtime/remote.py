@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 
-from headway.core.errors import InputError
-from headway.core.events import Incident
-from headway.core.tables import Deadlines
-from headway.core.text import duration
+from headway.config.tables import Deadlines
+from headway.errors import InputError
+from headway.events import Incident
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import now, pause, wait
+from headway.utils.text import duration
 
 _LONGEST_PAUSE = 10.0
 

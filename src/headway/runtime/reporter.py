@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from headway.core.errors import GaveUpError
-from headway.core.events import Incident, Notice
-from headway.core.text import scrub, shorten
+from headway.errors import GaveUpError
+from headway.events import Incident, Notice
 from headway.runtime.waiting import OverdueError, offload
 from headway.stacks import meaning
 from headway.store import incidents
+from headway.utils.text import scrub, shorten
 
 _WRITE_SECONDS = 2.0  # the disk may be the very fault being reported
 _PRINTED = ("Stack", "Last output")  # evidence that a program wrote; the rest may be the model's own words

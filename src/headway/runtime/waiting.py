@@ -19,10 +19,10 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from headway.core.errors import HeadwayError
-from headway.core.events import CEILING
-from headway.core.text import duration
+from headway.errors import HeadwayError
+from headway.events import CEILING
 from headway.stacks import take
+from headway.utils.text import duration
 
 S = TypeVar("S")
 T = TypeVar("T")

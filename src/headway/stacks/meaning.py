@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from headway.stacks import read
-from headway.stacks.passage import Passage
+from headway.stacks.normalized_log import Passage
 from headway.stacks.read import Frame, Thread
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from headway.stacks.passage import Passage, pattern
+from headway.stacks.normalized_log import Passage, pattern
 
 _HEADER = pattern(
     r"(?<!Parent)Process (?P<pid>\d{1,8}):"

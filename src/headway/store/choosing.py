@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from headway.core.errors import InputError
+from headway.errors import InputError
 from headway.store import lock, metrics
 from headway.store.checkpoints import Checkpoints
 from headway.store.final import Final

@@ -12,7 +12,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from headway.core.progress import tick
+from headway.utils.progress import tick
 
 _BLOCK = 32 << 20
 _SCRATCH = ".partial"

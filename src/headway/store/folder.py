@@ -11,7 +11,7 @@ from typing import Any
 
 import tomli_w
 
-from headway.core.errors import InputError
+from headway.errors import InputError
 from headway.store import features, files
 from headway.store.final import Final
 from headway.store.settings import storable

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from headway.core.events import Incident
-from headway.core.text import fenced, printable, redact, shorten
+from headway.events import Incident
 from headway.store.causes import Cause
+from headway.utils.text import fenced, printable, redact, shorten
 
 _LONGEST_EVIDENCE = 20_000
 _ACTION, _ADVICE = "What was done", "What to try"

@@ -10,7 +10,7 @@ from collections import defaultdict
 from datetime import datetime
 from pathlib import Path
 
-from headway.core.events import Incident
+from headway.events import Incident
 from headway.store import files, incident_file, metrics
 from headway.store.causes import Cause
 from headway.store.incident_file import times_seen as times_seen

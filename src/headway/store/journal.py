@@ -16,10 +16,10 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from headway.core.progress import tick
-from headway.core.types import Group, Plan, Position, Round
 from headway.store import files, journal_rows
 from headway.store.causes import without_values
+from headway.types import Group, Plan, Position, Round
+from headway.utils.progress import tick
 
 DAMAGE = (OSError, ValueError, KeyError, TypeError, pa.ArrowException)  # what reading a bad file may raise
 

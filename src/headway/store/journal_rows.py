@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from headway.core.progress import tick
-from headway.core.text import known_secrets, printable, redact
-from headway.core.types import Group, Part, Reply, Score, Task
+from headway.types import Group, Part, Reply, Score, Task
+from headway.utils.progress import tick
+from headway.utils.text import known_secrets, printable, redact
 
 _EPISODE = pa.struct(
     [

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from headway.core.events import Metrics
+from headway.events import Metrics
 from headway.store import files
 
 NAME = "metrics.jsonl"

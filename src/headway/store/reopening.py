@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from headway.core import machine, unused
-from headway.core import settings as schema
-from headway.core.config import Config
-from headway.core.errors import InputError
-from headway.core.settings import Settings
+from headway.config import settings as schema
+from headway.config import unused
+from headway.config.config import Config
+from headway.config.settings import Settings
+from headway.errors import InputError
 from headway.store.folder import RunFolder
 from headway.store.settings import restored
+from headway.utils import machine
 
 _PLAYING = ("tools", "mcp", "agent", "environment", "environments")
 _NOT_EVALUATED = ("sampler", "max_lag", "trackers", "cluster")

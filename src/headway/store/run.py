@@ -5,12 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from headway.core.errors import InputError, summarize
+from headway.errors import InputError, summarize
 from headway.store import metrics, status
 from headway.store.folder import RunFolder
 
 if TYPE_CHECKING:
-    from headway.core.types import Episode
+    from headway.types import Episode
 
 
 class Run:

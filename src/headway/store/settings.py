@@ -11,8 +11,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from headway.core.errors import InputError
-from headway.core.text import REDACTED, credentials_in, redact
+from headway.errors import InputError
+from headway.utils.text import REDACTED, credentials_in, redact
 
 _OBJECT = "<an object from Python>"
 _NONE = "<None>"

@@ -8,9 +8,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from headway.core.events import ProcessState
-from headway.core.text import printable, scrub
+from headway.events import ProcessState
 from headway.store import features, files, incidents, lock, metrics
+from headway.utils.text import printable, scrub
 
 LIVE = ("starting", "running", "recovering")
 

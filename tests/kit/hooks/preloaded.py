@@ -24,14 +24,14 @@ from pathlib import Path
 FOLDER = "PRELOADED_FOLDER"
 _IMPORTS = {
     "headway.learner.worker": "import torch, peft, transformers.models.llama.modeling_llama, torch.distributed.fsdp",
-    "headway.loop.main": "sys.modules['torch'] = None; from transformers import AutoConfig, AutoTokenizer",
+    "headway.controller.main": "sys.modules['torch'] = None; from transformers import AutoConfig, AutoTokenizer",
 }
 _READ_AT_IMPORT = re.compile("HF_|OMP_|MKL_|(PY)?TORCH|TRANSFORMERS|USE_HUB|CUDA|SIMCUDA|PYTHON|HOME$|TMPDIR|LD_")
 _MARKS = ("HEADWAY_LINEAGE", "TEST_MARK")
 
 
 def popen(command, *, env, stdout, pass_fds, **options):
-    """Stand in for subprocess.Popen in headway.runtime.child."""
+    """Stand in for subprocess.Popen in headway.runtime.process.child."""
     module = command[-2]
     if module in _IMPORTS:
         key = json.dumps([module, {name: env[name] for name in sorted(env) if _READ_AT_IMPORT.match(name)}])
@@ -134,6 +134,6 @@ def _become(arguments, environment, folder, numbers, given):
 
 if __name__ == "__main__":
     boot_arguments = _serve(*sys.argv[1:])
-    from headway.runtime import boot
+    from headway.runtime.process import boot
 
     boot.main(*boot_arguments)

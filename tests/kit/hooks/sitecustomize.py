@@ -66,7 +66,7 @@ class Finder:
     def find_spec(name, path, target=None):
         faults = [(number, fault) for number, fault in enumerate(FAULTS) if fault["at"].startswith(f"{name}:")]
 
-        forks = name == "headway.runtime.child" and "PRELOADED_FOLDER" in os.environ
+        forks = name == "headway.runtime.process.child" and "PRELOADED_FOLDER" in os.environ
 
         def inject(module):
             if forks:
@@ -86,7 +86,7 @@ class SimulatedGpu:
 
     @staticmethod
     def find_spec(name, path, target=None):
-        if name == "headway.core.machine":
+        if name == "headway.utils.machine":
             return after_import(name, path, simcuda.show_gpus_to_headway)
         return after_import(name, path, simcuda.attach, before=simcuda.load_shim) if name == "torch" else None
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import heapq
 
-from headway.core.protocol import Limits
 from headway.inference.builtin.kv_cache import KVCache
 from headway.inference.builtin.model_runner import ModelRunner
 from headway.inference.builtin.scheduler import Scheduler
 from headway.inference.builtin.sequence import Sequence
 from headway.inference.builtin.token_sampler import TokenSampler
 from headway.models.policy import PolicyModel
+from headway.protocol import Limits
 
 PAGE_SIZE = {"cpu": 16, "cuda": 64}  # tokens
 BURST = {"cpu": 1, "cuda": 16}  # steps between two looks at the tokens. On a CPU a look is free, and an idle row is not

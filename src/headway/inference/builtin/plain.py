@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from headway.core.protocol import Limits
 from headway.inference.builtin.sequence import Sequence
 from headway.inference.builtin.token_sampler import TokenSampler
 from headway.models.policy import PolicyModel
+from headway.protocol import Limits
 
 
 class PlainSampler:

@@ -14,8 +14,8 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from headway.core.types import Ids, common_length
 from headway.inference.builtin.sequence import Sequence
+from headway.types import Ids, common_length
 
 SCRATCH_PAGE = 0  # where rows that only pad a batch write; it is never handed out
 _HEADROOM = 2  # pages left for each running row to grow into, so that one just admitted is not preempted at once

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from headway.core.types import Finish, Ids, Reply
+from headway.types import Finish, Ids, Reply
 
 
 @dataclass(slots=True, eq=False)

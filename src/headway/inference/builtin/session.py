@@ -7,8 +7,6 @@ import time
 
 import torch
 
-from headway.core.protocol import Advance, Sample
-from headway.core.types import Reply
 from headway.inference.builtin import weights
 from headway.inference.builtin.engine import Engine
 from headway.inference.builtin.plain import PlainSampler
@@ -16,6 +14,8 @@ from headway.inference.builtin.sequence import Sequence
 from headway.inference.builtin.token_sampler import Decode, TokenSampler
 from headway.models import devices
 from headway.models.policy import PolicyModel
+from headway.protocol import Advance, Sample
+from headway.types import Reply
 
 _SLICE_SECONDS = 0.1  # how long a turn that has just arrived may have to wait to join, if a burst is no longer
 

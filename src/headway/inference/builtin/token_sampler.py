@@ -13,11 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from headway.core.progress import tick
-from headway.core.protocol import Advance, Sample
-from headway.core.tables import Sampling
+from headway.config.tables import Sampling
 from headway.inference.builtin.sequence import Sequence
 from headway.models.devices import upload
+from headway.protocol import Advance, Sample
+from headway.utils.progress import tick
 
 Decode = Callable[[list[int]], str]
 

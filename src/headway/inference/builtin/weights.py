@@ -14,10 +14,10 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from headway.core.progress import tick
 from headway.models import adapters
 from headway.models.patching import replace_forward
 from headway.models.policy import PolicyModel
+from headway.utils.progress import tick
 
 Product = Callable[[Tensor], Tensor]
 

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 import httpx
 import numpy as np
 
-from headway.core.agents import address
-from headway.core.errors import InputError, summarize
-from headway.core.tables import Deadlines, Sampling
-from headway.core.text import redact, shorten
-from headway.core.types import Finish, Floats, Reply
+from headway.config.agents import address
+from headway.config.tables import Deadlines, Sampling
+from headway.errors import InputError, summarize
 from headway.runtime.waiting import OverdueError, now, wait
+from headway.types import Finish, Floats, Reply
+from headway.utils.text import redact, shorten
 
 T = TypeVar("T")
 

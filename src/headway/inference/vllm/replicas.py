@@ -9,18 +9,18 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from headway.core import agents
-from headway.core.config import Config
-from headway.core.errors import HeadwayError, InputError
-from headway.core.events import Incident
-from headway.core.text import duration
-from headway.core.types import Reply
+from headway.config import agents
+from headway.config.config import Config
+from headway.errors import HeadwayError, InputError
+from headway.events import Incident
 from headway.inference.vllm.client import Client, ReplicaError, SilentError, Weights
 from headway.inference.vllm.server import Starter
-from headway.runtime.child import Child
+from headway.runtime.process.child import Child
 from headway.runtime.remote import DownError, Remote
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import follow, now, offload, pause, together, wait
+from headway.types import Reply
+from headway.utils.text import duration
 
 T = TypeVar("T")
 

@@ -12,15 +12,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from headway.core.config import Config
-from headway.core.errors import InputError
-from headway.core.events import Pulse
-from headway.core.progress import Pace
-from headway.core.sources import Sources, no_hub_kernels
-from headway.runtime.channel import Channel
-from headway.runtime.child import Child
-from headway.runtime.launcher import LOOPBACK
-from headway.runtime.supervised import Launch
+from headway.config.config import Config
+from headway.errors import InputError
+from headway.events import Pulse
+from headway.model_ref import Sources, no_hub_kernels
+from headway.runtime.launch.launcher import LOOPBACK
+from headway.runtime.process.channel import Channel
+from headway.runtime.process.child import Child
+from headway.runtime.process.supervised import Launch
+from headway.utils.progress import Pace
 
 _COMMAND = "HEADWAY_COMMAND"
 _SHORTEST_CONTEXT = 64  # the probe of the weights must fit

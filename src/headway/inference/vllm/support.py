@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from headway.core.config import Config
-from headway.core.errors import InputError
-from headway.core.sources import Source
+from headway.config.config import Config
+from headway.errors import InputError
+from headway.model_ref import Source
 
 MAX_STOP_STRINGS = 4  # unless the server was started with another VLLM_MAX_STOP_STRINGS
 

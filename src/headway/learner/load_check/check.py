@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-from headway.core.config import Config
-from headway.core.errors import summarize
-from headway.core.protocol import Verdict
+from headway.config.config import Config
 from headway.distributed.fsdp import local
+from headway.errors import summarize
 from headway.learner.load_check import probes
 from headway.learner.load_check.features import FEATURES, ArchitectureError, NotApplicableError, Subject
 from headway.learner.load_check.reference import MismatchError, Reference
@@ -19,6 +18,7 @@ from headway.models import adapters, devices
 from headway.models.attention import UnsupportedError
 from headway.models.kernels.cuda.graphs import CaptureError
 from headway.models.policy import PolicyModel
+from headway.protocol import Verdict
 
 _ADAPTER_NOISE = 0.08  # moves a typical layer's output by a few percent
 

@@ -8,9 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headway.core.protocol import Batch, Item, Limits, Query, Sample
-from headway.core.tables import Sampling
-from headway.core.types import Ids
+from headway.config.tables import Sampling
 from headway.inference.builtin import session
 from headway.inference.builtin.engine import PAGE_SIZE
 from headway.models.attention import AttentionSpec
@@ -19,6 +17,8 @@ from headway.models.kernels.blockwise import BlockwiseAttention
 from headway.models.kernels.cuda.flash import FlashAttention
 from headway.models.policy import PolicyModel
 from headway.models.prefix_tree import PrefixTree
+from headway.protocol import Batch, Item, Limits, Query, Sample
+from headway.types import Ids
 
 # Each prompt's length, and its replies'. A GPU's kernels work in tiles of up to 128 tokens, so its branches are longer.
 _GROUPS = {"cpu": ((7, (4, 2)), (3, (1, 5))), "cuda": ((150, (140, 2)), (3, (1, 70)))}

@@ -17,10 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from headway.core.progress import tick
 from headway.models.attention import AttentionSpec
 from headway.models.devices import upload
 from headway.models.prefix_tree import Branch, Indices, runs
+from headway.utils.progress import tick
 
 _BLOCK = 192  # queries in one call
 _GPU_BLOCK = 1024  # the same on a GPU, where the fused kernel keeps no scores

@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from headway.core.progress import tick
+from headway.utils.progress import tick
 
 State = TypeVar("State", bound=tuple[Tensor, ...])
 

@@ -1,0 +1,1 @@
+"""Episodes with turns: tools, MCP servers, environments and the user's own agent."""

@@ -1,0 +1,138 @@
+"""Messages and tools as the model reads them: in its template's own format, or in one described in the prompt."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import json
+import re
+
+from headway.agents.parsing import Call, Schema, parse
+from headway.config.config import Config
+from headway.data.renderer import Prompter
+from headway.errors import InputError, summarize
+from headway.types import Message
+
+_PROMPTED = """You can call these tools:
+{tools}
+To call one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call> and stop. The result will follow."""
+_TRIAL_TOOL: Schema = {
+    "type": "function",
+    "function": {
+        "name": "trial_tool",
+        "description": "A trial.",
+        "parameters": {"type": "object", "properties": {"n": {"type": "integer", "description": "A number."}}},
+    },
+}
+
+
+class TemplateError(Exception):
+    """The chat template refused the messages."""
+
+
+def assistant(content: str, calls: list[Call], turn: int) -> Message:
+    """Ids are nine letters and digits, as Mistral's template demands."""
+    made = [
+        {"id": f"c{turn:04}{number:04}", "type": "function", "function": {"name": name, "arguments": arguments}}
+        for number, (name, arguments) in enumerate(calls)
+    ]
+    return {"role": "assistant", "content": content} | ({"tool_calls": made} if made else {})
+
+
+def calls_of(message: Message) -> list[Call]:
+    functions = (call.get("function", call) for call in message.get("tool_calls") or [])
+    return [(function["name"], function["arguments"]) for function in functions]
+
+
+def with_objects(message: Message) -> Message:
+    """The OpenAI API gives a call's arguments as JSON text, and chat templates want an object."""
+    message = copy.deepcopy(message)
+    for call in message.get("tool_calls") or []:
+        with contextlib.suppress(LookupError, TypeError, ValueError, RecursionError):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return message
+
+
+class Chat:
+    def __init__(self, prompter: Prompter, config: Config) -> None:
+        self._tokenizer, self._arguments = prompter.tokenizer, config.chat_template_args
+        if not self._tokenizer.chat_template:
+            raise InputError(
+                "Tools and agents need a chat template. Use an instruction-tuned model, or its `tokenizer`."
+            )
+        self.limit = min(config.episodes.max_tokens or prompter.context, prompter.context)
+        self.ends = [text for token in sorted(prompter.eos_ids) if (text := self.decode([token]))]
+        special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+        self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
+        self.prompted = config.episodes.tool_format == "prompted" or not self._reads_own_format()
+
+    def encode(self, text: str) -> list[int]:
+        text = text.encode(errors="replace").decode()  # half a surrogate pair is not text
+        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def plain(self, text: str) -> str:
+        return self._special.sub("", text)
+
+    def render(self, messages: list[Message], tools: list[Schema], *, to_reply: bool = True) -> str:
+        """Raises TemplateError."""
+        messages = [self._defused(message) if message["role"] == "tool" else message for message in messages]
+        if not self.prompted:
+            return self._apply(messages, tools, to_reply)
+        try:
+            messages = _as_text(messages, tools)
+        except (LookupError, TypeError, AttributeError) as error:
+            raise TemplateError(f"A message is not text, or its tool call is malformed. {summarize(error)}") from None
+        try:
+            return self._apply(messages, [], to_reply)
+        except TemplateError:  # it may know no system role
+            return self._apply(
+                _joined([m | {"role": "user"} if m["role"] == "system" else m for m in messages]), [], to_reply
+            )
+
+    def _defused(self, message: Message) -> Message:
+        """Break up special tokens, so that a tool's output cannot end a turn or start one."""
+        return message | {"content": self._special.sub(lambda m: f"{m[0][0]} {m[0][1:]}", str(message["content"]))}
+
+    def _apply(self, messages: list[Message], tools: list[Schema], to_reply: bool) -> str:
+        options = self._arguments | {"tools": tools or None, "add_generation_prompt": to_reply}
+        try:
+            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
+        except Exception as error:
+            raise TemplateError(f"The chat template refused the messages. {summarize(error)}") from None
+
+    def _reads_own_format(self) -> bool:
+        """Have the template write a call, and see whether it is read back."""
+        call: Call = ("trial_tool", {"n": 7})
+        messages = [{"role": "user", "content": "Try it."}, assistant("", [call], 0)]
+        try:
+            before, after = self._apply(messages[:1], [_TRIAL_TOOL], True), self._apply(messages, [_TRIAL_TOOL], False)
+        except TemplateError:
+            return False
+        written = after.removeprefix(before) if after.startswith(before) else after.partition("Try it.")[2]
+        written = written[: max((at for end in self.ends if (at := written.rfind(end)) > 0), default=None)]
+        return call[0] in before and parse(written, [_TRIAL_TOOL]).calls == [call]
+
+
+def _as_text(messages: list[Message], tools: list[Schema]) -> list[Message]:
+    plain = []
+    for message in messages:
+        calls = (
+            json.dumps({"name": name, "arguments": given}, ensure_ascii=False) for name, given in calls_of(message)
+        )
+        content = (message.get("content") or "") + "".join(f"<tool_call>{call}</tool_call>" for call in calls)
+        result = {"role": "user", "content": f"<tool_response>{content}</tool_response>"}
+        plain.append(result if message["role"] == "tool" else {"role": message["role"], "content": content})
+    if tools:
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        plain.insert(plain[0]["role"] == "system", {"role": "system", "content": _PROMPTED.format(tools=listed)})
+    return _joined(plain)
+
+
+def _joined(messages: list[Message]) -> list[Message]:
+    """Many templates want the roles to alternate."""
+    runs = itertools.groupby(messages, key=lambda message: message["role"])
+    return [{"role": role, "content": "\n\n".join(message["content"] for message in run)} for role, run in runs]

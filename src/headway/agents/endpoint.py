@@ -1,0 +1,182 @@
+"""The OpenAI-compatible endpoint through which a user's agent reaches the policy. A key belongs to one episode."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, Literal
+
+from aiohttp import web
+from pydantic import BaseModel, Field, ValidationError
+
+from headway.agents.chat import TemplateError, with_objects
+from headway.agents.transcript import LimitError, Said
+from headway.errors import InputError
+from headway.runtime.reporter import Reporter
+from headway.runtime.waiting import together, wait
+from headway.types import Message
+
+MODEL = "policy"
+Speak = Callable[..., Awaitable[Said]]  # as Transcript.speak
+_LARGEST_REQUEST = 16 << 20
+_SECONDS = 5.0
+
+
+class _Function(BaseModel):
+    name: str
+    arguments: str
+
+
+class _Call(BaseModel):
+    id: str
+    function: _Function
+
+
+class _Text(BaseModel):
+    text: str
+
+
+class _Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[_Text] | None = None
+    tool_calls: list[_Call] | None = None
+    tool_call_id: str | None = None
+
+
+class _Described(BaseModel):
+    name: str
+    description: str | None = ""
+    parameters: dict[str, Any] = {}
+
+
+class _Tool(BaseModel):
+    function: _Described
+
+
+class _Request(BaseModel):
+    messages: list[_Message] = Field(min_length=1)
+    tools: list[_Tool] | None = None
+    tool_choice: Any = None
+    response_format: Any = None
+    max_tokens: int | None = Field(default=None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+    stop: str | list[str] | None = None
+    n: int | None = Field(default=1, ge=1, le=64)
+    stream: bool | None = False
+    stream_options: dict[str, Any] | None = None
+
+
+class Endpoint:
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter, self._episodes = reporter, dict[str, Speak]()
+        application = web.Application(client_max_size=_LARGEST_REQUEST)
+        application.add_routes([web.post("/v1/chat/completions", self._complete), web.get("/v1/models", self._models)])
+        self._runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+        self.url = ""
+
+    async def start(self, host: str) -> None:
+        await wait(self._runner.setup(), what="its start", whom="the agents' endpoint", seconds=_SECONDS)
+        try:
+            await wait(web.TCPSite(self._runner, host, 0).start(), what="a port", whom=host, seconds=_SECONDS)
+        except OSError as error:
+            raise InputError(
+                f"episodes.host: cannot listen on {host} ({error}). Give an address of this machine."
+            ) from None
+        host, port = self._runner.addresses[0][:2]
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+
+    async def close(self) -> None:
+        await wait(self._runner.cleanup(), what="its shutdown", whom="the agents' endpoint", seconds=_SECONDS)
+
+    @contextlib.contextmanager
+    def admitting(self, speak: Speak) -> Iterator[dict[str, str]]:
+        """Yield what an agent needs to connect. The key is shaped so that logs and incidents hide it."""
+        self._episodes[key := f"sk-{secrets.token_hex(24)}"] = speak
+        try:
+            yield {"base_url": self.url, "api_key": key, "model": MODEL}
+        finally:
+            del self._episodes[key]
+
+    def _episode_of(self, request: web.Request) -> Speak:
+        if speak := self._episodes.get(request.headers.get("Authorization", "").removeprefix("Bearer ")):
+            return speak
+        raise _refusal(web.HTTPUnauthorized, "invalid_api_key", "Give the api_key of an episode that is under way.")
+
+    async def _models(self, request: web.Request) -> web.Response:
+        self._episode_of(request)
+        model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "headway"}
+        return web.json_response({"object": "list", "data": [model]})
+
+    async def _complete(self, request: web.Request) -> web.Response:
+        speak = self._episode_of(request)
+        try:
+            body = await wait(request.read(), what="the rest of a request", whom="an agent", seconds=12 * _SECONDS)
+            asked = _Request.model_validate_json(body)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise _refusal(web.HTTPBadRequest, "invalid_request", f"{problem['loc']}: {problem['msg']}") from None
+        if asked.response_format or asked.tool_choice not in (None, "auto", "none"):
+            self._reporter.warn_once(
+                "forced", "The agent asks for a response_format or a forced tool_choice. Both are ignored."
+            )
+        tools = [{"type": "function", "function": tool.function.model_dump()} for tool in asked.tools or []]
+        stop = list(filter(None, [asked.stop] if isinstance(asked.stop, str) else asked.stop or []))
+        given = _messages(asked.messages), [] if asked.tool_choice == "none" else tools
+
+        async def turn() -> Said:
+            return await speak(*given, most=asked.max_completion_tokens or asked.max_tokens, stop=stop)
+
+        try:
+            turns = await together(turn() for _ in range(asked.n or 1))
+        except (LimitError, TemplateError) as error:
+            code = "context_length_exceeded" if isinstance(error, LimitError) else "invalid_request"
+            raise _refusal(web.HTTPBadRequest, code, str(error)) from None
+        return _response(turns, asked)
+
+
+def _refusal(kind: Callable[..., web.HTTPException], code: str, message: str) -> web.HTTPException:
+    error = {"message": message, "type": "invalid_request_error", "code": code}
+    return kind(text=json.dumps({"error": error}), content_type="application/json")
+
+
+def _messages(given: list[_Message]) -> list[Message]:
+    """Return the messages as chat templates take them."""
+    messages, names = [], {call.id: call.function.name for message in given for call in message.tool_calls or []}
+    for one in given:
+        content = "".join(part.text for part in one.content) if isinstance(one.content, list) else one.content
+        message: Message = {"role": "system" if one.role == "developer" else one.role, "content": content or ""}
+        if one.tool_calls:
+            message["tool_calls"] = [{"type": "function"} | call.model_dump() for call in one.tool_calls]
+        if one.role == "tool":
+            message |= {"name": names.get(one.tool_call_id or "", ""), "tool_call_id": one.tool_call_id}
+        messages.append(with_objects(message))
+    return messages
+
+
+def _response(turns: list[Said], asked: _Request) -> web.Response:
+    """A stream is sent once the turn is whole, since only then is it known what is a tool call."""
+    head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": MODEL}
+    prompt, completion = len(turns[0].context), sum(len(turn.reply.ids) for turn in turns)
+    usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    choices: list[dict[str, Any]] = []
+    for index, turn in enumerate(turns):
+        calls = [
+            call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+            for call in turn.message.get("tool_calls", [])
+        ]
+        calls = [call | {"index": number} for number, call in enumerate(calls)] if asked.stream else calls
+        message = turn.message | ({"tool_calls": calls, "content": turn.message["content"] or None} if calls else {})
+        reason = "tool_calls" if calls else "length" if turn.reply.finish == "length" else "stop"
+        choices.append({"index": index, "message": message, "finish_reason": reason})
+    if not asked.stream:
+        return web.json_response(head | {"object": "chat.completion", "choices": choices, "usage": usage})
+    chunks: list[dict[str, Any]] = []
+    for choice in choices:
+        for delta, end in ((choice["message"], None), ({}, choice["finish_reason"])):
+            chunks.append({"choices": [{"index": choice["index"], "delta": delta, "finish_reason": end}]})
+    chunks += [{"choices": [], "usage": usage}] if (asked.stream_options or {}).get("include_usage") else []
+    events = [*(json.dumps(head | {"object": "chat.completion.chunk"} | chunk) for chunk in chunks), "[DONE]"]
+    return web.Response(text="".join(f"data: {event}\n\n" for event in events), content_type="text/event-stream")

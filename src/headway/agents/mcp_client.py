@@ -1,0 +1,124 @@
+"""The controller's hold on an MCP server. To reconnect is to replace the process that holds the connection."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib.util
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from headway.agents.parsing import Schema
+from headway.config import agents
+from headway.config.tables import Deadlines
+from headway.errors import InputError, did_you_mean
+from headway.runtime.process.child import Child
+from headway.runtime.process.supervised import Launch
+from headway.runtime.remote import DownError, Remote
+from headway.runtime.reporter import Reporter
+from headway.runtime.waiting import OverdueError, pause, wait
+from headway.workers.calls import Failure
+
+Verb = Literal["connect", "list", "call", "cancel"]
+_CLOSE_SECONDS = 1.5
+
+
+@dataclass(frozen=True, slots=True)
+class Asked:
+    number: int
+    verb: Verb
+    detail: Any = None
+
+
+@dataclass(frozen=True, slots=True)
+class Told:
+    number: int
+    value: Any = None
+    error: str | None = None
+
+
+class McpLink:
+    def __init__(self, settings: agents.Mcp, launch: Launch, deadlines: Deadlines, reporter: Reporter) -> None:
+        if importlib.util.find_spec("mcp") is None:
+            raise InputError('MCP servers need the MCP SDK. Install it with `pip install "mcp>=2.4"`.')
+        settings.headers()  # a variable that is not set is bad input, and no outage
+        self._settings, self._seconds = settings, deadlines.tool
+        self._launch = replace(launch, module="headway.agents.mcp_worker")
+        self.remote = Remote("MCP server", settings.title, self._probe, deadlines, reporter)
+        self._child: Child | None = None
+        self._awaited: dict[int, asyncio.Future[Told]] = {}
+        self._numbers, self._heard = itertools.count(), False
+        self._tools: list[Schema] = []
+
+    def tools(self) -> list[Schema]:
+        """Return those that the model is offered. Raises InputError."""
+        names, settings = [tool["function"]["name"] for tool in self._tools], self._settings
+        for name in [*settings.only, *(settings.retry if isinstance(settings.retry, list) else [])]:
+            if name not in names:
+                raise InputError(f'The {self.remote.name} has no tool "{name}".{did_you_mean(name, names)}')
+        return [tool for tool in self._tools if tool["function"]["name"] in (settings.only or names)]
+
+    def may_retry(self, name: str) -> bool:
+        return self._settings.retry is True or name in (self._settings.retry or [])
+
+    async def call(self, name: str, arguments: dict[str, Any], seconds: float) -> str | Failure:
+        """Return the tool's result. The caller waits for the server to be ready, and to recover after a Failure."""
+        try:
+            return str(await self._ask("call", (name, arguments), f"the tool {name}", seconds))
+        except DownError as error:
+            return Failure(kind="lost", what=str(error), evidence=error.evidence, remote=True)
+
+    async def close(self) -> None:
+        self.remote.close()
+        await self._disconnect(_CLOSE_SECONDS)
+
+    async def _probe(self) -> None:
+        """List the tools: on the connection that we have, or else on a new one."""
+        for fresh in [False, True] if self._child else [True]:
+            try:
+                if fresh:
+                    await self._connect()
+                self._tools = await self._ask("list", None, "its tools", self._seconds)
+                return
+            except DownError:
+                await self._disconnect(0.0)
+                if fresh:
+                    raise
+
+    async def _connect(self) -> None:
+        self._heard, self._child = False, Child(self._launch, self._hear)
+        while not (self._heard or self._child.ended.done()):  # the SDK's import is ours, and the child is watched
+            await pause(0.05)
+        await self._ask("connect", self._settings, "a connection", self._seconds)
+
+    async def _disconnect(self, grace: float) -> None:
+        child, self._child = self._child, None
+        if child:
+            await child.close(grace)
+
+    async def _ask(self, verb: Verb, detail: object, what: str, seconds: float) -> Any:
+        if (child := self._child) is None:
+            raise DownError("is not connected")
+        number = next(self._numbers)
+        answer = self._awaited[number] = asyncio.get_running_loop().create_future()
+        child.send(Asked(number, verb, detail))
+        try:
+            either = asyncio.wait([answer, child.ended], return_when=asyncio.FIRST_COMPLETED)
+            await wait(either, what=what, whom=f"the {self.remote.name}", seconds=seconds)
+        except OverdueError:
+            raise DownError(f"gave no answer in {seconds:.1f} s when asked for {what}", child.output) from None
+        finally:
+            if not self._awaited.pop(number).done():
+                child.send(Asked(number, "cancel"))
+        if not answer.done():
+            fault = child.ended.result()
+            raise DownError(f"lost its connection{f', whose process {fault.happened}' if fault else ''}", child.output)
+        if error := answer.result().error:
+            said = "".join(f" Its last words: {line[:300]}" for line in child.output.strip().splitlines()[-1:])
+            raise DownError(f"failed when asked for {what} ({error}.{said * (verb == 'connect')})", child.output)
+        return answer.result().value
+
+    def _hear(self, message: object) -> None:
+        self._heard = True
+        if isinstance(message, Told) and (answer := self._awaited.get(message.number)) and not answer.done():
+            answer.set_result(message)

@@ -1,0 +1,108 @@
+"""The process that holds one connection to an MCP server. The controller times every request."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import os
+import socket
+import sys
+from collections.abc import AsyncIterator
+from typing import Any
+
+import httpx2
+import mcp
+from mcp.client.streamable_http import streamable_http_client
+
+from headway.agents.mcp_client import Asked, Told
+from headway.agents.parsing import Schema
+from headway.agents.worker_calls import observed_error
+from headway.config import agents
+from headway.errors import summarize
+from headway.runtime import waiting
+from headway.runtime.http import is_local
+from headway.runtime.process import tree
+from headway.runtime.process.parent_connection import Uplink
+
+_BAD_CALL = (-32601, -32602)  # JSON-RPC's "no such method" and "invalid parameters"
+_MOST_PAGES = 1000
+
+
+def main(connection: socket.socket) -> None:
+    waiting.run(Connection().serve(connection))
+
+
+class Connection:
+    _client: mcp.Client
+
+    async def serve(self, connection: socket.socket) -> None:
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._uplink = Uplink(connection, "holding an MCP connection", self._hear)
+        while not self._uplink.stopped.done() or self._tasks:
+            await waiting.pause()
+
+    def _hear(self, message: object) -> None:
+        assert isinstance(message, Asked)
+        if message.verb == "cancel":
+            if task := self._tasks.get(message.number):
+                task.cancel()
+            return
+        self._tasks[message.number] = task = asyncio.ensure_future(self._answer(message))
+        task.add_done_callback(lambda _: self._tasks.pop(message.number))
+
+    async def _answer(self, asked: Asked) -> None:
+        try:
+            if asked.verb == "connect":
+                async with _connected(asked.detail) as self._client:
+                    self._uplink.send(Told(asked.number))
+                    while not self._uplink.stopped.done():
+                        await waiting.pause(unless=self._uplink.stopped)
+                return
+            self._uplink.send(
+                Told(asked.number, await self._list() if asked.verb == "list" else await self._call(*asked.detail))
+            )
+        except Exception as error:
+            cause: BaseException = error
+            while isinstance(cause, BaseExceptionGroup):
+                cause = cause.exceptions[0]
+            self._uplink.send(Told(asked.number, error=summarize(cause)))
+
+    async def _list(self) -> list[Schema]:
+        tools, cursor = [], None
+        for _ in range(_MOST_PAGES):
+            page = await self._client.list_tools(cursor=cursor)
+            tools += [
+                {"name": t.name, "description": t.description or "", "parameters": t.input_schema} for t in page.tools
+            ]
+            if not (cursor := page.next_cursor):
+                return [{"type": "function", "function": tool} for tool in tools]
+        raise ValueError(f"its list of tools has over {_MOST_PAGES} pages")
+
+    async def _call(self, name: str, arguments: dict[str, Any]) -> str:
+        try:
+            result = await self._client.call_tool(name, arguments)
+        except mcp.MCPError as error:
+            if error.code not in _BAD_CALL:
+                raise
+            return observed_error(error.message)
+        text = "\n".join(getattr(block, "text", f"[{block.type}]") for block in result.content)
+        text = text or (json.dumps(result.structured_content) if result.structured_content is not None else "")
+        return observed_error(text) if result.is_error else text
+
+
+@contextlib.asynccontextmanager
+async def _connected(server: agents.Mcp) -> AsyncIterator[mcp.Client]:
+    async with contextlib.AsyncExitStack() as stack:
+        if server.url:
+            direct = httpx2.AsyncHTTPTransport() if is_local(server.url) else None  # with its own, it uses no proxy
+            client = httpx2.AsyncClient(headers=server.headers(), timeout=None, transport=direct)
+            http = await stack.enter_async_context(client)
+            target: Any = streamable_http_client(server.url, http_client=http, keep_open_on_network_error=True)
+        else:
+            # The lineage lets the run find and end it, and `python` means the one that runs headway.
+            environment = {name: os.environ[name] for name in (*server.pass_env, tree.LINEAGE) if name in os.environ}
+            environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
+            program, *words = server.command
+            target = mcp.StdioServerParameters(command=program, args=words, env=environment, cwd=server.cwd)
+        yield await stack.enter_async_context(mcp.Client(target, cache=None))

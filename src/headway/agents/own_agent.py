@@ -1,0 +1,71 @@
+"""The user's own agent, run in a process of its own for each episode under way."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import replace
+from typing import Any
+
+from headway.agents import worker_calls
+from headway.agents.endpoint import Endpoint
+from headway.agents.outcome import Ending, LostError, own_reward
+from headway.agents.transcript import Said, Transcript
+from headway.config.config import Config
+from headway.errors import InputError
+from headway.runtime.waiting import now
+from headway.types import Message, Task
+from headway.workers import outages
+from headway.workers.calls import Failure, Signature
+from headway.workers.outages import Outages
+from headway.workers.pool import Pool
+
+_ARGUMENTS = ("task", "base_url", "api_key", "model")
+_ADVICE = "The stack shows where it stood. Handle what the model may say; if it is only slow, raise deadlines.episode."
+
+
+class OwnAgent:
+    def __init__(self, config: Config, workers: Pool, endpoint: Endpoint, signature: Signature, waits: Outages) -> None:
+        self._outages = waits
+        self._seconds, self._workers, self._endpoint = config.deadlines.episode, workers, endpoint
+        if set(signature.required) - set(_ARGUMENTS) or not {"base_url", "api_key"} <= set(
+            signature.accepted or _ARGUMENTS
+        ):
+            raise InputError("An agent is called by keyword. Write it as `def run(task, base_url, api_key)`.")
+
+    async def play(self, task: Task, messages: list[Message], transcript: Transcript) -> Ending:
+        await self._outages.ready(worker_calls.AGENT)
+        async with self._workers.lease("the agent") as child:
+            left, since, speaking = self._seconds, now(), 0
+
+            async def speak(*arguments: Any, **options: Any) -> Said:
+                """The episode's clock stands still while the sampler has any of its requests."""
+                nonlocal left, since, speaking
+                left -= (now() - since) * (not speaking)
+                speaking += 1
+                child.allow(math.inf)
+                try:
+                    return await transcript.speak(*arguments, **options)
+                finally:
+                    since, speaking = now(), speaking - 1
+                    if not (speaking or ended):
+                        child.allow(max(left, 0.01))
+
+            with self._endpoint.admitting(speak) as endpoint:
+                ended, errand = False, worker_calls.Play({**task.columns, "prompt": task.prompt}, endpoint)
+                try:
+                    answer = await self._workers.ask(child, errand, what=f"the agent on row {task.row}", seconds=left)
+                finally:
+                    ended = True
+            if isinstance(answer, Failure) and answer.address:  # its episode is lost, but the next ones need not be
+                probe = functools.partial(outages.try_connecting, self._workers, child, answer)
+                await self._outages.recover(worker_calls.AGENT, probe)
+        if isinstance(answer, Failure) and answer.kind == "raised" and transcript.cut_off:
+            return Ending()  # it only passed on our refusal of another turn
+        if isinstance(answer, Failure) and answer.kind not in ("malformed", "not-finite"):
+            overdue = f"did not finish in {self._seconds:.1f} s outside the sampler"
+            raise LostError("agent", replace(answer, what=overdue) if answer.kind == "overdue" else answer, _ADVICE)
+        if not transcript.turns:
+            failure = Failure(kind="silent", what="made no request to the model")
+            raise LostError("agent", failure, "Make its client with the base_url and api_key that it is given.")
+        return Ending(own_reward("agent", answer))

@@ -1,0 +1,202 @@
+"""What a user-code worker does for episodes. Each request carries itself out, there."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import json
+import re
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from headway.agents import parsing
+from headway.agents.parsing import Schema
+from headway.errors import InputError, summarize
+from headway.runtime import waiting
+from headway.utils import pickling
+from headway.utils.pickled_value import Sealed, unseal
+from headway.workers import connections
+from headway.workers.calls import Errand, Functions, Value
+from headway.workers.failures import wants_a_terminal
+from headway.workers.signatures import accepted_by
+from headway.workers.values import value_of
+
+AGENT = "agent"
+_environments: dict[str, Any] = {}  # this process's instances, reused from one episode to the next
+
+
+def tool_key(name: str) -> str:
+    return f"tool {name}"
+
+
+def environment_key(name: str) -> str:
+    return f"environment {name}".strip()
+
+
+def observed_error(message: str) -> str:
+    """Return what the model is shown for a call that it got wrong."""
+    return json.dumps({"error": message}, ensure_ascii=False)
+
+
+def is_observed_error(result: str) -> bool:
+    return result.startswith('{"error"')
+
+
+@dataclass(frozen=True)
+class Parse(Errand):
+    text: str
+    tools: list[Schema]
+    name = "the parser of tool calls"
+
+    def run(self, functions: Functions) -> parsing.Parsed:
+        return parsing.parse(self.text, self.tools)
+
+
+@dataclass(frozen=True)
+class Describe(Errand):
+    """The answer is the schema of a function, or those of an environment's tools."""
+
+    name: str
+
+    def run(self, functions: Functions) -> list[Schema]:
+        kind, _, name = self.name.partition(" ")
+        if kind == "tool":
+            return [_schema(name, functions[self.name])]
+        made = _environment(self.name, functions)
+        if not callable(getattr(made, "reset", None)):
+            raise InputError(f"The {self.name} makes a {type(made).__name__}, which has no reset method. Add one.")
+        methods = inspect.getmembers_static(made, inspect.isroutine)
+        names = [name for name, _ in methods if not name.startswith("_") and name not in ("reset", "get_reward")]
+        return [_schema(name, getattr(made, name)) for name in names]
+
+
+@dataclass(frozen=True)
+class Use(Errand):
+    """The answer is the text that the model sees. A tool that cannot reach its own server fails instead."""
+
+    name: str
+    arguments: dict[str, Any]
+    environment: str | None  # whose method it is
+
+    @property
+    def given(self) -> object:
+        return self.arguments
+
+    def run(self, functions: Functions) -> str:
+        tool = (
+            getattr(_environments[self.environment], self.name) if self.environment else functions[tool_key(self.name)]
+        )
+        try:
+            return str(waiting.settle(tool(**self.arguments)))
+        except Exception as error:
+            own_server = connections.is_unreachable(error) and not connections.contacts.was_given(self.arguments)
+            if own_server or connections.is_connection_error(error) or wants_a_terminal(error):
+                raise
+            return observed_error(_whole_message(error))
+
+
+@dataclass(frozen=True)
+class Reset(Errand):
+    """The answer is the text to add to the prompt."""
+
+    name: str
+    row: Mapping[str, Any]
+
+    @property
+    def given(self) -> object:
+        return self.row
+
+    def run(self, functions: Functions) -> str:
+        reset = _environment(self.name, functions).reset
+        return str(waiting.settle(reset(**accepted_by(reset, _opened(self.row)))) or "")
+
+
+@dataclass(frozen=True)
+class Conclude(Errand):
+    """The answer is the environment's own reward, and if `snapshot` a copy of it for the reward functions."""
+
+    name: str
+    snapshot: bool
+
+    def run(self, functions: Functions) -> tuple[Value, Sealed | None]:
+        made = _environments[self.name]
+        reward = waiting.settle(made.get_reward()) if hasattr(made, "get_reward") else None
+        return value_of(reward), _snapshot(made) if self.snapshot else None
+
+
+@dataclass(frozen=True)
+class Play(Errand):
+    """The answer is the agent's own reward."""
+
+    row: Mapping[str, Any]
+    endpoint: Mapping[str, str]
+    name = "the agent"
+
+    @property
+    def given(self) -> object:
+        return self.row
+
+    def run(self, functions: Functions) -> Value:
+        agent = functions[AGENT]
+        return value_of(waiting.settle(agent(**accepted_by(agent, {"task": _opened(self.row), **self.endpoint}))))
+
+
+def _whole_message(error: Exception) -> str:
+    """Return an exception's type and message with their line breaks, which a compiler's message needs."""
+    try:
+        text = str(error)
+    except Exception:
+        text = ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _environment(name: str, functions: Functions) -> Any:
+    if name not in _environments:
+        _environments[name] = functions[name]()
+    return _environments[name]
+
+
+def _opened(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: unseal(value) for name, value in row.items()}
+
+
+def _snapshot(made: Any) -> Sealed:
+    """Leave out what cannot be sent to another process, such as a connection."""
+    twin = copy.copy(made)
+    for name, value in list(getattr(twin, "__dict__", {}).items()):
+        try:
+            pickling.dumps(value)
+        except Exception:
+            del vars(twin)[name]
+    return Sealed(pickling.dumps(twin), f"<{type(made).__name__}>")
+
+
+def _schema(name: str, function: Callable[..., Any]) -> Schema:
+    """Types come from the hints, and descriptions from a Google-style docstring."""
+    import pydantic
+
+    summary, *sections = re.split(
+        r"^(Args|Arguments|Returns|Raises|Examples?):\s*$", inspect.getdoc(function) or "", flags=re.M
+    )
+    listed = "".join(text for title, text in zip(sections[::2], sections[1::2], strict=True) if title.startswith("Arg"))
+    properties: dict[str, Any] = {}
+    required, definitions = [], dict[str, Any]()
+    try:
+        parameters = inspect.signature(function, eval_str=True).parameters
+        for key, parameter in parameters.items():
+            if parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+                continue
+            hint = typing.Any if parameter.annotation is parameter.empty else parameter.annotation
+            properties[key] = pydantic.TypeAdapter(hint).json_schema()
+            definitions |= properties[key].pop("$defs", {})
+            if told := re.search(rf"^( +){key}(?: \(.*?\))?:(.*(?:\n\1 +.*)*)", listed, re.M):
+                properties[key]["description"] = " ".join(told[2].split())
+            required += [key] if parameter.default is parameter.empty else []
+    except (NameError, TypeError, ValueError, pydantic.PydanticUserError) as error:
+        raise InputError(f"The tool {name} has type hints that JSON cannot express. {summarize(error)}") from None
+    shape = {"type": "object", "properties": properties, "required": required} | (
+        {"$defs": definitions} if definitions else {}
+    )
+    return {"type": "function", "function": {"name": name, "description": summary.strip(), "parameters": shape}}

@@ -1,1 +1,0 @@
-"""The maths: advantages, losses, KL control and schedules."""

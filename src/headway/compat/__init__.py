@@ -1,0 +1,1 @@
+"""Other trainers' jobs and reward functions."""

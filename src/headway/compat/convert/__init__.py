@@ -1,0 +1,1 @@
+"""`headway convert`: turn another trainer's job into headway's settings."""

@@ -1,0 +1,241 @@
+"""The one schema behind the TOML keys, the dotted flags, the keyword arguments and the reference page."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from headway.config.agents import Episodes, Judge, Mcp, Tool
+from headway.config.algorithm import KL, Algorithm, Critic
+from headway.config.functions import Function
+from headway.config.scale import Cluster, Sampler
+from headway.config.schema import Code, Count, Device, Encoding, Positive, Table, Text, Whole, listed
+from headway.config.tables import (
+    Checkpoint,
+    Data,
+    Deadlines,
+    Eval,
+    Features,
+    Lora,
+    Memory,
+    Notify,
+    Optimizer,
+    Recovery,
+    Reward,
+    Sampling,
+    UserCode,
+)
+from headway.config.trackers import Tracker
+from headway.events import Patience
+
+
+class Config(Table):
+    """Only `model`, `data` and a source of reward are required: `rewards`, a judge, an agent or an environment."""
+
+    model: Text
+    """A hub name or a folder: a causal language model, or a LoRA adapter to train on."""
+    data: Data
+    """A file, glob, saved data set or `hf:name`; a list of these, or a table with weights; rows or a Dataset."""
+    rewards: Annotated[list[Reward], BeforeValidator(listed)] = []
+    """Their weighted sum is an episode's reward."""
+    tools: Annotated[list[Tool], BeforeValidator(listed)] = []
+    """Python functions that the model may call."""
+    mcp: Annotated[list[Mcp], BeforeValidator(listed)] = []
+    """MCP servers whose tools the model may call."""
+    environment: Code | None = None
+    """Makes an object with `reset`, whose other public methods are tools, as TRL's `environment_factory` does."""
+    environments: dict[Text, Code] = {}
+    """Several such factories by name, of which a row's `environment` column picks one."""
+    agent: Code | None = None
+    """Your own function that plays an episode, through an OpenAI-compatible endpoint."""
+    trackers: Annotated[list[Tracker], BeforeValidator(listed)] = []
+    """Where metrics and sample replies also go: `wandb`, `tensorboard` or `swanlab`."""
+    out: Path = Path("runs/run")
+    """The run folder. Default: `runs/` and the name of the settings file or script."""
+    steps: Count | None = None
+    """Rounds of sampling. Default: one epoch."""
+    epochs: Positive | None = None
+    """Instead of `steps`: as many steps as take this many passes over the data."""
+    prompts_per_step: Count = 8
+    """Prompts in one step."""
+    group_size: Count = 8
+    """Replies to each prompt."""
+    seed: Annotated[Whole, Field(lt=2**63)] = 0
+    """Decides the data order, the adapter's start and every sampled token."""
+    max_lag: Whole = 0
+    """Sample up to this many steps ahead while learning, from weights that old. Needs vLLM on devices of its own."""
+    shuffle: bool = True
+    """Take the rows in a new order each epoch."""
+    prompt_column: Text = "prompt"
+    """The column that holds text or chat messages."""
+    data_dialect: Literal["plain", "swift", "tinyzero"] = "plain"
+    """Whose row shape the data has. TRL's, verl's and trlX's are `plain`."""
+    data_encoding: Encoding | None = None
+    """The encoding of the text files in `data` and `eval.data`, such as `cp1250`. Default: detected."""
+    system_prompt: str | None = None
+    """Put before every prompt that has no system message of its own."""
+    chat: bool | None = None
+    """Treat text prompts as a user's message, and apply the chat template. Default: if `system_prompt` is set."""
+    chat_template_args: dict[str, Any] = {}
+    """Variables for the chat template, such as `enable_thinking`."""
+    max_prompt_tokens: Count | None = None
+    """Default: what the model's context leaves beside `sampling.max_new_tokens`."""
+    long_prompts: Literal["skip", "truncate", "error"] = "skip"
+    """What to do past that limit. `truncate` keeps the prompt's end; `error` checks every row before training."""
+    tokenizer: str | None = None
+    """Default: the model's."""
+    trust_remote_code: bool = False
+    """Let transformers run code from the model's repository."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """Of the arithmetic and the frozen weights. Trained weights and optimizer state are always float32."""
+    device: Device = "auto"
+    """`cpu`, `cuda` or `cuda:N`. Default: a GPU if there is one."""
+    fast_path: bool = True
+    """Compute a prompt once for all its replies, where the model allows. `features` has a switch for each part."""
+    train_layers: Count | None = None
+    """Train (or adapt) only this many top layers."""
+    quantize: Literal["4bit"] | None = None
+    """Hold the frozen base in NF4. Needs LoRA and the `bitsandbytes` extra."""
+
+    algorithm: Algorithm = Algorithm.model_construct()
+    kl: KL = KL.model_construct()
+    critic: Critic | None = None
+    sampling: Sampling = Sampling.model_construct()
+    lora: Lora = Lora.model_construct()
+    optimizer: Optimizer = Optimizer.model_construct()
+    cluster: Cluster = Cluster.model_construct()
+    sampler: Sampler = Sampler.model_construct()
+    episodes: Episodes = Episodes.model_construct()
+    judge: Judge | None = None
+    eval: Eval | None = None
+    checkpoint: Checkpoint = Checkpoint.model_construct()
+    deadlines: Deadlines = Deadlines.model_construct()
+    recovery: Recovery = Recovery.model_construct()
+    user_code: UserCode = UserCode.model_construct()
+    memory: Memory = Memory.model_construct()
+    features: Features = Features.model_construct()
+    notify: Notify = Field(default=Notify.model_construct(), exclude=True)
+
+    @field_validator("rewards")
+    @classmethod
+    def _name_apart(cls, rewards: list[Reward]) -> list[Reward]:
+        named: dict[str, Reward] = {}
+        for number, reward in enumerate(rewards, 1):
+            name = f"{reward.title}_{number}" if reward.title in named else reward.title
+            named[name] = reward.model_copy(update={"name": name})
+        return list(named.values())
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        algorithm, episodes = self.algorithm, self.prompts_per_step * self.group_size
+        with_tools, own = self.tools or self.mcp or self.factories, {"judge", "agent", "environment"}
+        cluster, vllm = self.cluster, self.sampler.name == "vllm"
+        clashes = {
+            'the built-in sampler is the learner, so it cannot work ahead. Remove max_lag, or use sampler "vllm"': (
+                self.max_lag and not vllm
+            ),
+            "max_lag learns from older weights, which importance_cap corrects for. Set that above 0": (
+                self.max_lag and not algorithm.importance_cap
+            ),
+            "4-bit weights cannot be sharded or sent to vLLM. Remove quantize": (
+                self.quantize and (cluster.shard is True or cluster.offload or vllm)
+            ),
+            "several learners each take a device of their own. Remove critic.device, and the number from device": (
+                (cluster.learners or 1) > 1 and (":" in self.device or (self.critic and self.critic.device))
+            ),
+            "on Ray, run the vLLM servers yourself and give sampler.urls": cluster.ray
+            and vllm
+            and not self.sampler.urls,
+            'There is no source of reward. Give rewards, such as ["rewards.py:my_reward"], or a judge': not (
+                self.rewards or self.judge or self.agent or self.factories
+            ),
+            "an agent runs its own tools. Remove agent, or else tools, mcp and environment": self.agent and with_tools,
+            "environment and environments both name the factory. Remove one": self.environment and self.environments,
+            "a judge compares the replies to a prompt, so group_size must be 2 or more": self.judge
+            and self.group_size == 1,
+            "the names judge, agent and environment are taken. Give that reward another name": (
+                (self.judge or self.multi_turn) and own & {reward.title for reward in self.rewards}
+            ),
+            "trackers names one tracker twice. Remove one": len({x.name for x in self.trackers}) < len(self.trackers),
+            "steps and epochs both set the run's length. Remove one": self.steps and self.epochs,
+            f"{algorithm.name} compares the replies to a prompt, so group_size must be 2 or more. "
+            'For single replies use algorithm "ppo" or "reinforce++"': algorithm.grouped and self.group_size == 1,
+            "algorithm.resample replaces tied groups, and a group of one is always tied. Raise group_size, "
+            "or set resample = 0": algorithm.resample and self.group_size == 1,
+            f"algorithm.minibatches is {algorithm.minibatches}, but a step has only {episodes} episodes. "
+            "Lower it, or raise prompts_per_step": algorithm.minibatches > episodes,
+            "algorithm.overlong_buffer is longer than sampling.max_new_tokens. Lower it": (
+                (algorithm.overlong_buffer or 0) > self.sampling.max_new_tokens
+            ),
+            f'{algorithm.name} has no critic. Remove the critic table, or set algorithm.name = "ppo"': (
+                self.critic and algorithm.advantage != "gae"
+            ),
+            "4-bit weights cannot be trained. Set lora.rank above 0, or remove quantize": (
+                self.quantize and not self.lora.rank
+            ),
+            "4-bit weights cannot be merged for sampling. Remove memory.merge": self.quantize and self.memory.merge,
+            "lora.targets needs an adapter. Remove it, or set lora.rank above 0": (
+                not self.lora.rank and self.lora.targets
+            ),
+        }
+        for message, clash in clashes.items():
+            if clash:
+                raise ValueError(message)
+        return self
+
+    def resolved(self) -> Config:
+        """Return these settings with the defaults that depend on other settings filled in."""
+        lr = self.optimizer.lr if self.optimizer.lr is not None else 1e-5 if self.lora.rank else 1e-6
+        critic, kl = self.critic, self.kl
+        if self.algorithm.advantage == "gae":
+            critic = critic or Critic()
+            critic = critic.model_copy(update={"lr": critic.lr or min(10 * lr, 1e-3)})
+        if "place" not in kl.model_fields_set and self.algorithm.name in ("ppo", "reinforce++", "rloo"):
+            kl = KL.model_validate(kl.model_dump(exclude_unset=True) | {"place": "reward"})
+        optimizer = self.optimizer.model_copy(update={"lr": lr})
+        lora = self.lora.model_copy(update={"alpha": self.lora.alpha or 2.0 * self.lora.rank or None})
+        return self.model_copy(update={"optimizer": optimizer, "lora": lora, "critic": critic, "kl": kl})
+
+    def alone(self) -> Config:
+        """Return these settings for one learner on this machine, which also samples."""
+        return self.model_copy(update={"cluster": Cluster(learners=1), "sampler": Sampler(), "max_lag": 0})
+
+    @property
+    def patience(self) -> Patience:
+        deadlines, restarts = self.deadlines, self.recovery.restarts
+        return Patience(stall=deadlines.stall, startup=deadlines.startup, restarts=restarts, ceiling=deadlines.ceiling)
+
+    @property
+    def factories(self) -> dict[str, Function]:
+        """The environments by name. A lone one has none."""
+        return {"": self.environment} if self.environment else self.environments
+
+    @property
+    def multi_turn(self) -> bool:
+        return bool(self.tools or self.mcp or self.factories or self.agent)
+
+    @property
+    def sampler_renormalises(self) -> bool:
+        """Whether the sampler's log-probs are from after top-p and its like. vLLM has no other way to temper them."""
+        return self.sampler.name == "vllm" and self.sampling.temperature != 1 and self.sampling.reshapes
+
+    @property
+    def reply_tokens(self) -> int:
+        """About the most tokens that follow a prompt."""
+        bounds, new = self.episodes, self.sampling.max_new_tokens
+        most = bounds.max_turns * new + (bounds.max_turns - 1) * bounds.max_tool_chars // 4
+        return min(most, bounds.max_tokens or most) if self.multi_turn else new
+
+    @property
+    def secret_variables(self) -> list[str]:
+        names = [self.judge.key_env if self.judge else None, self.sampler.key_env]
+        names += [name for server in self.mcp for name in (server.key_env, *server.headers_env.values())]
+        return [name for name in names if name]
+
+    @property
+    def functions(self) -> list[Function]:
+        given = [*(reward.use for reward in self.rewards), self.algorithm.advantage, self.algorithm.loss]
+        given += [self.agent, *self.factories.values(), *(tool.use for tool in self.tools)]
+        return [function for function in given if isinstance(function, Function)]

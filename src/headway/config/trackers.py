@@ -1,0 +1,44 @@
+"""Experiment trackers: their settings, and what their workers are asked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import model_validator
+
+from headway.config.schema import Table, Text, Whole
+
+CLIENTS = {"wandb": "wandb", "tensorboard": "tensorboardX", "swanlab": "swanlab"}  # the module that each needs
+
+
+class Tracker(Table):
+    """Give a name, or a table. Keys come from the client's own login or variables."""
+
+    name: Literal["wandb", "tensorboard", "swanlab"]
+    """Each needs the extra of the same name."""
+    project: Text = "headway"
+    """Its project at Weights & Biases or SwanLab."""
+    entity: Text | None = None
+    """The team or workspace that owns the project. Default: your own."""
+    run_name: Text | None = None
+    """Default: the name of the run folder."""
+    offline: bool = False
+    """Only write the client's files, under `trackers/` in the run folder, to be synced later."""
+    samples_every: Whole = 10
+    """Send one group's replies after the first step, then this often. 0 sends no text."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: object) -> object:
+        return {"name": value} if isinstance(value, str) else value
+
+
+@dataclass(frozen=True, slots=True)
+class CatchUp:
+    """Send every finished step that has not been sent."""
+
+    tracker: Tracker
+    run: Path
+    finish: bool  # then also flush and close the client

@@ -1,0 +1,1 @@
+"""What the controller does for each command."""

@@ -1,0 +1,122 @@
+"""`headway check`: try everything that a run needs, once, and write nothing."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import time
+from collections import Counter
+from dataclasses import replace
+
+from headway import protocol
+from headway.config.config import Config
+from headway.controller import inputs
+from headway.controller.commands.train import Crew, warn_of_unused_settings
+from headway.controller.rollouts import Collector
+from headway.controller.samplers.builtin import BuiltinSampler
+from headway.errors import InputError
+from headway.events import Incident, Outcome
+from headway.learner.client.limits import SMALLER
+from headway.model_ref import Source
+from headway.runtime.waiting import offload
+from headway.trackers import following
+from headway.types import Position
+from headway.utils.text import duration, gigabytes, scrub, shorten
+
+_SAMPLE_TOKENS = 64
+_USUAL_PROMPT = 512
+
+
+async def check(crew: Crew) -> Outcome:
+    config, say = crew.order.config, crew.reporter.notice
+    following.require_clients(config)
+    if crew.order.card_gb:
+        sources = await inputs.find_sources(config, {})
+        reward_models: dict[str, Source] = {}
+        try:
+            reward_models = await inputs.find_reward_models(config, {})
+        except InputError as error:
+            say(f"The plan leaves out the reward models. {error}")
+        load = inputs.load_for(crew.order, sources, reward_models, config.max_prompt_tokens or _USUAL_PROMPT)
+        plan = await _plan_memory(crew, load)
+        return Outcome(0, "It should fit.", {"peak_bytes": [sum(device.parts.values()) for device in plan.devices]})
+
+    crew.scorer.outages.patient = False
+    given = await inputs.gather(crew.order, crew.scorer, {}, crew.reporter)
+    warn_of_unused_settings(crew, given)
+    rows, task = given.feed.rows, given.feed.draw(Position(), 1)[0][0][1]
+    say(f"data      {len(rows)} rows with columns {', '.join(rows.columns)}; {len(given.held_out)} held out")
+    say(f"length    {given.steps} steps")
+    say(f"prompts   up to {given.prompt_tokens} tokens in a sample, limit {given.prompter.limit}")
+    say(f"template  {shorten(given.prompter.show(task), 600)!r}")
+    if given.chat:
+        say(f"calls     in {'a prompted' if given.chat.prompted else 'the template’s own'} format")
+    if config.sampler.name == "vllm":
+        from headway.controller.samplers import vllm
+
+        vllm.check_support(given, crew.reporter)
+    plan = await _plan_memory(crew, given.load)
+    say(await offload(lambda: _check_disk(config, plan), what="its free space", seconds=config.deadlines.stall))
+
+    sampling = config.sampling.model_copy(
+        update={"max_new_tokens": min(config.sampling.max_new_tokens, _SAMPLE_TOKENS)}
+    )
+    brief = replace(given, order=replace(crew.order, config=config.model_copy(update={"sampling": sampling})))
+    collector, began = (
+        Collector(brief, BuiltinSampler(crew.learner, brief), crew.scorer, crew.reporter),
+        time.monotonic(),
+    )
+    fits_alone = crew.shards == 1 or (await crew.learner.persist(None, lambda: crew.learner.plan(given.load, 1))).fits
+    load = replace(given.load, purpose="check" if fits_alone else "eval-model")
+    (group,) = await crew.learner.persist(load, lambda: collector.groups([task], [[0, 1]], 0, Counter()))
+    took = duration(time.monotonic() - began)
+    for verdict in crew.learner.verdicts:
+        say(f"{'on ' if verdict.on else 'off'}       {verdict.feature}: {verdict.why}")
+    if not fits_alone:
+        say("          Gradients do not fit on one device, so they are checked once training has sharded the model.")
+    say(f"sample    {shorten(group.texts[0], 300)!r} (loaded, sampled and scored in {took})")
+    if failure := crew.reporter.last_loss:
+        raise InputError(f"{failure.summary} {failure.advice}{_stack_of(failure)}")
+    for name, score in group.scores[0].parts.items():
+        say(f"reward    {name} = {score}")
+    return Outcome(0, "Ready to train.")
+
+
+def _stack_of(failure: Incident) -> str:
+    """Return the stack as part of the message, since `check` writes no incident to point to."""
+    stack = failure.evidence.get("Stack") or failure.evidence.get("Last output") or ""
+    stack = stack.replace("Traceback (most recent call last):", "Its stack, most recent call last:")
+    return f"\n\n{shorten(scrub(stack), 6000)}".rstrip()
+
+
+async def _plan_memory(crew: Crew, load: protocol.Load) -> protocol.MemoryPlan:
+    card = int(crew.order.card_gb * 2**30) if crew.order.card_gb else None
+    plan = await crew.learner.persist(None, lambda: crew.learner.plan(load, crew.shards, card))
+    for device in plan.devices:
+        parts = ", ".join(f"{name} {gigabytes(size)}" for name, size in device.parts.items())
+        total = f"{gigabytes(sum(device.parts.values()))} of {gigabytes(device.capacity)} usable"
+        crew.reporter.notice(f"memory    {device.device}: about {total} ({parts})")
+    limits = plan.limits
+    crew.reporter.notice(
+        f"batches   {limits.micro_batch_tokens} tokens to learn, up to {limits.sampling_rows} rows to sample, "
+        f"from a cache of {max(limits.cache_tokens, load.prompt_tokens + load.config.reply_tokens)} tokens; "
+        f"activation checkpointing {'on' if limits.activation_checkpointing else 'off'}, "
+        f"merged copy {'on' if limits.merge else 'off'}"
+    )
+    if not plan.fits:
+        raise InputError(f"By this estimate the run does not fit in memory. {SMALLER.partition(';')[0]}.")
+    return plan
+
+
+def _check_disk(config: Config, plan: protocol.MemoryPlan) -> str:
+    existing = next(path for path in (config.out, *config.out.parents) if path.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise InputError(f"{existing} cannot be written to. Choose another `out`.")
+    # Those kept, the best, the one being written, and the final weights.
+    free, needed = shutil.disk_usage(existing).free, plan.checkpoint_bytes * (config.checkpoint.keep + 2 + 1 / 3)
+    if free < needed:
+        raise InputError(
+            f"Checkpoints need {gigabytes(needed)}, and {existing} has {gigabytes(free)} free. "
+            "Make room, lower checkpoint.keep, or choose another `out`."
+        )
+    return f"disk      {gigabytes(needed)} for checkpoints, {gigabytes(free)} free"

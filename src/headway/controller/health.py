@@ -1,0 +1,137 @@
+"""What a round of episodes measured, and whether a run that moves is also getting anywhere."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from statistics import fmean, pstdev
+
+from headway.agents.worker_calls import is_observed_error
+from headway.config.config import Config
+from headway.events import Incident, Metrics
+from headway.rewards.manager import Scorer
+from headway.runtime.reporter import Reporter
+from headway.types import Group
+
+_STEPS_BEFORE_WARNING = 3
+_STEPS_OF_ONE_VALUE = 5  # a reward that is only hard to earn may give nothing for a few steps
+_DRIFT = 0.1  # mean |learner − sampler| log-prob; rounding in bfloat16 alone gives up to about 0.05
+_WARNINGS = {
+    "tied": (
+        "Every group has had equal rewards for {steps} steps, so there is nothing to learn from.",
+        "Use a finer reward, easier or harder prompts, a larger group_size or a higher temperature.",
+    ),
+    "cut-off": (
+        "Every reply has been cut off by sampling.max_new_tokens for {steps} steps.",
+        "If replies should end by themselves, raise it, or set sampling.stop or sampling.eos_token_ids.",
+    ),
+    "drift": (
+        "The sampler's and the learner's log-probs have differed by over 0.1 a token for {steps} steps.",
+        'Set memory.merge = false, so that no update is lost in rounding, or use dtype = "float32".',
+    ),
+}
+
+
+def summary(groups: Sequence[Group]) -> Metrics:
+    scores = [score for group in groups for score in group.scores]
+    replies = [reply for group in groups for reply in group.replies]
+    rewards = [score.total for score in scores if score.total is not None]
+    lengths = [int(reply.sampled.sum()) for reply in replies]
+    metrics: Metrics = {
+        "reward": fmean(rewards) if rewards else None,
+        "reward_std": pstdev(rewards) if rewards else None,
+        "episodes": len(scores),
+        "failed_episodes": sum(group.failed for group in groups),
+        "completion_tokens": sum(lengths),
+        "length_mean": fmean(lengths),
+        "length_max": max(lengths),
+        "cut_off": fmean(reply.finish == "length" for reply in replies),
+    }
+    if len(scores) > len(groups):
+        metrics["tied"] = fmean(group.tied for group in groups)
+    if any(reply.messages is not None for reply in replies):
+        results = [str(m["content"]) for reply in replies for m in reply.messages or [] if m["role"] == "tool"]
+        metrics["turns_mean"] = fmean(len(reply.turns) for reply in replies)
+        metrics |= {"tool_calls": len(results), "tool_errors": sum(map(is_observed_error, results))}
+    for name in dict.fromkeys(name for score in scores for name in score.parts):
+        parts = [part for score in scores if (part := score.parts.get(name)) is not None]
+        metrics[f"rewards/{name}"] = fmean(parts) if parts else None
+    return metrics
+
+
+class Health:
+    def __init__(self, config: Config, scorer: Scorer, reporter: Reporter) -> None:
+        self._config, self._scorer, self._reporter = config, scorer, reporter
+        self._streaks = Counter[str]()
+        self._steps = 0  # reviewed by this process
+        self._values = defaultdict[str, set[float]](set)  # by reward: two of its values, if it has had as many
+
+    async def review(self, line: Metrics, groups: Sequence[Group], *, last: bool) -> None:
+        """Warn about a run that cannot learn, and raise GaveUpError for one that keeps failing."""
+        config, step = self._config, line["step"]
+        signs = {
+            "tied": config.algorithm.grouped and line.get("tied") == 1,
+            "cut-off": line["cut_off"] == 1,
+            "drift": line.get("sampler_gap", 0) > _DRIFT and not line["lag"],
+            "failing": line["failed_episodes"] > config.recovery.max_failed * line["episodes"],
+            "not-finite": line["loss"] is None,
+        }
+        self._streaks = Counter({name: self._streaks[name] + 1 for name, seen in signs.items() if seen})
+        for name, (what, advice) in _WARNINGS.items():
+            if (steps := self._streaks[name]) == _STEPS_BEFORE_WARNING or (
+                last and steps == step < _STEPS_BEFORE_WARNING
+            ):
+                incident = Incident(
+                    kind=f"warning-{name}",
+                    summary=what.format(steps=steps),
+                    action="Carrying on.",
+                    advice=advice,
+                    step=step,
+                )
+                await self._reporter.incident(incident, advise=True)
+        await self._review_rewards(step, groups, last=last)
+        patience = min(config.recovery.patience, step) if last else config.recovery.patience
+        if self._streaks["failing"] >= patience:
+            share = f"{config.recovery.max_failed:.0%} (recovery.max_failed)"
+            raise await self._scorer.give_up(f"over {share} of the episodes failed in {patience} steps in a row", step)
+        if line.get("skipped_updates"):
+            hopeless = self._streaks["not-finite"] >= patience
+            incident = Incident(
+                kind="gave-up-numbers" if hopeless else "not-finite",
+                summary=f"The loss or the gradient of step {step} was not finite.",
+                action=f"Gave up after {patience} such steps." if hopeless else "The weights were left as they were.",
+                advice="Look for huge rewards in that step's episodes (algorithm.reward_clip bounds them), or a custom "
+                'loss that divides by 0. Otherwise lower optimizer.lr, or leave float16 for dtype = "bfloat16".',
+                step=step,
+            )
+            if hopeless:
+                raise await self._reporter.giving_up(incident)
+            await self._reporter.incident(incident)
+
+    async def _review_rewards(self, step: int, groups: Sequence[Group], *, last: bool) -> None:
+        """Warn once about each reward that has had one value all along, which the others' variation would hide."""
+        self._steps += 1
+        if self._steps > _STEPS_OF_ONE_VALUE:
+            return
+        for score in (score for group in groups for score in group.scores if score.failure is None):
+            for name, part in score.parts.items():
+                seen = self._values[name]
+                if part is not None and len(seen) < 2:
+                    seen.add(part)
+        if self._steps < _STEPS_OF_ONE_VALUE and not (last and self._steps == step):
+            return
+        if not any(len(seen) > 1 for seen in self._values.values()):  # the warning about ties covers that
+            return
+        exempt = {"overlong", *(r.title for r in self._config.rewards if not r.weight or r.dialect == "trlx-metrics")}
+        for name, seen in self._values.items():
+            if len(seen) < 2 and name not in exempt:
+                incident = Incident(
+                    kind=f"warning-constant-{name}",
+                    summary=f"The reward {name} has been {next(iter(seen), None)} for every reply in {self._steps} "
+                    f"step{'s' * (self._steps > 1)}, so it teaches nothing.",
+                    action="Carrying on.",
+                    advice="Read a few replies to see whether it can be earned. If it looks for a tag such as <think>, "
+                    "which may be a special token or part of the template, set its raw = true.",
+                    step=step,
+                )
+                await self._reporter.incident(incident, advise=True)

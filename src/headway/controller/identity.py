@@ -1,0 +1,94 @@
+"""What a run was made with, as run.json records it, and whether the models at hand are still those."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from headway.config.command import Order
+from headway.controller.inputs import Inputs
+from headway.errors import InputError
+from headway.model_ref import Source, Sources
+from headway.rewards.manager import Scorer
+from headway.runtime.reporter import Reporter
+
+
+def record_of(inputs: Inputs, code: str) -> dict[str, Any]:
+    """Return run.json. Models and data are known by their content and functions by their name, so all may move."""
+    config, sources = inputs.config, inputs.sources
+    held_out, parts = inputs.held_out_feed, {"advantage": config.algorithm.advantage, "loss": config.algorithm.loss}
+    everything = [sources.policy, sources.tokenizer, *filter(None, [sources.critic]), *inputs.reward_models.values()]
+    reward_models = {reward.title: inputs.reward_models[reward.model] for reward in config.rewards if reward.model}
+    return {
+        "steps": inputs.steps,
+        "code": code,
+        "prompt_tokens": inputs.prompt_tokens,
+        "revisions": {name: commit for source in everything for name, commit in source.revisions.items()},
+        "data": inputs.data.stored(),
+        "identity": {
+            "model": sources.policy.identity,
+            "tokenizer": sources.tokenizer.identity if config.tokenizer else None,
+            "critic.model": sources.critic.identity if sources.critic else None,
+            "data": inputs.feed.rows.digest,
+            "eval.data": f"{held_out.rows.digest} up to row {config.eval.limit}" if held_out and config.eval else None,
+            "rewards": [[reward.title, reward.weight] for reward in config.rewards],
+            "tools": [tool.use.name for tool in config.tools],
+            "agent": config.agent.name if config.agent else None,
+            "environments": {name: factory.name for name, factory in config.factories.items()},
+            **{f"algorithm.{key}": part if isinstance(part, str) else part.name for key, part in parts.items()},
+        },
+        "files": _files_of(sources),
+        "reward_models": {name: [source.identity, dict(source.contents)] for name, source in reward_models.items()},
+    }
+
+
+def changed_files(record: Mapping[str, Any], sources: Sources) -> tuple[list[str], list[str]]:
+    """Return the models whose weights are not those of the run, and the other files of theirs that have changed."""
+    policy, critic, identity = sources.policy, sources.critic, record["identity"]
+    models = ["model"] if policy.identity != identity["model"] else []
+    models += ["critic.model"] if critic and critic.identity != identity["critic.model"] else []
+    others = []
+    for setting, now in _files_of(sources).items():
+        was = record.get("files", {}).get(setting)  # a run from 0.1.0 has none
+        changed = [part for part in {**was, **now} if was.get(part) != now.get(part)] if was and now else []
+        models += [setting] if "weights" in changed and setting != "tokenizer" else []
+        others += [part for part in changed if part != "weights"]
+    return list(dict.fromkeys(models)), list(dict.fromkeys(others))
+
+
+def changed_rewards(before: Mapping[str, Any], after: Mapping[str, Any], scorer: Scorer) -> list[str]:
+    """Say what would now score an episode otherwise than when `before` was recorded."""
+    changed = [] if scorer.has_code(before["code"]) else ["the reward code has changed"]
+    models = before.get("reward_models", {})
+    return changed + [
+        f"the reward model {name} has changed"
+        for name, now in after["reward_models"].items()
+        if models.get(name, now) != now
+    ]
+
+
+def require_same_model(order: Order, sources: Sources, reporter: Reporter) -> None:
+    """Raise InputError if a checkpoint would go onto another model than it was trained on, unless that was asked."""
+    if not order.record:
+        return
+    models, others = changed_files(order.record, sources)
+    if models and "model" not in order.given:
+        raise InputError(
+            f"The weights of {' and '.join(models)} ({sources.policy.root.name}) are not those that the run was "
+            "trained on. Put them back, or say where they are with --model."
+        )
+    if models:
+        text = f"{sources.policy.name} does not seem to be the model that the run was trained on. Using it as asked."
+        reporter.warn_once("model", text)
+    elif others:
+        reporter.warn_once("model", f"The model's files have changed since the run was trained: {', '.join(others)}.")
+
+
+def _files_of(sources: Sources) -> dict[str, dict[str, str]]:
+    named: dict[str, Source | None] = {
+        "model": sources.policy,
+        "the model's base": sources.policy.base,
+        "tokenizer": sources.tokenizer,
+        "critic.model": sources.critic,
+    }
+    return {setting: dict(source.contents) for setting, source in named.items() if source}

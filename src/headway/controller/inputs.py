@@ -1,0 +1,192 @@
+"""Find and check everything that a command needs, cheapest first, before any model loads."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from headway import protocol
+from headway.agents.chat import Chat
+from headway.config.command import Order
+from headway.config.config import Config
+from headway.controller import data_edits
+from headway.controller.data_edits import DataRecord
+from headway.data import row_store
+from headway.data.loader import Feed
+from headway.data.renderer import Prompter
+from headway.data.rows import Rows
+from headway.model_ref import Source, Sources, locate
+from headway.rewards.manager import Scorer
+from headway.runtime.reporter import Reporter
+from headway.runtime.waiting import offload
+from headway.types import Position, Task
+
+T = TypeVar("T")
+
+_SURVEYED = 64  # prompts tokenized up front, to try the template and size up memory
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Inputs:
+    order: Order
+    sources: Sources
+    reward_models: Mapping[str, Source]
+    prompter: Prompter
+    chat: Chat | None  # for episodes with turns
+    feed: Feed
+    data: DataRecord
+    held_out: list[Task]
+    held_out_feed: Feed | None
+    prompt_tokens: int  # the longest of those surveyed
+    user_files: Mapping[str, bytes]  # the user's source files, as the run began with them
+
+    @property
+    def config(self) -> Config:
+        return self.order.config
+
+    @property
+    def steps(self) -> int:
+        config = self.config
+        return config.steps or math.ceil((config.epochs or 1) * len(self.feed.rows) / config.prompts_per_step)
+
+    @property
+    def load(self) -> protocol.Load:
+        load = load_for(self.order, self.sources, self.reward_models, self.prompt_tokens)
+        return replace(load, user_files=self.user_files)
+
+
+def load_for(order: Order, sources: Sources, reward_models: Mapping[str, Source], prompt_tokens: int) -> protocol.Load:
+    config = order.config
+    beside = [] if config.cluster.ray else [reward for reward in config.rewards if reward.model in reward_models]
+    return protocol.Load(
+        config=config,
+        sources=sources,
+        prompt_tokens=prompt_tokens,
+        search_path=order.search_path,
+        reward_models=tuple((reward_models[str(reward.model)], reward.device or "auto") for reward in beside),
+    )
+
+
+async def gather(
+    order: Order,
+    scorer: Scorer,
+    pinned: Mapping[str, str],
+    reporter: Reporter,
+    earlier: Mapping[str, Any] | None = None,
+) -> Inputs:
+    """Return the checked inputs, with the scorer started. `earlier` is the run's run.json. Raises InputError."""
+    config = order.config
+
+    async def slowly(work: Callable[[], T], what: str, whom: str) -> T:
+        return await offload(work, what=what, whom=whom, seconds=config.deadlines.startup)
+
+    def survey() -> Inputs:
+        prompter = Prompter(config, sources)
+        feed, held_out_feed = Feed(rows, prompter, config, data.layout), held_out and Feed(held_out, prompter, config)
+        if config.long_prompts == "error":
+            _tokenize_all(feed, prompter, config)
+        # A template that refuses one of the first rows is likely to refuse many, so a new run does not begin.
+        drawn, _ = feed.draw(Position(), min(_SURVEYED, len(rows)), strict=not earlier)
+        any_messages = any(each.store.summary.has_messages for each in (rows, held_out) if each)
+        warnings.extend(prompter.unread_arguments(any_messages=any_messages))
+        return Inputs(
+            order=order,
+            sources=sources,
+            reward_models=reward_models,
+            prompter=prompter,
+            chat=Chat(prompter, config) if config.multi_turn else None,
+            feed=feed,
+            data=data,
+            held_out=held_out_feed.first(config.eval.limit) if held_out_feed and config.eval else [],
+            held_out_feed=held_out_feed or None,
+            prompt_tokens=max(len(task.prompt_ids) for _, task in drawn),
+            user_files=scorer.user_files,
+        )
+
+    warnings: list[str] = []
+    try:
+        rows, held_out, data = await slowly(lambda: read_data(order, earlier, warnings.append), "the data", "the disk")
+        sources = await find_sources(config, pinned)
+        reward_models = await find_reward_models(config, pinned)
+        await scorer.start(order.search_path, reward_models, sources.tokenizer)
+        for checked in filter(None, (rows, held_out)):
+            scorer.check(checked)
+        return await slowly(survey, "the tokenizer", "the hub or the disk")
+    finally:  # a guessed encoding may be what explains an error
+        for warning in warnings:
+            reporter.warn_once(warning, warning)
+
+
+def read_data(
+    order: Order, earlier: Mapping[str, Any] | None, warn: Callable[[str], None]
+) -> tuple[Rows, Rows | None, DataRecord]:
+    """Return the rows to train on, those held out, and what run.json is to say of them. Raises InputError."""
+    config, training = order.config, order.command == "train"
+    cache = config.out / "cache" if training else None
+    before = DataRecord.of(earlier) if earlier else None
+
+    def read(data: Any, setting: str) -> Rows:
+        found = Rows(
+            data, config.prompt_column, setting, config.data_dialect, encoding=config.data_encoding, cache=cache
+        )
+        for warning in found.store.summary.warnings:
+            warn(warning)
+        return found
+
+    rows = whole = read(config.data, "data")
+    held_out, rule = None, None
+    if config.eval and config.eval.share:
+        same_share = earlier and earlier["identity"]["data"].endswith(f" less {config.eval.share}")
+        rule = (before.held_out if before and same_share else None) or whole.held_out_rule(config.eval.share)
+        rows, held_out = whole.split(config.eval.share, rule)
+    elif config.eval:
+        held_out = read(config.eval.data, "eval.data")
+    read_now = [each for each in (rows, held_out) if each]
+    if config.data_encoding and not any(each.has_text_files for each in read_now):
+        warn("data_encoding has no effect, since none of the data is in a text file.")
+
+    data = DataRecord(digest=whole.digest, rows=len(rows), layout=before.layout if before else None, held_out=rule)
+    if training and before and before.digest != data.digest:
+        data = data_edits.accept_edit(before, data, rows, config.out)
+        if not data.edited_from:  # the resume will be refused, and is to leave the run as it was
+            whole.store.remove()
+            return rows, held_out, data
+    if cache:
+        row_store.remove_others(cache, [each.store for each in read_now])
+    return rows, held_out, data
+
+
+def _tokenize_all(feed: Feed, prompter: Prompter, config: Config) -> None:
+    """Try every row, unless the run has done so already with the same rows and settings. Raises InputError."""
+    tokenizer, store = prompter.tokenizer, feed.rows.store
+    settings = [config.system_prompt, config.chat, config.chat_template_args, prompter.limit, feed.rows.digest]
+    key = hashlib.sha256(repr([*settings, tokenizer.name_or_path, tokenizer.chat_template]).encode()).hexdigest()
+    marker = store.path.with_suffix(f".fits-{key[:16]}") if store.path else None
+    if marker and marker.exists():
+        return
+    for row in range(len(feed.rows)):
+        feed.task(row)
+    if marker:
+        marker.touch()
+
+
+async def find_sources(config: Config, pinned: Mapping[str, str]) -> Sources:
+    def find() -> Sources:
+        policy = locate(config.model, "model", pinned)
+        tokenizer = locate(config.tokenizer, "tokenizer", pinned) if config.tokenizer else policy.with_tokenizer
+        critic = locate(config.critic.model, "critic.model", pinned) if config.critic and config.critic.model else None
+        return Sources(policy=policy, tokenizer=tokenizer, critic=critic)
+
+    return await offload(find, what="the model's config", whom="the hub or the disk", seconds=config.deadlines.startup)
+
+
+async def find_reward_models(config: Config, pinned: Mapping[str, str]) -> dict[str, Source]:
+    def find() -> dict[str, Source]:
+        names = {name for reward in config.rewards for name in (reward.model, reward.tokenizer) if name}
+        return {name: locate(name, "a reward model", pinned) for name in names}
+
+    what, seconds = "the reward models' configs", config.deadlines.startup
+    return await offload(find, what=what, whom="the hub or the disk", seconds=seconds)

@@ -1,0 +1,91 @@
+"""Whether these settings may continue the run in a folder."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from headway.config.config import Config
+from headway.config.settings import fields, flatten
+from headway.errors import InputError
+from headway.store.settings import may_be_same, storable
+from headway.utils.text import shorten
+
+# What may change: it does not alter how a journalled step is learned from, or the journal records it.
+FREE = (
+    "out", "steps", "epochs", "device", "dtype", "fast_path", "trust_remote_code", "max_prompt_tokens", "long_prompts",
+    "optimizer.lr", "optimizer.schedule", "optimizer.warmup_steps", "optimizer.warmup_share",
+    "optimizer.final_lr_share",
+    "critic.lr", "critic.warmup_steps", "critic.device", "algorithm.resample",
+    "sampling.max_new_tokens", "sampling.top_p", "sampling.top_k", "sampling.stop", "sampling.eos_token_ids",
+    "sampling.repetition_penalty",
+    "eval", "checkpoint", "deadlines", "recovery", "user_code", "memory", "features", "notify",
+    "episodes", "mcp", "judge", "cluster", "sampler", "max_lag", "trackers",
+)  # fmt: skip
+# Of those, what changes only where and how fast a run goes, or what it shows. A finished run stays the same run.
+_OPERATIONAL = (
+    "steps", "epochs", "device", "fast_path", "trust_remote_code", "critic.device", "eval", "checkpoint", "deadlines",
+    "recovery.restarts", "recovery.patience", "recovery.max_failed", "user_code", "memory", "features", "notify",
+    "episodes.concurrency", "episodes.host", "judge.url", "judge.key_env", "judge.concurrency", "cluster", "sampler",
+    "trackers",
+)  # fmt: skip
+_BY_NAME = ("rewards", "algorithm.advantage", "algorithm.loss", "tools", "agent", "environment", "environments")
+_BY_IDENTITY = ("model", "tokenizer", "critic.model", "data", "data_encoding", *_BY_NAME)
+
+
+def settings_of(config: Config) -> dict[str, Any]:
+    return dict(storable(config.model_dump()))
+
+
+@dataclass(slots=True)
+class Changes:
+    """How the settings differ from those of the run in the folder, each in words."""
+
+    operational: list[str] = field(default_factory=list)
+    to_the_result: list[str] = field(default_factory=list)  # allowed, but later steps then learn something else
+    refused: list[str] = field(default_factory=list)
+
+
+def changes(before: dict[str, Any], after: dict[str, Any]) -> Changes:
+    old, new = flatten(before), flatten(after)
+    # A setting that is newer than the run was at its default then.
+    defaults = {name: info.default for name, info in fields() if not info.is_required()}
+    found = Changes()
+    for name in dict.fromkeys([*old, *new]):
+        was, now = (storable(side.get(name, defaults.get(name))) for side in (old, new))
+        by_identity = name in (*_BY_IDENTITY, "out", "eval.data") or name.startswith("environments.")
+        if not (by_identity or may_be_same(was, now)):
+            free = found.operational if _among(name, _OPERATIONAL) else found.to_the_result
+            kind = free if _among(name, FREE) else found.refused
+            kind.append(f"{name} was {_shown(was)} and is now {_shown(now)}")
+    return found
+
+
+def clashes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """Return the inputs that are not those that the run was started with."""
+    found = []
+    for name, now in after["identity"].items():
+        was = before["identity"].get(name)
+        if was and name in ("data", "eval.data") and (edited_from := after["data"]["edited_from"]):
+            was = was.replace(edited_from, after["data"]["digest"])  # the same data, edited, is no clash
+        if was != now and not (name == "eval.data" and None in (was, now)):
+            named = name in _BY_NAME
+            found.append(f"{name} was {_shown(was)} and is now {_shown(now)}" if named else f"{name} is not the same")
+    return found
+
+
+def refusal(folder: object, problems: list[str]) -> InputError:
+    return InputError(
+        f"{folder} holds a run that these settings would corrupt: {'; '.join(problems)}. "
+        "Change that back to resume, or choose another `out` to start a new run."
+    )
+
+
+def _among(name: str, names: tuple[str, ...]) -> bool:
+    return name in names or name.partition(".")[0] in names
+
+
+def _shown(value: object) -> str:
+    return "not set" if value is None else shorten(json.dumps(value, ensure_ascii=False), 100)

@@ -1,0 +1,75 @@
+"""Keeps one learner's sampler fed with the turns of episodes that move independently."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from typing import Any
+
+from headway.config.config import Config
+from headway.learner.client.client import LearnerLink
+from headway.protocol import Advance, Limits, Turn
+from headway.runtime.waiting import follow, pause
+from headway.types import Reply
+
+
+class Turns:
+    def __init__(
+        self, learner: LearnerLink, rank: int, config: Config, eos_ids: frozenset[int], *, greedy: bool
+    ) -> None:
+        self._rank = rank
+        self._learner, self._config, self._eos_ids, self._greedy = learner, config, eos_ids, greedy
+        self._open: dict[int, tuple[Turn, asyncio.Future[Reply]]] = {}
+        self._numbers, self._sent, self._ended = itertools.count(), -1, list[int]()
+        self._limits: Limits | None = None  # under which the sampler has the open turns
+        self._news: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def serve(self, playing: asyncio.Future[Any], what: str) -> None:
+        """Sample for the episodes until they are done."""
+        rank = self._rank
+        playing.add_done_callback(lambda _: self._wake())
+        try:
+            while not playing.done():
+                if not self._open:
+                    self._learner.check()
+                    await pause(unless=self._news)
+                    self._news = asyncio.get_running_loop().create_future()
+                    continue
+                for number, reply in (await self._learner.ask_each(lambda: {rank: self._request()}, what))[
+                    rank
+                ].items():
+                    if not (answer := self._open.pop(number)[1]).done():
+                        answer.set_result(reply)
+        finally:
+            for _, answer in self._open.values():
+                answer.cancel()
+
+    async def take(self, turn: Turn) -> Reply:
+        answer: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        self._open[next(self._numbers)] = turn, answer
+        self._wake()
+        # `serve` is timing the learner, and ends this wait if it is lost.
+        return await follow(answer, what="a turn", whom="the sampler")
+
+    def end(self, episode: int) -> None:
+        self._ended.append(episode)
+
+    def _wake(self) -> None:
+        if not self._news.done():
+            self._news.set_result(None)
+
+    def _request(self) -> Advance:
+        """After memory has run out the limits are new, and the sampler has forgotten everything."""
+        anew, self._limits = self._limits != self._learner.limits, self._learner.limits
+        turns = {number: turn for number, (turn, _) in self._open.items() if anew or number > self._sent}
+        ended, self._ended, self._sent = self._ended, [], max(self._sent, *self._open)
+        return Advance(
+            turns=turns,
+            ended=ended,
+            anew=anew,
+            longest=max(len(t.prompt_ids) + len(t.earlier) + t.max_new_tokens for t, _ in self._open.values()),
+            sampling=self._config.sampling,
+            eos_ids=self._eos_ids,
+            limits=self._limits,
+            greedy=self._greedy,
+        )

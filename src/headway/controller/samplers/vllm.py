@@ -1,0 +1,153 @@
+"""vLLM as the source of replies. Weights reach it as files, so it shares no collective with the learners."""
+
+from __future__ import annotations
+
+import functools
+import secrets
+import shutil
+import zlib
+from typing import Self, TypeVar
+
+import numpy as np
+
+from headway.controller.inputs import Inputs
+from headway.controller.samplers.builtin import Play
+from headway.controller.update import estimate
+from headway.errors import InputError
+from headway.inference.vllm import support
+from headway.inference.vllm.client import Weights
+from headway.inference.vllm.replicas import Replicas
+from headway.inference.vllm.server import Starter
+from headway.learner.client import placing
+from headway.learner.client.client import LearnerLink
+from headway.protocol import USABLE, Item, MemoryPlan, Publish, Query, Turn
+from headway.runtime.reporter import Reporter
+from headway.runtime.waiting import each, offload
+from headway.types import Position, Reply
+from headway.utils import machine
+
+T = TypeVar("T")
+
+_PROBE_TOKENS = 32
+_LEAST_SHARE = 0.05  # of a GPU's memory
+
+
+def check_support(inputs: Inputs, reporter: Reporter) -> None:
+    """Raise InputError for what vLLM cannot do, and warn of what it does differently."""
+    config = inputs.config
+    support.refuse_unsupported(config, inputs.sources.policy, on_gpus=bool(machine.gpus()))
+    for warning in support.warnings_for(config):
+        reporter.warn_once(warning, warning)
+
+
+class VllmSampler:
+    _replicas: Replicas
+
+    def __init__(self, learner: LearnerLink, inputs: Inputs, reporter: Reporter, *, restarted: bool) -> None:
+        config = self._config = inputs.config
+        self._learner, self._eos_ids, self._restarted = learner, inputs.prompter.eos_ids, restarted
+        self._folder, self._rank = config.out / "sampler", inputs.sources.policy.rank or config.lora.rank
+        self._inputs, self._reporter = inputs, reporter
+        self._probe = np.resize(inputs.feed.draw(Position(), 1)[0][0][1].prompt_ids[-_PROBE_TOKENS:], _PROBE_TOKENS)
+        self._newest: Weights | None = None
+        self._in_use: Weights | None = None
+
+    async def __aenter__(self) -> Self:
+        check_support(self._inputs, self._reporter)
+        starter = None if self._config.sampler.urls else await self._starter()
+        longest = self._inputs.prompt_tokens + self._config.sampling.max_new_tokens
+        self._replicas = Replicas(self._config, starter, self._reporter, longest)
+        try:
+            await self._replicas.start(patiently=self._restarted)
+        except BaseException:
+            await self._replicas.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._replicas.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    async def publish(self, version: int) -> None:
+        if (last := self._newest) and last.version == version:
+            return
+        family = f"headway-{zlib.crc32(bytes(self._config.out)):08x}-"
+        folder = self._folder / (name := f"{family}{version}-{secrets.token_hex(4)}")
+        ids, wanted = self._probe[1:], {"old": True, "reference": False, "values": False}
+        item = Item(group=0, prompt_ids=self._probe[:1], ids=ids, trained=ids >= 0, sampler_logprobs=np.zeros(len(ids)))
+        expected = (await estimate(self._learner, [item], 1.0, wanted, "of a probe"))[item].old
+        assert expected is not None
+        await self._learner.ask(lambda: Publish(folder), f"version {version} for vLLM")
+        self._newest = Weights(
+            version=version,
+            name=name,
+            family=family,
+            folder=folder,
+            adapter=bool(self._rank),
+            probe=self._probe.tolist(),
+            expected=expected,
+            earlier=[*last.earlier[:1], last.expected] if last else [],
+        )
+        await offload(self._prune, what="the removal of old weights", seconds=self._config.deadlines.stall)
+
+    async def begin(self) -> int:
+        weights = self._in_use = self._newest
+        assert weights
+        await self._replicas.use(weights)
+        return weights.version
+
+    async def rest(self) -> None:
+        await self._replicas.rest()
+
+    async def replies(self, queries: list[Query], what: str, *, greedy: bool) -> list[list[Reply]]:
+        sampling, nothing = self._config.sampling, np.zeros(0, np.int32)
+        turn = functools.partial(
+            Turn, episode=0, earlier=nothing, max_new_tokens=sampling.max_new_tokens, stop=sampling.stop
+        )
+        turns = [turn(prompt_ids=query.prompt_ids, seed=seed) for query in queries for seed in query.seeds]
+        at_once = self._config.sampler.concurrency * len(self._replicas)
+        replies = iter(await each(turns, functools.partial(self._take, greedy), at_once=at_once))
+        return [[next(replies) for _ in query.seeds] for query in queries]
+
+    async def episodes(self, play: Play[T], what: str, *, greedy: bool) -> T:
+        return await play(functools.partial(self._take, greedy), lambda episode: None)
+
+    async def _starter(self) -> Starter:
+        """A server that shares a GPU gets all that the learner leaves free while it samples."""
+        config, learner, load = self._config, self._learner, self._inputs.load
+        gpus, memory_share = placing.vllm_gpus(config), None
+
+        async def plan() -> MemoryPlan:
+            return await learner.plan(load, learner.count if await learner.must_shard(load) else 1)
+
+        if gpus[0] and config.sampler.shares_gpus:
+            device = (await learner.persist(None, plan)).devices[0]
+            memory_share = USABLE * (1 - sum(device.resident.values()) / device.capacity)
+            if memory_share < _LEAST_SHARE:
+                raise InputError(
+                    "The learner's weights and optimizer state leave no room for vLLM on the same GPU. "
+                    'Give it GPUs of its own in sampler.gpus, or use sampler = "builtin".'
+                )
+        context = self._inputs.prompter.context
+        return Starter(config, self._inputs.sources, self._rank, gpus, memory_share=memory_share, context=context)
+
+    async def _take(self, greedy: bool, turn: Turn) -> Reply:
+        """Every setting is sent, since one left out would come from the model's generation config."""
+        sampling = self._config.sampling
+        body = {
+            "prompt": [*turn.prompt_ids.tolist(), *turn.earlier.tolist()],
+            "max_tokens": turn.max_new_tokens,
+            "seed": turn.seed % 2**63,
+            "stop": turn.stop,
+            "stop_token_ids": sorted(self._eos_ids),
+            "skip_special_tokens": False,
+            "temperature": 0.0 if greedy else sampling.temperature,
+            "min_p": 0.0,
+            **sampling.model_dump(include={"top_p", "top_k", "repetition_penalty"}),
+        }
+        return await self._replicas.complete(body, zlib.crc32(turn.prompt_ids.tobytes()), self._eos_ids)
+
+    def _prune(self) -> None:
+        for folder in self._folder.iterdir():
+            if not any(weights and weights.folder == folder for weights in (self._newest, self._in_use)):
+                shutil.rmtree(folder, ignore_errors=True)

@@ -1,1 +1,0 @@
-"""Read the peers' launch scripts and settings, without running any of them."""

@@ -1,1 +1,0 @@
-"""Types, settings, errors, and the messages that pass between packages."""

@@ -1,0 +1,1 @@
+"""Read rows, draw them in order, and render them into tokens with the chat template."""

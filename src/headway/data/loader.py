@@ -1,0 +1,145 @@
+"""The order of the data: a pure function of the seed and a position, so that a resume takes the same prompts."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from headway.config.config import Config
+from headway.data.renderer import Prompter, UnusablePromptError
+from headway.data.rows import Rows
+from headway.errors import GaveUpError, InputError
+from headway.events import Incident
+from headway.types import Group, Position, Task
+
+STRIKES = 4  # failed episodes in a row, with no success in their groups, after which a prompt is set aside
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EpochLayout:
+    """The epoch in which the data was last edited. It keeps its order, and the added rows come at its end."""
+
+    epoch: int = 0
+    start: int = 0  # the place in the run's order at which it began
+    ends: Sequence[int] = ()  # its length before each of its edits
+    edited_at: int | None = None  # the place that the run had reached
+
+    def locate(self, place: int, rows: int) -> tuple[int, int]:
+        """Return the epoch that holds a place in the run's order, and the offset in it."""
+        length = max([rows, *self.ends])
+        if place < self.start:  # only if a damaged journal sends the run back
+            return min(place // rows, self.epoch - 1), place % rows
+        if place < self.start + length:
+            return self.epoch, place - self.start
+        later, offset = divmod(place - self.start - length, rows)
+        return self.epoch + 1 + later, offset
+
+    def row(self, place: int, rows: int, seed: int | None) -> int | None:
+        """Return the row at a place, or None if it has been removed. With no seed, rows are not shuffled."""
+        epoch, offset = self.locate(place, rows)
+        ends = self.ends if epoch == self.epoch else ()
+        first = max((end for end in ends if end <= offset), default=0)
+        last = min((end for end in ends if end > offset), default=rows)
+        row = offset if seed is None else first + int(_order(seed, epoch, last - first)[offset - first])
+        return row if row < rows else None
+
+    def edited(self, drawn: int, rows_before: int) -> EpochLayout:
+        """Return the layout after an edit. An epoch that has just ended goes on, so that new rows come next."""
+        place = max(drawn - 1, 0)
+        epoch, offset = self.locate(place, rows_before)
+        ends = self.ends if epoch == self.epoch else ()
+        return EpochLayout(epoch=epoch, start=place - offset, ends=[*ends, max([rows_before, *ends])], edited_at=drawn)
+
+
+class Feed:
+    def __init__(self, rows: Rows, prompter: Prompter, config: Config, layout: EpochLayout | None = None) -> None:
+        self.rows, self._prompter, self._config = rows, prompter, config
+        self._layout = layout or EpochLayout()
+        self.first_skipped: int | None = None  # the first row found too long
+        self._unusable: dict[int, str] = {}  # why each row that was skipped cannot be used
+        self._reported = 0
+
+    def draw(self, position: Position, count: int, *, strict: bool = False) -> tuple[list[tuple[int, Task]], Position]:
+        """Return the next usable tasks, each with its place in the whole run's order, and the position after them.
+
+        A row that cannot be tokenized is skipped, or with `strict` raises InputError.
+        """
+        if position.drawn == self._layout.edited_at:  # rows that were set aside may have been corrected, or have moved
+            position = replace(position, strikes={})
+        tasks: list[tuple[int, Task]] = []
+        place, passed_over = position.drawn, 0
+        seed = self._config.seed if self._config.shuffle else None
+        while len(tasks) < count:
+            row = self._layout.row(place, len(self.rows), seed)
+            place += 1
+            if row is None:
+                continue
+            task = None if position.strikes.get(str(row), 0) >= STRIKES else self._task_if_usable(row, strict)
+            passed_over = 0 if task else passed_over + 1
+            if task:
+                tasks.append((place, task))
+            elif passed_over > 2 * len(self.rows):
+                if position.strikes:
+                    raise GaveUpError("Every prompt has been set aside or is too long. Fix the reward, and resume.")
+                raise InputError(next(iter(self._unusable.values()))) if self._unusable else self.all_too_long()
+        return tasks, replace(position, drawn=place)
+
+    def new_incidents(self) -> list[Incident]:
+        """Return an incident for each row that has been found unusable since the last call."""
+        reasons = list(self._unusable.values())[self._reported :]
+        self._reported += len(reasons)
+        advice = "Correct that row. The run can be stopped and resumed with the corrected file."
+        return [
+            Incident(kind="row-skipped", summary=why, action="That row is skipped.", advice=advice) for why in reasons
+        ]
+
+    def _task_if_usable(self, row: int, strict: bool) -> Task | None:
+        try:
+            return self.task(row)
+        except UnusablePromptError as error:
+            if strict:
+                raise
+            self._unusable[row] = str(error)
+            return None
+
+    def task(self, row: int) -> Task | None:
+        task = self._prompter.task(self.rows, row)
+        if task is None and self.first_skipped is None:
+            self.first_skipped = row
+        return task
+
+    def first(self, limit: int | None) -> list[Task]:
+        """Return the usable tasks among the first rows, in the data's own order."""
+        if tasks := [task for row in range(min(len(self.rows), limit or len(self.rows))) if (task := self.task(row))]:
+            return tasks
+        raise self.all_too_long()
+
+    def all_too_long(self) -> InputError:
+        return InputError(
+            f"Every prompt in {self.rows.name} is over the limit of {self._prompter.limit} tokens. "
+            'Raise max_prompt_tokens, or set long_prompts = "truncate".'
+        )
+
+
+def strike(position: Position, groups: Sequence[Group]) -> Position:
+    """Count wholly failed groups against their prompts. One success clears a prompt's record."""
+    strikes = dict(position.strikes)
+    for group in groups:
+        earlier = strikes.pop(str(group.task.row), 0)
+        if group.failed == len(group.scores) and not any(score.remote for score in group.scores):
+            strikes[str(group.task.row)] = earlier + group.failed
+    return replace(position, strikes=strikes)
+
+
+def seed_of(*parts: int) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
+
+
+@functools.lru_cache(maxsize=2)
+def _order(seed: int, epoch: int, count: int) -> np.ndarray:
+    """numpy keeps this bit stream, unlike its shuffles, the same from one version to the next."""
+    return np.argsort(np.random.PCG64(seed_of(seed, epoch)).random_raw(count), kind="stable")

@@ -1,0 +1,75 @@
+"""What a prompt may hold: text, or chat messages whose content is text. Anything else would be lost without a word."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from headway.types import Prompt
+from headway.utils.text import shorten
+
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")  # as TRL, verl and ms-swift name them
+_MEDIA_NAME = re.compile(
+    r"^data:(image|video|audio)/|^(/9j/|iVBORw0KGgo)|^https?://"  # the second is JPEG or PNG in base64
+    r"|\.(png|jpe?g|gif|webp|bmp|tiff?|mp4|mov|avi|mkv|webm|wav|mp3|flac|ogg)$",
+    re.I,
+)
+
+
+def problem(prompt: object) -> str | None:
+    """Return what is wrong with a prompt, as the end of a sentence, or None."""
+    if not isinstance(prompt, str | list | None):
+        return f"is {shorten(repr(prompt), 60)}"
+    if not prompt:
+        return "is empty"
+    for number, message in enumerate(prompt if isinstance(prompt, list) else [], 1):
+        if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
+            return f"has no role in message {number}"
+        if not re.fullmatch("[a-z_]+", message["role"]):  # many templates would drop the message without a word
+            return f'has the role {shorten(repr(message["role"]), 40)} in message {number}, rather than one like "user"'
+        content = message.get("content")
+        if not (isinstance(content, str | list) or message.get("tool_calls")):
+            return f"has no text content in message {number}"
+        if key := media_key(message):
+            return f'has "{key}" in message {number}, and headway reads only text'
+        for part in content if isinstance(content, list) else []:
+            if _text_of(part) is None:
+                kind = part.get("type") if isinstance(part, dict) else None
+                what = f'a part of type "{kind}"' if kind and kind not in _TEXT_PARTS else "a part with no text"
+                return f"has {what} in message {number}, and headway reads only text"
+    return None
+
+
+def media_key(row: dict[str, Any]) -> str | None:
+    """Return the key under which a row or a message holds a picture, a video or a sound."""
+    return next((key for key in _MEDIA_KEYS if key in row and _is_media(row[key])), None)
+
+
+def as_text(prompt: Prompt) -> Prompt:
+    """Return a sound prompt with each message's parts joined into one string, which is what most templates expect."""
+    if isinstance(prompt, str):
+        return prompt
+    return [
+        message | {"content": "".join(_text_of(part) or "" for part in message["content"])}
+        if isinstance(message.get("content"), list)
+        else message
+        for message in prompt
+    ]
+
+
+def _text_of(part: object) -> str | None:
+    if isinstance(part, dict) and (part.get("type") or "text") in _TEXT_PARTS:
+        part = part.get("text")
+    return part if isinstance(part, str) else None
+
+
+def _is_media(value: object) -> bool:
+    """A word or a number is no picture: "image" may as well name a container."""
+    if isinstance(value, list | tuple):
+        return any(map(_is_media, value))
+    if isinstance(value, dict):
+        return any(map(_is_media, value.values()))
+    if isinstance(value, str):
+        return bool(_MEDIA_NAME.search(value))
+    return not isinstance(value, int | float | None)

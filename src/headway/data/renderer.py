@@ -1,0 +1,179 @@
+"""From rows to token ids, and from sampled ids to the text that rewards read."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from typing import Any
+
+import numpy as np
+
+from headway.config.config import Config
+from headway.data.rows import Rows
+from headway.errors import InputError, did_you_mean, summarize
+from headway.model_ref import Source, Sources
+from headway.types import Message, Prompt, Reply, Task, as_messages
+from headway.utils.progress import tick
+
+
+class UnusablePromptError(InputError):
+    """One row cannot be turned into tokens. Others may be fine."""
+
+
+class Prompter:
+    def __init__(self, config: Config, sources: Sources) -> None:
+        """Load the tokenizer and read the model's limits. Raises InputError."""
+        from transformers import GenerationConfig
+
+        self._config, policy = config, sources.policy.root
+        shape = _load("AutoConfig", policy, config).get_text_config()
+        self.tokenizer = _load("AutoTokenizer", sources.tokenizer, config)
+        self._vocabulary = getattr(shape, "vocab_size", None) or len(self.tokenizer)
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
+            raise InputError(f"{sources.tokenizer.name} has no tokenizer files. Name one with `tokenizer`.")
+        if sources.critic and (other := _load("AutoTokenizer", sources.critic.root, config)):
+            own, theirs = self.tokenizer.get_vocab(), other.get_vocab()
+            if len(other) > len(other.all_special_ids) and any(theirs.get(t, n) != n for t, n in own.items()):
+                raise InputError("critic.model has another vocabulary than the policy, whose tokens it must read.")
+
+        ends = [self.tokenizer.eos_token_id, getattr(shape, "eos_token_id", None), config.sampling.eos_token_ids]
+        with contextlib.suppress(OSError, ValueError):
+            ends.append(policy.load(GenerationConfig).eos_token_id)
+        self.eos_ids = frozenset(
+            n for end in ends if end is not None for n in (end if isinstance(end, list) else [end])
+        )
+        if max(config.sampling.eos_token_ids, default=0) >= self._vocabulary:
+            raise InputError(f"sampling.eos_token_ids: the model has only ids below {self._vocabulary}.")
+
+        context, new = getattr(shape, "max_position_embeddings", None) or 1 << 30, config.sampling.max_new_tokens
+        self.context: int = context
+        self.limit = config.max_prompt_tokens or context - new
+        if self.limit < 1 or self.limit + new > context:
+            raise InputError(
+                f"The model reads at most {context} tokens, which leaves too few for a prompt beside "
+                f"sampling.max_new_tokens = {new}. Lower that, or max_prompt_tokens if it is set."
+            )
+        has_template = bool(self.tokenizer.chat_template)
+        self._chat = bool(config.system_prompt) and has_template if config.chat is None else config.chat
+
+    def task(self, rows: Rows, index: int) -> Task | None:
+        """Return a row as a task, or None if it is too long and is to be skipped."""
+        config, columns = self._config, rows[index]
+        prompt = self._with_system(columns[config.prompt_column])
+        ids = self._encode(prompt, rows.where(index))
+        if len(ids) > self.limit:
+            if config.long_prompts == "skip":
+                return None
+            if config.long_prompts == "error":
+                raise InputError(
+                    f"{rows.where(index)} has {len(ids)} tokens, over the limit of {self.limit}. "
+                    'Raise max_prompt_tokens, or set long_prompts to "skip" or "truncate".'
+                )
+            begins = int(ids[0] == self.tokenizer.bos_token_id and self.limit > 1)
+            ids = ids[:begins] + ids[begins - self.limit :]
+        columns.pop("prompt", None)
+        tick()
+        return Task(row=index, prompt=prompt, prompt_ids=np.array(ids, np.int32), columns=columns)
+
+    def text(self, reply: Reply) -> str:
+        """Return a reply without its end token or special tokens, cut before any stop string."""
+        ids = reply.ids[: -1 if reply.finish == "eos" else None].tolist()
+        tick()
+        text: str = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return text[: min((at for stop in self._config.sampling.stop if (at := text.find(stop)) >= 0), default=None)]
+
+    def show(self, task: Task) -> str:
+        """Return a prompt as the model reads it."""
+        return str(self.tokenizer.decode(task.prompt_ids.tolist()))
+
+    def messages(self, prompt: Prompt) -> list[Message]:
+        return as_messages(self._with_system(as_messages(prompt)))
+
+    def unread_arguments(self, *, any_messages: bool) -> list[str]:
+        """Return a warning for each of `chat_template_args` that has no effect."""
+        import jinja2
+
+        given, templates = self._config.chat_template_args, self.tokenizer.chat_template
+        if not given:
+            return []
+        if not (templates and (any_messages or self._chat or self._config.multi_turn)):
+            return ["chat_template_args has no effect, since text prompts get no chat template. Set chat = true."]
+        source = "".join(templates.values()) if isinstance(templates, dict) else templates
+        source = given.get("chat_template") or source
+        try:
+            read = {word for _, kind, word in jinja2.Environment().lex(source) if kind == "name"}
+        except jinja2.TemplateSyntaxError:  # using the template will name what is wrong
+            return []
+        options = inspect.signature(self.tokenizer.apply_chat_template).parameters
+        return [
+            f"chat_template_args.{name} has no effect: the chat template never reads it.{did_you_mean(name, read)}"
+            for name in given
+            if name not in read and name not in options
+        ]
+
+    def _with_system(self, prompt: Prompt) -> Prompt:
+        system = self._config.system_prompt
+        if isinstance(prompt, list) and system and prompt[0]["role"] != "system":
+            return [{"role": "system", "content": system}, *prompt]
+        return prompt
+
+    def _encode(self, prompt: Prompt, where: str) -> list[int]:
+        system = self._config.system_prompt
+        if isinstance(prompt, str) and not self._chat:
+            # A prompt that begins with BOS has been through a template, so it has its special tokens.
+            bos = self.tokenizer.bos_token or ""
+            begin = bos if prompt.startswith(bos) else ""
+            text = f"{begin}{system}\n\n{prompt.removeprefix(begin)}" if system else prompt
+            bare = bool(begin) or self._config.data_dialect == "tinyzero"
+            ids: list[int] = self.tokenizer(text, add_special_tokens=not bare, verbose=False)["input_ids"]
+        else:
+            messages = self.messages(prompt)
+            ids = self.tokenizer(self._render(messages, where), add_special_tokens=False, verbose=False)["input_ids"]
+        if not ids:
+            raise UnusablePromptError(f"{where}: the prompt has no tokens.")
+        if max(ids) >= self._vocabulary:
+            raise UnusablePromptError(
+                f"{where} has token {max(ids)}, which the model lacks. Is `tokenizer` the right one?"
+            )
+        return ids
+
+    def _render(self, messages: Any, where: str) -> str:
+        if not self.tokenizer.chat_template:
+            raise UnusablePromptError(
+                f"{where} is a chat prompt, but the tokenizer has no chat template. "
+                "Use text prompts, an instruction-tuned model, or a `tokenizer` that has one."
+            )
+        begun = messages[-1]["role"] == "assistant"  # the model is to go on from these words
+        options = {
+            "add_generation_prompt": not begun,
+            "continue_final_message": begun,
+        } | self._config.chat_template_args
+        if self._wants_parts:
+            messages = [m | {"content": [{"type": "text", "text": m.get("content") or ""}]} for m in messages]
+        try:
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
+        except Exception as error:
+            raise UnusablePromptError(f"{where}: the chat template refused this prompt ({summarize(error)}).") from None
+
+    @functools.cached_property
+    def _wants_parts(self) -> bool:
+        """Whether the template loses content that is a plain string, as some of those made for pictures do."""
+
+        def shows(content: object) -> bool:
+            with contextlib.suppress(Exception):
+                trial = [{"role": "user", "content": content}]
+                return "A trial" in self.tokenizer.apply_chat_template(trial, tokenize=False)
+            return False
+
+        return not shows("A trial") and shows([{"type": "text", "text": "A trial"}])
+
+
+def _load(kind: str, source: Source, config: Config) -> Any:
+    import transformers
+
+    try:
+        return source.load(getattr(transformers, kind), trust_remote_code=config.trust_remote_code)
+    except Exception as error:
+        what = "tokenizer" if kind == "AutoTokenizer" else "config"
+        raise InputError(f"The {what} of {source.name} cannot be loaded. {summarize(error)}") from None

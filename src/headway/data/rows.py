@@ -1,0 +1,199 @@
+"""Rows of prompts: checked once from end to end, known by their content, and kept on disk rather than in memory."""
+
+from __future__ import annotations
+
+import bisect
+import copy
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from headway.config.settings import names_data
+from headway.data import files, hub, messages, row_shapes
+from headway.data.row_store import Row, RowStore
+from headway.errors import InputError, did_you_mean
+from headway.types import Prompt
+from headway.utils.progress import tick
+from headway.utils.text import shorten
+
+_DEEPEST = 100
+_CACHE_VERSION = 1  # raise it whenever the same file would give other rows, or be refused
+
+
+@dataclass(frozen=True, slots=True)
+class HeldOutRule:
+    """Which prompts `eval.share` holds out. A run keeps its rule, so that adding rows moves none to the other side."""
+
+    below: int  # those whose hash is below this
+    among: int  # and that occur in this many first rows
+
+
+class Rows:
+    def __init__(
+        self,
+        data: Any,
+        prompt_column: str,
+        setting: str = "data",
+        dialect: str = "plain",
+        *,
+        encoding: str | None = None,
+        cache: Path | None = None,
+    ) -> None:
+        """Read and check `data`, as the setting gives it. Raises InputError, naming the first bad row.
+
+        With a `cache` folder, files that have not changed since they were last read are not read again.
+        """
+        self._column, self._dialect = prompt_column, dialect
+        self.name = data if isinstance(data, str) else setting
+        sources = files.find(data, setting) if isinstance(data, str | dict) else []
+        stamps = [source.stamp for source in sources]
+        key = repr([_CACHE_VERSION, prompt_column, dialect, encoding, stamps])
+        self.store = RowStore(cache if stamps and all(stamps) else None, hashlib.sha256(key.encode()).hexdigest()[:16])
+        self.has_text_files = any(source.is_text for source in sources)
+        if not self.store.finished:
+            try:
+                self._fill(self._from_files(sources, encoding) if sources else self._from_python(data, setting))
+            except (InputError, OSError):
+                self.store.remove()
+                raise
+        self.columns, self.digest = self.store.summary.columns, self.store.summary.digest
+        self._order = self.store.order
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __getitem__(self, index: int) -> Row:
+        """Return a row with every column, None where it has none."""
+        return dict.fromkeys(self.columns) | self.store.row(self._order[index])
+
+    def where(self, index: int) -> str:
+        return self._place(self._order[index])
+
+    def holds(self, prompts: Sequence[Prompt]) -> list[bool]:
+        """Return, for each prompt, whether any row has it."""
+        wanted = np.array([_hash(_words(prompt)) for prompt in prompts], np.uint64)
+        return list(np.isin(wanted, np.asarray(self.store.text_hashes)).tolist())
+
+    def held_out_rule(self, share: float) -> HeldOutRule:
+        """Return the rule that holds out this share of the prompts."""
+        if len(distinct := np.unique(np.asarray(self.store.hashes)[np.asarray(self._order)])) < 2:
+            raise InputError(f"{self.name} has only one prompt, so eval.share cannot hold any out. Give eval.data.")
+        count = min(max(1, round(share * len(distinct))), len(distinct) - 1)
+        return HeldOutRule(below=int(distinct[count]), among=len(self.store))
+
+    def split(self, share: float, rule: HeldOutRule | None = None) -> tuple[Rows, Rows]:
+        """Return the rows to train on and those to hold out. Rows with the same prompt stay on one side."""
+        rule, order = rule or self.held_out_rule(share), np.asarray(self._order)
+        hashes = np.asarray(self.store.hashes)[order]
+        held = np.isin(hashes, hashes[(hashes < np.uint64(rule.below)) & (order < rule.among)])
+        if held.all() or not held.any():
+            side = "train on" if held.any() else "hold out"
+            raise InputError(
+                f"{self.name} is not the same as when the run began, and has none of the prompts to {side}. "
+                "Put those rows back, or choose another `out` to start a new run."
+            )
+        train, held_out = copy.copy(self), copy.copy(self)
+        train._order, held_out._order = order[~held], np.unique(order[held])
+        train.digest, held_out.digest = f"{self.digest} less {share}", f"{share} of {self.digest}"
+        return train, held_out
+
+    def _fill(self, read: Iterator[tuple[float, object]]) -> None:
+        store, summary, digest = self.store, self.store.summary, hashlib.sha256()
+        for weight, raw in read:
+            stored = len(store)
+            row, content = self._checked(raw, stored)
+            prompt = row[self._column]
+            store.append(row | {self._column: messages.as_text(prompt)}, _hash(prompt), _hash(_words(prompt)))
+            summary.columns |= dict.fromkeys(row)
+            summary.has_messages |= isinstance(prompt, list)
+            nth = stored - summary.sources[-1][0] + 1  # in its source
+            for _ in range(int(nth * weight + 1e-9) - int((nth - 1) * weight + 1e-9)):
+                store.order.append(stored)
+                digest.update(content)
+            tick()
+        if not store.order:
+            raise InputError(f"{self.name} has no rows. Give one a prompt, such as {self._example}.")
+        summary.digest = digest.hexdigest()[:16]
+        store.finish()
+
+    def _from_files(self, sources: list[files.DataSource], encoding: str | None) -> Iterator[tuple[float, object]]:
+        store, wanted = self.store, row_shapes.prompt_columns(self._dialect, self._column)
+        for source in sources:
+            first, used = len(store), len(store.order)
+            store.summary.sources.append((first, f"{source.name}, {'line' if source.is_text else 'row'} \0"))
+            for number, raw in files.read(source, wanted, encoding, store.summary.warnings.append):
+                store.numbers.append(number)
+                yield source.weight, raw
+            if len(store.order) == used:
+                why = "has no rows" if len(store) == first else f"has too few rows for a weight of {source.weight}"
+                store.summary.warnings.append(f"{source.name} {why}, so nothing of it is used.")
+
+    def _from_python(self, data: Any, setting: str) -> Iterator[tuple[float, object]]:
+        store = self.store
+        store.summary.sources.append((0, f"{setting}[\0]"))
+        if isinstance(data, list) and data and all(isinstance(row, str) and names_data(row, Path()) for row in data):
+            store.summary.warnings.append(
+                f"{setting} is a list of strings, so {shorten(repr(data[0]), 80)} is itself a prompt. "
+                "To read files, give a list of pathlib.Path."
+            )
+        for number, raw in enumerate(data if isinstance(data, list) else hub.rows_of(data, setting)):
+            store.numbers.append(number)
+            yield 1, raw
+
+    def _place(self, stored: int) -> str:
+        sources = self.store.summary.sources
+        _, pattern = sources[bisect.bisect_right(sources, stored, key=lambda entry: entry[0]) - 1]
+        return pattern.replace("\0", str(self.store.numbers[stored]))
+
+    @property
+    def _example(self) -> str:
+        return json.dumps({self._column: "What is 2 + 2?"})
+
+    def _checked(self, given: object, stored: int) -> tuple[Row, bytes]:
+        """Return the row, and its content in a form that does not depend on the file."""
+        column = self._column
+        if not isinstance(given, dict | str | list):
+            raise InputError(f"{self._place(stored)} is not an object. A row looks like {self._example}.")
+        row = row_shapes.reshape(given if isinstance(given, dict) else {column: given}, self._dialect, column)
+        if column not in row:
+            swift = ' For ms-swift\'s rows, set data_dialect = "swift".' * bool({"messages", "query"} & row.keys())
+            raise InputError(
+                f'{self._place(stored)} has no column "{column}". Its columns are: {shorten(", ".join(row), 300)}.'
+                f"{did_you_mean(column, row)} Name the one to use with prompt_column.{swift}"
+            )
+        try:
+            content = json.dumps(row, sort_keys=True, ensure_ascii=False, default=str).encode()
+        except UnicodeEncodeError:
+            raise InputError(f"{self._place(stored)} holds half of a surrogate pair, which is not text.") from None
+        if content.count(b"[") + content.count(b"{") > _DEEPEST and _depth(row) > _DEEPEST:
+            raise InputError(f"{self._place(stored)} is nested too deeply, over {_DEEPEST} levels.")
+        if problem := messages.problem(row[column]):
+            raise InputError(f'{self._place(stored)}: "{column}" {problem}. Give text, or a list of {{role, content}}.')
+        if (key := messages.media_key(row)) and key != column:
+            raise InputError(
+                f'{self._place(stored)} has a picture, video or sound in "{key}", and headway reads only text. '
+                "Remove that column, or rename it if it is only for the rewards."
+            )
+        return row, content
+
+
+def _hash(prompt: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(prompt).encode(), digest_size=8).digest())
+
+
+def _words(prompt: Prompt) -> object:
+    """Return what a prompt says, without the system message that `system_prompt` may have added."""
+    text = messages.as_text(prompt)
+    return text if isinstance(text, str) else [m.get("content") for m in text if m["role"] != "system"]
+
+
+def _depth(value: object) -> int:
+    level, depth = [value], 0
+    while level := [x for v in level if isinstance(v, dict | list) for x in (v.values() if isinstance(v, dict) else v)]:
+        depth += 1
+    return depth

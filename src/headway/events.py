@@ -1,0 +1,126 @@
+"""What a process tells the one above it, and the job that it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from headway.utils.progress import Pace
+
+Metrics = dict[str, Any]  # one line of metrics.jsonl
+
+CEILING = 12 * 3600.0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Patience:
+    """How long a process may go without progress, in seconds, and how often it may be restarted in a row."""
+
+    stall: float
+    startup: float
+    restarts: int
+    ceiling: float = CEILING  # for one piece of work, whatever progress it shows
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    """What the caller hands down. The keeper never opens `order`, so it imports nothing heavy."""
+
+    order: bytes
+    folder: Path | None  # where status, logs and incidents go, if anywhere
+    patience: Patience
+    trains: bool = False  # whether its outcome becomes the run's status
+    secrets: frozenset[str] = field(default=frozenset(), repr=False)  # to be hidden in whatever is shown or logged
+    memos: Mapping[str, Any] = field(default_factory=dict)  # from the processes that this one replaces
+    restarted: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ProcessState:
+    role: str
+    pid: int
+    doing: str
+    since: float  # wall-clock time
+    label: str = ""  # its rank or machine
+
+
+@dataclass(frozen=True, slots=True)
+class Pulse:
+    """Sent by the thread that does the work, so it stops when the work does."""
+
+    doing: str
+    pace: Pace = Pace.STEADY
+    since: float | None = None
+    below: tuple[ProcessState, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Heartbeat:
+    """Sent by a rank's side thread, so it proves no progress. It tells who waits for whom, and who is silent."""
+
+    collectives: int  # entered so far
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """A worker's reply to the one request that it has."""
+
+    value: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    text: str
+    warning: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    """Every check has passed and the model is loaded."""
+
+    step: int
+    steps: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StepDone:
+    metrics: Metrics
+    steps: int
+    prompt: str = ""
+    reply: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Memo:
+    """Something that the sender's replacement should be told."""
+
+    name: str
+    value: object
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    signal: int
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """A process's last word."""
+
+    exit_code: int
+    message: str = ""
+    result: Any = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Incident:
+    """One fault, with all that a user needs to fix its cause. Those of one kind share a file."""
+
+    kind: str
+    summary: str  # who, doing what, for how long
+    action: str  # what was done
+    advice: str  # what to try
+    evidence: Mapping[str, str] = field(default_factory=dict)  # heading: verbatim text
+    step: int | None = None  # the step that it is about, if not the one under way

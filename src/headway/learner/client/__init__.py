@@ -1,0 +1,1 @@
+"""The controller's side of the learners. Nothing here imports torch."""

@@ -1,1 +1,0 @@
-"""The controller, which plans every step and holds no model."""

@@ -1,0 +1,200 @@
+"""Find a model before loading it, and pin down exactly which one it is."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from headway.errors import InputError, summarize
+
+_MARKERS = ("config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json")
+_LORA_VARIANTS = ("use_dora", "modules_to_save", "lora_bias", "alora_invocation_tokens", "layer_replication")
+_WEIGHTS = (".safetensors", ".bin")
+_BESIDE_WEIGHTS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+)
+_SPARSE, _DENSE = (16, 1 << 16), (512, 1 << 11)  # how many pieces of each file are hashed, and their size
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Source:
+    name: str  # hub name or folder
+    revision: str | None  # the commit, for a hub name
+    identity: str  # the same for the same model, wherever its folder is moved
+    base: Source | None = None  # what it adapts, if it is a LoRA adapter
+    rank: int = 0  # and its rank
+    variants: tuple[str, ...] = ()  # and the options of PEFT that make it more than a plain LoRA
+    model_type: str = ""
+    has_tokenizer: bool = False
+    contents: Mapping[str, str] = field(default_factory=dict, compare=False)  # of a folder: a hash for each part
+    stamp: str = ""  # of a folder: its files' sizes and times, which spare hashing them again
+
+    @property
+    def root(self) -> Source:
+        return self.base or self
+
+    @property
+    def with_tokenizer(self) -> Source:
+        """An adapter may come with a tokenizer or rely on its base's."""
+        return self if self.has_tokenizer else self.root
+
+    @property
+    def revisions(self) -> dict[str, str]:
+        own = {self.name: self.revision} if self.revision else {}
+        return own | (self.base.revisions if self.base else {})
+
+    def load(self, kind: Any, **options: Any) -> Any:
+        """Call from_pretrained on a transformers or peft class. Raises InputError if the folder has changed."""
+        self.verify()
+        if self.base and self.revision and kind.__name__ == "AutoTokenizer":
+            from transformers import AutoConfig
+
+            # It would look for a config.json, which an adapter lacks. Offline, that is an error.
+            options["config"] = self.root.load(AutoConfig, trust_remote_code=options.get("trust_remote_code"))
+        return kind.from_pretrained(self.name, revision=self.revision, **options)
+
+    def verify(self) -> None:
+        """Raise InputError unless the folder still holds what it did when it was located."""
+        if not self.contents or _stamp(folder := Path(self.name)) == self.stamp:
+            return
+        found = _contents(folder) if folder.is_dir() else {}
+        if changed := [part for part in {**self.contents, **found} if found.get(part) != self.contents.get(part)]:
+            raise InputError(
+                f"The model in {folder} has changed since this run began ({', '.join(changed)}). "
+                "Put the original files back, and run the same command."
+            )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sources:
+    policy: Source
+    tokenizer: Source
+    critic: Source | None = None
+
+
+def no_hub_kernels() -> dict[str, str]:
+    """Return the environment for a process that loads a model. `models.hub_kernels` says why."""
+    return {"USE_HUB_KERNELS": os.environ.get("USE_HUB_KERNELS", "NO")}
+
+
+def locate(name: str, setting: str, pinned: Mapping[str, str] | None = None) -> Source:
+    """Return the source that a setting names, at the pinned commit if there is one. Raises InputError."""
+    pinned = pinned or {}
+    if os.path.isabs(name) or os.path.isdir(name):
+        folder = Path(name)
+        marker = _in_folder(folder, setting)
+        identity, has_tokenizer = _digest(folder, *_SPARSE), (folder / "tokenizer_config.json").is_file()
+        source = Source(
+            name=name,
+            revision=None,
+            identity=identity,
+            has_tokenizer=has_tokenizer,
+            stamp=_stamp(folder),
+            contents=_contents(folder),
+        )
+    else:
+        marker = _on_hub(name, pinned.get(name), setting)
+        source = Source(name=name, revision=marker.parent.name, identity=name)
+    if marker.name != "adapter_config.json":
+        return replace(source, model_type=_model_type(marker))
+    if source.revision:
+        source = replace(source, has_tokenizer=_hub_has(source, "tokenizer_config.json"))
+    try:
+        adapter = json.loads(marker.read_bytes())
+        base_name, rank = str(adapter["base_model_name_or_path"]), int(adapter.get("r", 0))
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{setting}: {marker} does not name a base model in base_model_name_or_path.") from None
+    base = locate(base_name, f"the base model of the adapter {name}", pinned)
+    variants = tuple(option for option in _LORA_VARIANTS if adapter.get(option))
+    return replace(source, identity=f"{source.identity} on {base.identity}", base=base, rank=rank, variants=variants)
+
+
+def _model_type(config: Path) -> str:
+    with contextlib.suppress(ValueError, LookupError, TypeError):  # loading it will name what is wrong
+        return str(json.loads(config.read_bytes())["model_type"])
+    return ""
+
+
+def _in_folder(folder: Path, setting: str) -> Path:
+    if not folder.is_dir():
+        raise InputError(f"{setting}: there is no folder {folder}.")
+    for name in _MARKERS:
+        if (folder / name).is_file():
+            return folder / name
+    hint = f"Use {folder / 'final'}, or `headway export` it." if (folder / "run.json").exists() else ""
+    hint = "Turn it into a model with `headway export`." if (folder / "checkpoint.json").exists() else hint
+    raise InputError(f"{setting}: {folder} has no config.json. {hint or 'Give a folder made by save_pretrained.'}")
+
+
+def _on_hub(name: str, revision: str | None, setting: str) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+
+    cause = "it has no config.json"
+    for marker in _MARKERS:
+        try:
+            return Path(hf_hub_download(name, marker, revision=revision))
+        except RemoteEntryNotFoundError:
+            continue
+        except Exception as error:
+            cause = summarize(error).partition(". ")[0]
+            if isinstance(error, LocalEntryNotFoundError):  # offline, where the cache may have another marker
+                cached = (try_to_load_from_cache(name, other, revision=revision) for other in _MARKERS)
+                if path := next((path for path in cached if isinstance(path, str)), None):
+                    return Path(path)
+            break
+    raise InputError(
+        f'{setting}: "{name}" is not a folder, and the Hugging Face hub did not provide it ({cause}). '
+        "Check the spelling and the network; a private or gated model needs HF_TOKEN."
+    )
+
+
+def _hub_has(source: Source, file: str) -> bool:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        return bool(hf_hub_download(source.name, file, revision=source.revision))
+    except EntryNotFoundError:  # it has none, or we are offline and none is cached
+        return False
+    except Exception as error:
+        raise InputError(f"The hub did not say whether {source.name} has a {file}: {summarize(error)}") from None
+
+
+def _contents(folder: Path) -> dict[str, str]:
+    small = {name: folder / name for name in _BESIDE_WEIGHTS if (folder / name).is_file()}
+    hashes = {name: hashlib.sha256(path.read_bytes()).hexdigest()[:16] for name, path in small.items()}
+    return {"weights": _digest(folder, *_DENSE)} | hashes
+
+
+def _stamp(folder: Path) -> str:
+    with contextlib.suppress(OSError):
+        stats = {path.name: path.stat() for path in sorted(folder.iterdir())}
+        return repr([(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()])
+    return "missing"
+
+
+def _digest(folder: Path, probes: int, probe_bytes: int) -> str:
+    """Hash evenly spaced pieces of the weights, which tells models apart without reading them whole.
+
+    run.json names a model by the sparse hash. The dense one also sees a change to a few layers, as by a merged LoRA.
+    """
+    digest = hashlib.sha256()
+    paths = [path for path in sorted(folder.iterdir()) if path.suffix in _WEIGHTS] or sorted(folder.glob("token*.json"))
+    for path in paths:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for probe in range(probes):
+                file.seek(size * probe // probes)
+                digest.update(file.read(probe_bytes))
+    return digest.hexdigest()[:16]

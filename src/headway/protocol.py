@@ -1,0 +1,298 @@
+"""The controller's requests to a learner, and the replies. The learner decides nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Generic, Literal, TypeVar
+
+from headway.config.config import Config
+from headway.config.tables import Sampling
+from headway.model_ref import Source, Sources
+from headway.types import Flags, Floats, Ids, Part, Reply
+
+R = TypeVar("R", covariant=True)
+USABLE = 0.9  # of a device's memory; the rest is for the allocator's gaps and the runtime itself
+LONG_PROMPT = 128  # tokens from which a prompt is worth a pass of its own
+
+
+class Request(Generic[R]):
+    """A request whose reply is an R."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    """How work is cut up to fit in memory. The gradient does not depend on it."""
+
+    micro_batch_tokens: int
+    sampling_rows: int
+    activation_checkpointing: bool
+    merge: bool  # whether the sampler may hold a second copy of the weights
+    cache_tokens: int  # in the sampler's KV cache
+    reduce_once: bool = False  # whether sharded learners keep whole gradients until an update's last micro-batch
+    sequence_parallel: bool = False  # whether all learners share each micro-batch
+    kept_tokens: int = 0  # of long prompts, whose activations the sampler may keep for the update that follows
+
+
+@dataclass(frozen=True)
+class Listen(Request[int]):
+    """Open the store at which the learners will meet, on this address. The reply is its port."""
+
+    host: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Join(Request[None]):
+    """Meet the other learners, and try a collective."""
+
+    rank: int
+    size: int
+    host: str
+    port: int
+    device: str
+    neighbours: int  # learners on this machine, itself included
+
+
+@dataclass(frozen=True)
+class Gather(Request[None]):
+    """Hold whole weights until asked for something other than samples, so that decoding enters no collective."""
+
+
+@dataclass(frozen=True, slots=True)
+class Untried:
+    """The features that the load check has to try, in order."""
+
+    features: list[str]
+    unwanted: dict[str, str]  # those that the settings or this learner's memory rule out, and why
+    platform: str  # the device and the versions on which what it finds will hold
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load(Request[Untried]):
+    """Load the models on the plain path. `TryFeature` and then `Prepare` follow."""
+
+    config: Config
+    sources: Sources
+    prompt_tokens: int  # of a long prompt, for planning memory
+    search_path: list[str]
+    user_files: Mapping[str, bytes] = field(default_factory=dict)  # as the run began with them, for a custom loss
+    purpose: Literal["train", "check", "eval-checkpoint", "eval-model", "export"] = "train"
+    shard: bool = False
+    device: str | None = None  # where it was placed; by default `config.device`
+    reward_models: tuple[tuple[Source, str], ...] = ()  # each with its device, for planning memory
+
+    @property
+    def trains(self) -> bool:
+        """Whether the models are wanted as they are for training, with gradients and any critic."""
+        return self.purpose in ("train", "check")
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """What the load check found of one feature."""
+
+    feature: str
+    on: bool
+    why: str  # completes "because"
+    fault: bool = False  # whether it should have worked here, so that the user is warned
+
+
+@dataclass(frozen=True)
+class TryFeature(Request[Verdict]):
+    """Turn a feature on, and leave it on only if it gives the plain path's result."""
+
+    feature: str
+
+
+@dataclass(frozen=True)
+class DropFeature(Request[None]):
+    """Turn off the feature just tried, because another rank could not use it."""
+
+    feature: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Loaded:
+    description: str
+    notices: list[str]
+    shared: bool  # whether prompts are shared in a prefix tree
+    limits: Limits
+    longest_sequence: int  # an estimate of what fits in memory at the lowest limits
+
+
+@dataclass(frozen=True)
+class Prepare(Request[Loaded]):
+    """End the load check, plan memory, and set up the optimizer if there is to be one."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DevicePlan:
+    device: str
+    capacity: int  # in bytes, as are the parts
+    resident: dict[str, int]  # what is always held
+    phases: dict[str, dict[str, int]]  # what "learning" and "sampling" each add to that
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """What is held at the peak."""
+        return self.resident | max(self.phases.values(), key=lambda parts: sum(parts.values()))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class MemoryPlan:
+    devices: list[DevicePlan]
+    limits: Limits
+    checkpoint_bytes: int
+
+    @property
+    def fits(self) -> bool:
+        return all(sum(device.parts.values()) <= device.capacity for device in self.devices)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanMemory(Request[MemoryPlan]):
+    """Work out what would be held where, from the models' shapes alone."""
+
+    load: Load
+    card_bytes: int | None = None  # plan for GPUs of this size instead of for this machine
+    shards: int = 1
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Query:
+    """A prompt, and one seed for each reply wanted."""
+
+    prompt_ids: Ids
+    seeds: list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample(Request[list[list[Reply]]]):
+    queries: list[Query]
+    sampling: Sampling
+    eos_ids: frozenset[int]
+    limits: Limits
+    greedy: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Turn:
+    """One reply wanted in the middle of an episode, to follow `prompt_ids` and `earlier`."""
+
+    episode: int
+    prompt_ids: Ids  # what other episodes may share
+    earlier: Ids
+    seed: int
+    max_new_tokens: int
+    stop: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Advance(Request[dict[int, Reply]]):
+    """Take in these turns and sample for a moment. The reply is whichever turns have finished, by their numbers."""
+
+    turns: dict[int, Turn]
+    ended: list[int]  # episodes that will have no more turns
+    anew: bool  # forget every turn and episode so far
+    longest: int  # tokens in the longest sequence under way
+    sampling: Sampling
+    eos_ids: frozenset[int]
+    limits: Limits
+    greedy: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Estimates:
+    """What the models made of a reply before the step's first update: one value a trained token."""
+
+    old: Floats | None = None
+    reference: Floats | None = None
+    values: Floats | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Item:
+    """One reply as the learner gets it. The float arrays have one value a trained token."""
+
+    group: int  # items of one group have the same prompt
+    prompt_ids: Ids
+    ids: Ids
+    trained: Flags
+    sampler_logprobs: Floats
+    parts: tuple[Part, ...] = ()  # the controller cuts these apart, so a learner sees none
+    estimates: Estimates = Estimates()
+    advantages: Floats | None = None
+    value_targets: Floats | None = None
+    weight: float = 0.0  # of each token's policy loss, with the whole update's denominator already in it
+
+
+Batch = list[Item]  # one forward pass; items of a group are adjacent. An empty one only keeps step with others
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate(Request[list[Estimates]]):
+    batches: list[Batch]
+    old: bool
+    reference: bool
+    values: bool
+    limits: Limits
+    temperature: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Updated:
+    loss: float  # of the whole update, whereas `tokens` and `sums` are this learner's
+    grad_norm: float  # before clipping
+    applied: bool  # False if the loss or a gradient was not finite
+    tokens: int
+    sums: dict[str, float] = field(default_factory=dict)  # statistics, summed over those tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class Update(Request[Updated]):
+    """One optimizer step."""
+
+    batches: list[Batch]
+    lr: float
+    critic_lr: float
+    kl_coef: float  # in the loss
+    value_weight: float  # of each token's value loss
+    policy: bool  # False while only the critic learns
+    compare_sampler: bool = True  # whether the sampler's log-probs can be compared with the learner's
+    limits: Limits
+
+
+@dataclass(frozen=True)
+class Save(Request[dict[str, int]]):
+    """Write weights and optimizer state into a folder. The reply is each file's CRC-32."""
+
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Restore(Request[None]):
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Publish(Request[None]):
+    """Write the policy's adapter, or else its weights in the compute precision, for another sampler to load."""
+
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Export(Request[None]):
+    folder: Path
+    merge: bool = False
+    dtype: str = "float32"  # of a whole model; an adapter is always float32
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Refusal:
+    """The reply to a request that could not be met. The learner is still sound, unless the cause is a "feature"."""
+
+    cause: Literal["input", "memory", "disk", "numbers", "feature"]
+    message: str
+    stack: str = ""

@@ -1,0 +1,1 @@
+"""Score completions with functions, reward models and a judge."""

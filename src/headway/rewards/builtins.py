@@ -1,0 +1,82 @@
+"""The built-in rewards. They run in the user-code pool like any other, since they read model output."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from headway.errors import InputError
+
+_GOLD_COLUMNS = ("answer", "solution")
+_THINK_THEN_ANSWER = r"<think>.*?</think>\s*<answer>.*?</answer>"
+
+
+def math(completions: list[Any], column: str | None = None, **columns: Any) -> list[float | None]:
+    """1 if the reply's final answer equals the row's, as mathematics. None if the row's cannot be read."""
+    from math_verify import parse, verify
+
+    def read(answer: str) -> Any:
+        """Read text that is nothing but an answer, in LaTeX or not."""
+        if re.fullmatch(r"-?\d{1,3}(,\d{3})+(\.\d+)?", answer):
+            answer = answer.replace(",", "")
+        return parse(answer if re.search(r"\$|\\boxed|[a-z]{3} ", answer) else f"${answer}$") or parse(answer)
+
+    def score(reply: str, gold: str | None) -> float | None:
+        if gold is None or not (expected := read(gold)):
+            return None
+        marked = ["".join(match).strip() for match in re.findall(r"<answer>([^<]*)</answer>|####(.*)", reply)]
+        return float(
+            any(
+                verify(expected, given)
+                for given in ([read(marked[-1]), parse(marked[-1])] if marked else [parse(reply)])
+            )
+        )
+
+    return list(map(score, _texts(completions), _golds(column, columns)))
+
+
+def exact(completions: list[Any], column: str | None = None, **columns: Any) -> list[float | None]:
+    """1 if the reply is the row's answer, apart from white space at the ends."""
+    pairs = zip(_texts(completions), _golds(column, columns), strict=True)
+    return [None if gold is None else float(reply.strip() == gold) for reply, gold in pairs]
+
+
+def format(completions: list[Any], pattern: str = _THINK_THEN_ANSWER) -> list[float]:
+    """1 if the whole reply matches the pattern, apart from white space at the ends."""
+    return [float(re.fullmatch(pattern, reply.strip(), re.S) is not None) for reply in _texts(completions)]
+
+
+def length(completion_ids: list[list[int]], target: int = 0, scale: float = 100) -> list[float]:
+    """−1 for each `scale` tokens between the reply's length and the target."""
+    return [-abs(len(ids) - target) / scale for ids in completion_ids]
+
+
+def check(name: str, args: Mapping[str, Any], columns: Collection[str], data: str) -> None:
+    """Refuse a built-in that could not work on this data."""
+    if name == "math" and importlib.util.find_spec("math_verify") is None:
+        raise InputError(
+            'The reward "math" needs math-verify. Install it with `pip install "math-verify[antlr4_13_2]"`.'
+        )
+    wanted = [args["column"]] if "column" in args else _GOLD_COLUMNS
+    if name in ("math", "exact") and not set(wanted) & set(columns):
+        raise InputError(
+            f'The reward "{name}" needs a column "{wanted[0]}", and {data} has only: {", ".join(columns)}. '
+            f'Name the right one, as in {{ use = "{name}", args = {{ column = "..." }} }}.'
+        )
+    if name == "format":
+        try:
+            re.compile(args.get("pattern", ""))
+        except (re.error, TypeError) as error:
+            raise InputError(f'The pattern of the reward "format" is not a regular expression: {error}.') from None
+
+
+def _texts(completions: list[Any]) -> list[str]:
+    return [reply if isinstance(reply, str) else reply[-1]["content"] for reply in completions]
+
+
+def _golds(column: str | None, columns: Mapping[str, list[Any]]) -> list[str | None]:
+    """GSM8K gives a worked solution, then `####` and the answer."""
+    values = columns[column or next(name for name in _GOLD_COLUMNS if name in columns)]
+    return [None if value is None else str(value).rpartition("####")[2].strip() for value in values]

@@ -1,1 +1,0 @@
-"""Data, chat templates and rewards."""

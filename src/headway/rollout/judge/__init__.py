@@ -1,1 +1,0 @@
-"""A model on another server as a source of reward."""

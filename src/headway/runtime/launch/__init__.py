@@ -1,0 +1,1 @@
+"""Where processes are started: on this machine, or on the nodes of a Ray cluster."""

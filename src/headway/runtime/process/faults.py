@@ -1,0 +1,117 @@
+"""What went wrong with a process, in words."""
+
+from __future__ import annotations
+
+import signal
+from dataclasses import dataclass
+from typing import Literal
+
+from headway.events import Incident
+from headway.utils.text import duration, gigabytes, shorten
+
+Kind = Literal["died", "frozen", "overdue", "endless", "memory", "unreachable"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Fault:
+    role: str
+    pid: int
+    kind: Kind
+    doing: str
+    seconds: float  # without progress
+    exit_code: int | None = None  # negative for a signal
+    oom_killed: bool = False
+    stopped: bool = False
+    memory: int = 0
+    stack: str = ""
+    output: str = ""
+    label: str = ""
+    peers: str = ""  # what the other ranks were doing
+
+    @property
+    def killed(self) -> bool:
+        return self.exit_code == -signal.SIGKILL
+
+    @property
+    def from_outside(self) -> bool:
+        return self.exit_code in (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
+
+    @property
+    def self_inflicted(self) -> bool:
+        """Whether the process crashed or hung through its own work, and not through a signal or its node."""
+        if self.kind == "died":
+            return self.exit_code is not None and not self.from_outside
+        return self.kind in ("frozen", "overdue", "endless") and not self.stopped
+
+    @property
+    def happened(self) -> str:
+        if self.kind == "frozen":
+            return f"made no progress for {self.seconds:.1f} s{' (it was stopped by a signal)' * self.stopped}"
+        if self.kind == "overdue":
+            return f"did not finish in {self.seconds:.1f} s"
+        if self.kind == "endless":
+            return f"stayed busy for {duration(self.seconds)} without finishing"
+        if self.kind == "unreachable":
+            return f"was lost with its node, {f'silent for {self.seconds:.1f} s' if self.seconds else 'which hung up'},"
+        if self.kind == "memory":
+            return f"used {gigabytes(self.memory)} of memory"
+        if self.oom_killed:
+            return "was killed by the kernel for lack of memory (SIGKILL)"
+        if self.exit_code is None:
+            return "closed its channel"
+        return (
+            f"was killed by {signal_name(-self.exit_code)}"
+            if self.exit_code < 0
+            else f"exited with code {self.exit_code}"
+        )
+
+    def __str__(self) -> str:
+        lines = self.output.strip().splitlines()
+        last = f" Its last words: {shorten(lines[-1], 400)}" if lines and (self.exit_code or 0) > 0 else ""
+        return f"The {who(self.role, self.label, self.pid)} {self.happened} while {self.doing}.{last}"
+
+    @property
+    def advice(self) -> str:
+        if self.oom_killed:
+            return "Free memory on this machine, raise the job's memory limit, or use a smaller model."
+        if self.kind == "unreachable":
+            return "Look at that machine, the network to it, and Ray's log there."
+        if self.stopped:
+            return "Something sent this one process SIGSTOP, or a debugger holds it. Suspend the whole job instead."
+        if self.kind == "frozen":
+            return "The stack shows where it stood. If that work is slow rather than stuck, raise deadlines.stall."
+        if self.kind == "overdue":
+            return "The stack shows where it stood. If that work really takes so long, raise deadlines.startup."
+        if self.kind == "endless":
+            return "The stack shows where it stood. If that work really takes so long, raise deadlines.ceiling."
+        if self.from_outside:
+            return "The signal came from outside: look for a memory monitor, a scheduler's limit, or someone's `kill`."
+        return "Its last output shows where it failed."
+
+    @property
+    def evidence(self) -> dict[str, str]:
+        return {"Stack": self.stack, "Last output": self.output, "The other ranks": self.peers}
+
+    def incident(self, action: str) -> Incident:
+        code = self.exit_code or 0
+        kind = f"{self.role}-{self.kind}" + (f"-{signal_name(-code)}" if code < 0 else "")
+        return Incident(kind=kind, summary=str(self), action=action, advice=self.advice, evidence=self.evidence)
+
+
+class ChildLostError(Exception):
+    """The process that was asked will never answer. It and all that it started are gone."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(str(fault))
+        self.fault = fault
+
+
+def who(role: str, label: str, pid: int) -> str:
+    return f"{role} ({label}{', ' * bool(label)}pid {pid})"
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

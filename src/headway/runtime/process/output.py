@@ -1,0 +1,70 @@
+"""What a child prints: always read, so that it never blocks, and kept only up to a limit."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from pathlib import Path
+
+from headway.utils.text import printable, scrub
+
+TAIL_BYTES = 16 << 10
+LOG_BYTES = 4 << 20
+
+
+class Output:
+    def __init__(self, log: Path | None) -> None:
+        self._reader, self.writer = os.pipe()
+        os.set_blocking(self._reader, False)
+        self._log, self._tail, self._unlogged = log, b"", b""
+        self.total = 0
+        asyncio.get_running_loop().add_reader(self._reader, self._read)
+
+    def tail(self, since: int = 0) -> str:
+        """Return the end of what was printed after `total` was `since`."""
+        for _ in range(4):
+            self._read()
+        count = min(len(self._tail), self.total - since)
+        text = self._tail[len(self._tail) - count :].decode(errors="replace")
+        cut_short = self.total - since > count  # the cut may have split a secret, which redaction would then miss
+        return text.partition("\n")[2] if cut_short else text
+
+    def close(self) -> None:
+        self.tail()
+        self._append(self._unlogged)
+        asyncio.get_running_loop().remove_reader(self._reader)
+        os.close(self._reader)
+        self._reader = -1
+
+    def _read(self) -> None:
+        try:
+            data = os.read(self._reader, 1 << 16)
+        except OSError:
+            return
+        if not data:
+            asyncio.get_running_loop().remove_reader(self._reader)
+        self.total += len(data)
+        self._tail = (self._tail + data)[-TAIL_BYTES:]
+        lines, newline, self._unlogged = (self._unlogged + data).replace(b"\r", b"\n").rpartition(b"\n")
+        self._unlogged = self._unlogged[:TAIL_BYTES]
+        self._append(lines + newline)
+
+    def _append(self, data: bytes) -> None:
+        if self._log is None or not data:
+            return
+        with contextlib.suppress(OSError):
+            self._log.parent.mkdir(exist_ok=True)
+            with open(os.open(self._log, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o644), "ab") as file:
+                if (room := LOG_BYTES - file.tell()) > 0:
+                    text = printable(scrub(data.decode(errors="replace"))).encode()
+                    file.write(text if len(text) < room else text[:room] + b"\n[This log is full.]\n")
+                else:
+                    self._log = None
+
+
+def rotate(folder: Path) -> None:
+    """Make room in the logs that an earlier start filled."""
+    for log in folder.glob("*.log"):
+        if log.stat().st_size > LOG_BYTES / 2:
+            log.replace(log.with_suffix(".log.old"))

@@ -1,0 +1,64 @@
+"""The inside of a worker: take one request, report progress, answer."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from headway.events import Answer, Heartbeat, Pulse
+from headway.runtime.process.channel import Channel
+from headway.runtime.waiting import block, stand_by
+from headway.utils import progress
+
+PULSE_SECONDS = 0.4
+_PARENT_SECONDS = 24 * 3600.0  # a last resort: the keeper deals with a silent controller long before
+
+
+def serve(
+    connection: socket.socket, handle: Callable[[Any], object], collectives: Callable[[], int] | None = None
+) -> None:
+    """Answer requests until the controller hangs up. A side thread reports what any `collectives` returns."""
+    sending = threading.Lock()
+    channel, requests, pid, last_pulse = Channel(connection), deque[object](), os.getpid(), 0.0
+
+    def send(message: object) -> None:
+        if os.getpid() != pid:
+            os._exit(0)  # a fork made by the user's code has wandered back here
+        with sending:
+            channel.send(message)
+            if channel.backlog:
+                whom = "the controller"
+                block(channel.flush, what="room", whom=whom, seconds=_PARENT_SECONDS, writable=[channel.descriptor])
+
+    def beat(count: Callable[[], int]) -> None:
+        def hung_up() -> bool:
+            send(Heartbeat(count()))
+            return channel.closed
+
+        stand_by(hung_up)
+
+    def report(doing: str, pace: progress.Pace, changed: bool) -> None:
+        nonlocal last_pulse
+        if changed or time.monotonic() - last_pulse > PULSE_SECONDS:
+            last_pulse = time.monotonic()
+            send(Pulse(doing, pace))
+
+    def asked() -> bool:
+        requests.extend(channel.take())
+        progress.tick()
+        return bool(requests) or channel.closed
+
+    progress.report_to(report)
+    if collectives:
+        threading.Thread(target=beat, args=[collectives], name="heartbeat", daemon=True).start()
+    with progress.phase("waiting for a request from the controller"):
+        while True:
+            stand_by(asked, readable=[channel.descriptor])
+            if not requests:
+                return
+            send(Answer(handle(requests.popleft())))

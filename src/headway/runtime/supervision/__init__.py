@@ -1,0 +1,1 @@
+"""The processes that restart others: the caller, the keeper, and a gang of ranks."""

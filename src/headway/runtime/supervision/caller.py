@@ -1,0 +1,169 @@
+"""The top of the tree, inside the user's own process: holds the lock, forwards signals, watches the keeper."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import math
+import os
+import signal
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+from types import FrameType
+
+from headway.errors import GaveUpError, HeadwayError, InputError
+from headway.events import Job, Notice, Outcome, Started
+from headway.runtime import waiting
+from headway.runtime.process import boot, tree
+from headway.runtime.process.supervised import Launch
+from headway.runtime.supervision import keeper
+from headway.runtime.supervision.folder_lease import TAKEOVER_SECONDS, Tenancy
+from headway.runtime.supervision.supervisor import Supervisor
+from headway.runtime.waiting import OverdueError, block, now, offload
+
+_LOOK_SECONDS = 1.0  # between looks at whether the run folder is still there
+_UNLOCKED = (
+    "The file system of {} has no locks (flock). A second run on this folder is still refused, "
+    "unless both start at the same moment."
+)
+
+
+class Caller:
+    """Supervises from a thread with its own event loop, since a notebook's main thread already runs one."""
+
+    def __init__(
+        self, job: Job, relay: Callable[[object], None], on_failure: Callable[[Outcome], Awaitable[None]]
+    ) -> None:
+        """on_failure is awaited if training ends badly. A refusal at the start, or a signal, is no such end."""
+        self._job, self._relay, self._on_failure = job, relay, on_failure
+        self._started = False  # whether training has begun
+        self._mark = tree.new_mark()
+        self._signals: list[int] = []
+        self._ending: Outcome | BaseException | None = None
+        self._alive_at = now()
+
+    def run(self) -> Outcome:
+        thread = threading.Thread(target=self._work, name="headway", daemon=True)
+        patience = self._job.patience
+        with self._forwarding_signals():
+            thread.start()
+            try:
+                block(
+                    lambda: self._ending is not None,
+                    what="a sign of life",
+                    whom="headway's supervising thread",
+                    seconds=patience.stall + patience.startup,
+                    moved=lambda: self._alive_at,
+                    ceiling=math.inf,  # this is the whole run, whose every piece of work has a ceiling
+                )
+            except BaseException:
+                self._signals += [signal.SIGTERM] * 2
+                tree.kill(tree.family(self._mark))
+                raise
+        if isinstance(self._ending, BaseException):
+            raise self._ending
+        assert self._ending is not None
+        return self._ending
+
+    def _work(self) -> None:
+        try:
+            self._ending = waiting.run(self._supervise())
+        except BaseException as error:
+            self._ending = error
+
+    async def _supervise(self) -> Outcome:
+        job, stopped = self._job, asyncio.get_running_loop().create_future()
+        listening = asyncio.ensure_future(self._listen(stopped))
+        outcome = await self._run_in(job.folder, stopped) if job.folder else await self._run_keeper(stopped, [])
+        if self._trained(outcome) and outcome.exit_code in (InputError.exit_code, GaveUpError.exit_code):
+            await self._on_failure(outcome)
+        listening.cancel()
+        return outcome
+
+    async def _run_in(self, folder: Path, stopped: asyncio.Future[int]) -> Outcome:
+        limit = self._job.patience.stall + TAKEOVER_SECONDS
+        tenancy = await offload(lambda: Tenancy(folder, self._mark), what=f"the lock of {folder}", seconds=limit)
+        if not tenancy.lock.enforced:
+            self._relay(Notice(_UNLOCKED.format(folder), warning=True))
+        watching = asyncio.ensure_future(self._stop_if_displaced(tenancy))
+        try:
+            outcome = await self._run_keeper(stopped, [tenancy.lock.descriptor])
+            if outcome.exit_code and (message := await self._displacement(tenancy, seconds=2)):
+                outcome = Outcome(GaveUpError.exit_code, message)
+            with contextlib.suppress(OSError, OverdueError):
+                sign_off = functools.partial(tenancy.sign_off, outcome, trained=self._trained(outcome))
+                await offload(sign_off, what="status.json", seconds=2)
+            return outcome
+        finally:
+            watching.cancel()
+            tenancy.lock.close()
+
+    async def _run_keeper(self, stopped: asyncio.Future[int], descriptors: list[int]) -> Outcome:
+        job = self._job
+        launch = Launch(
+            role="keeper",
+            module=boot.KEEPER,
+            patience=job.patience,
+            folder=job.folder,
+            environment={tree.LINEAGE: self._mark},
+            descriptors=descriptors,
+        )
+        try:
+            return await Supervisor(launch, job, self._hear, stop_seconds=keeper.STOP_SECONDS + 1).run(stopped)
+        except HeadwayError as error:
+            return Outcome(error.exit_code, str(error))
+
+    def _hear(self, message: object) -> None:
+        self._started = self._started or isinstance(message, Started)
+        self._relay(message)
+
+    def _trained(self, outcome: Outcome) -> bool:
+        """Return whether this outcome is the run's. Input that is refused at the start leaves the run as it was."""
+        return self._job.trains and (self._started or outcome.exit_code != InputError.exit_code)
+
+    async def _stop_if_displaced(self, tenancy: Tenancy) -> None:
+        while not await self._displacement(tenancy, seconds=self._job.patience.startup):
+            await waiting.pause(_LOOK_SECONDS)
+        self._signals.append(signal.SIGTERM)
+
+    @staticmethod
+    async def _displacement(tenancy: Tenancy, seconds: float) -> str | None:
+        with contextlib.suppress(OSError, OverdueError):  # the controller reports a bad disk
+            return await offload(tenancy.displacement, what="the lock", seconds=seconds)
+        return None
+
+    async def _listen(self, stopped: asyncio.Future[int]) -> None:
+        while True:
+            self._alive_at = now()
+            if self._signals and not stopped.done():
+                stopped.set_result(self._signals[0])
+            if len(self._signals) > 1:
+                tree.kill(tree.family(self._mark))
+            await waiting.pause()
+
+    @contextlib.contextmanager
+    def _forwarding_signals(self) -> Iterator[None]:
+        handlers = dict.fromkeys((signal.SIGINT, signal.SIGTERM, signal.SIGHUP), self._on_stop)
+        handlers[signal.SIGTSTP] = self._on_suspend
+        if threading.current_thread() is not threading.main_thread():
+            handlers = {}
+        if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # under nohup
+            handlers.pop(signal.SIGHUP, None)
+        earlier = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+        try:
+            yield
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _on_stop(self, number: int, _: FrameType | None) -> None:
+        self._signals.append(number)
+
+    def _on_suspend(self, number: int, _: FrameType | None) -> None:
+        """Ctrl-Z reaches only this process, because the others have sessions of their own."""
+        processes = tree.family(self._mark)
+        tree.send(processes, signal.SIGSTOP)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        tree.send(reversed(processes), signal.SIGCONT)

@@ -1,0 +1,74 @@
+"""The keeper: restarts the controller, publishes the status, and lets nothing outlive the run."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import os
+import socket
+import time
+from pathlib import Path
+
+from headway.errors import HeadwayError
+from headway.events import Outcome, ProcessState, Pulse
+from headway.runtime import waiting
+from headway.runtime.process import supervised, tree
+from headway.runtime.process.parent_connection import Uplink
+from headway.runtime.process.supervised import Launch
+from headway.runtime.supervision.supervisor import Supervisor
+from headway.runtime.waiting import OverdueError, block, offload, pause
+from headway.store import status
+
+CONTROLLER = "headway.controller.main"
+STOP_SECONDS = 3.0
+_DOING = "watching the controller"
+_STATUS_SECONDS = 0.5
+
+
+def main(connection: socket.socket) -> None:
+    tree.adopt_orphans()
+    try:
+        waiting.run(_keep(connection))
+    finally:
+        _end_descendants()
+
+
+async def _keep(connection: socket.socket) -> None:
+    uplink = Uplink(connection, _DOING)
+    job = await uplink.job()
+
+    def relay(message: object) -> None:
+        if not isinstance(message, Pulse):  # our own pulses carry the controller's
+            uplink.send(message)
+
+    launch = Launch(role="controller", module=CONTROLLER, patience=job.patience, folder=job.folder)
+    supervisor = Supervisor(launch, job, relay, stop_seconds=STOP_SECONDS)
+    chores = asyncio.ensure_future(_do_chores(supervisor, job.folder, job.patience.startup))
+    uplink.hung_up.add_done_callback(lambda _: _end_descendants())  # the caller was killed: no time for manners
+    try:
+        outcome = await supervisor.run(uplink.stopped, between=_end_descendants)
+    except HeadwayError as error:
+        outcome = Outcome(error.exit_code, str(error))
+    chores.cancel()
+    uplink.conclude(outcome)
+
+
+async def _do_chores(supervisor: Supervisor, folder: Path | None, patience: float) -> None:
+    keeper = ProcessState("keeper", os.getpid(), _DOING, time.time())
+    while True:
+        tree.reap_orphans(spare=supervisor.child.pid if supervisor.child else None)
+        if folder:
+            with contextlib.suppress(OSError, OverdueError):  # the controller reports a bad disk
+                write = functools.partial(status.write, folder, supervisor.state, (keeper, *supervised.states()))
+                await offload(write, what="status.json", seconds=patience)
+        await pause(_STATUS_SECONDS)
+
+
+def _end_descendants() -> None:
+    def none_left() -> bool:
+        tree.reap_orphans(spare=None)
+        return tree.kill(tree.descendants(os.getpid()))
+
+    with contextlib.suppress(OverdueError):
+        block(none_left, what="their exit", whom="the run's processes", seconds=0.5)

@@ -1,0 +1,1 @@
+"""Send metrics and completions to Weights & Biases, TensorBoard or SwanLab."""

@@ -1,0 +1,93 @@
+"""Keep each tracker's worker up with the run folder. Training never waits for one."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import importlib.util
+from collections.abc import AsyncIterator, Callable
+
+from headway.config.config import Config
+from headway.config.trackers import CLIENTS, CatchUp, Tracker
+from headway.errors import GaveUpError, InputError
+from headway.events import Incident
+from headway.runtime.process.child import Child
+from headway.runtime.process.faults import ChildLostError
+from headway.runtime.process.supervised import Launch
+from headway.runtime.reporter import Reporter
+from headway.runtime.waiting import OverdueError, pause, wait
+
+_LOOK_SECONDS = 2.0
+_FIRST_REST, _LONGEST_REST = 5.0, 900.0  # between attempts on a tracker that fails
+
+
+def require_clients(config: Config) -> None:
+    for tracker in config.trackers:
+        if importlib.util.find_spec(module := CLIENTS[tracker.name]) is None:
+            raise InputError(f"The tracker {tracker.name} needs {module}. Install it with `pip install {module}`.")
+
+
+@contextlib.asynccontextmanager
+async def following(config: Config, reporter: Reporter, last_step: Callable[[], int]) -> AsyncIterator[None]:
+    """Feed the trackers meanwhile. Unless the run was stopped, they then get `deadlines.tracker` to finish."""
+    ending: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    tasks = [
+        asyncio.ensure_future(_follow(tracker, config, reporter, last_step, ending)) for tracker in config.trackers
+    ]
+
+    async def finish() -> None:
+        ending.set_result(None)
+        try:
+            await wait(asyncio.gather(*tasks), what="their end", whom="the trackers", seconds=config.deadlines.tracker)
+        except OverdueError as error:
+            reporter.warn_once("trackers", f"{error} The same command sends what they still lack.")
+
+    try:
+        yield
+    except GaveUpError:
+        await finish()
+        raise
+    else:
+        await finish()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _follow(
+    tracker: Tracker, config: Config, reporter: Reporter, last_step: Callable[[], int], ending: asyncio.Future[None]
+) -> None:
+    launch = Launch(
+        role="user-code",
+        label=tracker.name,
+        module="headway.trackers.worker",
+        patience=config.patience,
+        folder=config.out,
+    )
+    while last_step() < 0 and not ending.done():  # a run that is refused leaves no trace at the tracker
+        await pause(_LOOK_SECONDS, unless=ending)
+    rest = _FIRST_REST
+    while last_step() >= 0:
+        child, sent, finishing = Child(launch), None, False
+        try:
+            while not finishing:
+                if (finishing := ending.done()) or sent != last_step():
+                    sent, request = last_step(), CatchUp(tracker, config.out, finishing)
+                    await child.ask(request, what="its receipt", seconds=config.deadlines.tracker, idle=True)
+                await pause(_LOOK_SECONDS, unless=ending)
+            return
+        except ChildLostError as error:
+            incident = Incident(
+                kind=f"tracker-{tracker.name}",
+                summary=str(error),
+                action="Training goes on. What the tracker lacks is sent at the next attempt, or by the same command.",
+                advice=f"Check its login and the network, or set offline = true for {tracker.name}.",
+                evidence=error.fault.evidence,
+            )
+            await reporter.incident(incident)
+        finally:
+            await child.close()
+        if finishing:
+            return
+        await pause(rest, unless=ending)
+        rest = min(2 * rest, _LONGEST_REST)

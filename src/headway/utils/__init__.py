@@ -1,0 +1,1 @@
+"""Small tools with no reinforcement learning in them."""

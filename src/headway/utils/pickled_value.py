@@ -1,0 +1,48 @@
+"""Carry a row's Python objects to the rewards without the controller ever opening them."""
+
+from __future__ import annotations
+
+import pickle
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from headway.errors import summarize
+from headway.utils import pickling
+
+_SCALARS = (str, int, float, bool, type(None))
+
+
+@dataclass(frozen=True, slots=True)
+class Sealed:
+    pickled: bytes
+    description: str  # the same for the same content in any process
+
+    def __str__(self) -> str:
+        return self.description
+
+
+def seal(value: Any) -> object:
+    """Return plain data as it is, and anything else sealed."""
+    if type(value).__module__ == "numpy" and (value.ndim == 0 or value.dtype == object):
+        value = value.tolist()  # as pandas hands over numbers and lists of messages
+    if isinstance(value, Sealed) or _is_plain(value):
+        return value
+    try:
+        pickled = pickling.dumps(value)
+    except Exception as error:
+        raise ValueError(f"a row holds something that cannot be sent to another process: {summarize(error)}") from None
+    shown = (
+        sorted(map(repr, value)) if isinstance(value, set | frozenset) else getattr(value, "tolist", lambda: value)()
+    )
+    return Sealed(pickled, re.sub(r" at 0x\w+", "", repr(shown)))
+
+
+def unseal(value: object) -> object:
+    return pickle.loads(value.pickled) if isinstance(value, Sealed) else value
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is dict:
+        return all(type(key) is str and _is_plain(inner) for key, inner in value.items())
+    return all(map(_is_plain, value)) if type(value) in (list, tuple) else type(value) in _SCALARS

@@ -1,0 +1,1 @@
+"""The pool of killable processes that runs the user's code."""

@@ -1,0 +1,48 @@
+"""From whatever a user's function returned to plain numbers, or a Failure."""
+
+from __future__ import annotations
+
+import os
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from headway.workers.calls import LARGEST_REWARD, Failure, Value
+
+
+def values_of(result: Any, lengths: Sequence[int | None]) -> list[Value] | Failure:
+    if callable(result) and not hasattr(result, "__iter__"):
+        advice = "If it is a factory, remove its **kwargs and give its arguments in the reward's args."
+        return Failure(kind="malformed", what="returned a function", pid=os.getpid(), advice=advice)
+    items = _listed(result)
+    if not isinstance(items, list) or len(items) != len(lengths):
+        got = f"{len(items)} values" if isinstance(items, list) else reprlib.repr(result)
+        return Failure(kind="malformed", what=f"returned {got} for {len(lengths)} completions", pid=os.getpid())
+    return [value_of(_listed(item), length) for item, length in zip(items, lengths, strict=True)]
+
+
+def value_of(item: Any, length: int | None = None) -> Value:
+    if item is None:
+        return None
+    per_token = isinstance(item, list) and len(item) == length
+    try:
+        numbers = [_number(number) for number in (item if per_token else [item])]
+    except (TypeError, ValueError, OverflowError):
+        wanted = "rather than a number" if length is None else f"for a completion of {length} tokens"
+        return Failure(kind="malformed", what=f"returned {reprlib.repr(item)} {wanted}")
+    if not sum(map(abs, numbers)) < LARGEST_REWARD:
+        return Failure(kind="not-finite", what=f"returned {reprlib.repr(item)}")
+    return numbers if per_token else numbers[0]
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, str | bytes):
+        raise TypeError
+    return float(value)
+
+
+def _listed(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    is_sequence = hasattr(value, "__iter__") and not isinstance(value, str | bytes | Mapping | set)
+    return list(value) if is_sequence else value
