@@ -11,13 +11,13 @@ from dataclasses import replace
 
 from bench.workloads import MODEL
 from headway.config import settings
-from headway.config.command import Order
+from headway.config.command import Command
 from headway.controller.commands import train
 from headway.events import Job, Notice, StepDone
-from headway.learner.client.client import LearnerLink
-from headway.rewards.manager import Scorer
+from headway.learner.client.client import LearnerClient
+from headway.rewards.manager import RewardManager
 from headway.runtime import waiting
-from headway.runtime.launch.launcher import Here
+from headway.runtime.launch.launcher import LocalSite
 from headway.runtime.process.child import Child
 from headway.runtime.reporter import Reporter
 
@@ -25,7 +25,7 @@ RANKS = int(sys.argv[1]) if sys.argv[1:] else 256
 PARTS = ("seconds", "sample_seconds", "score_seconds", "learn_seconds")
 
 
-class StandIns(Here):
+class StandIns(LocalSite):
     async def sites(self):
         return [self] * RANKS
 
@@ -67,12 +67,12 @@ async def main(folder: str) -> None:
         elif isinstance(message, Notice):
             print(message.text)
 
-    reporter, job = Reporter(config.out, hear), Job(order=b"", folder=config.out, patience=config.patience)
-    learner = LearnerLink(job, config, StandIns(), reporter)
-    scorer = Scorer(config, reporter, Here, "cpu", restarted=False)
-    order = Order(command="train", config=config, search_path=sys.path)
+    reporter, job = Reporter(config.out, hear), Job(command=b"", folder=config.out, patience=config.patience)
+    learner = LearnerClient(job, config, StandIns(), reporter)
+    scorer = RewardManager(config, reporter, LocalSite, "cpu", restarted=False)
+    order = Command(command="train", config=config, search_path=sys.path)
     try:
-        await train.train(train.Crew(order, job, learner, scorer, reporter, shards=1))
+        await train.train(train.Context(order, job, learner, scorer, reporter, shards=1))
     finally:
         await scorer.close()
         await learner.close()

@@ -4,17 +4,17 @@ import numpy as np
 
 from headway import protocol
 from headway.runtime.process import worker
-from headway.types import Reply
+from headway.types import Completion
 
 LIMITS = protocol.Limits(
     micro_batch_tokens=16_384, sampling_rows=512, cache_tokens=1, activation_checkpointing=False, merge=True
 )
 
 
-def reply(seed: int, tokens: int) -> Reply:
+def reply(seed: int, tokens: int) -> Completion:
     random = np.random.default_rng(seed)
     ids, logprobs = random.integers(3, 49_000, tokens, dtype=np.int32), -random.random(tokens, dtype=np.float32)
-    return Reply(ids=ids, sampled=np.ones(tokens, np.bool_), logprobs=logprobs, finish="eos")
+    return Completion(ids=ids, sampled=np.ones(tokens, np.bool_), logprobs=logprobs, finish="eos")
 
 
 def answer(request: protocol.Request) -> object:
@@ -22,14 +22,14 @@ def answer(request: protocol.Request) -> object:
         case protocol.Listen():
             return 0
         case protocol.Load():
-            return protocol.Untried([], {}, "none")
+            return protocol.PendingFeatures([], {}, "none")
         case protocol.Prepare():
             return protocol.Loaded(description="stand-ins", notices=[], shared=True, limits=LIMITS, longest_sequence=0)
         case protocol.Sample():
             return [[reply(seed, request.sampling.max_new_tokens) for seed in query.seeds] for query in request.queries]
         case protocol.Update():
             tokens = sum(len(item.ids) for batch in request.batches for item in batch)
-            return protocol.Updated(loss=0.0, grad_norm=1.0, applied=True, tokens=tokens)
+            return protocol.UpdateResult(loss=0.0, grad_norm=1.0, applied=True, tokens=tokens)
         case protocol.Save():
             return {}
         case protocol.Export():

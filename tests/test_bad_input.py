@@ -142,7 +142,7 @@ def test_a_pipe_is_refused_rather_than_read_for_ever(tmp_path):
         settings.load(tmp_path / "pipe", {})
 
 
-NEVER_LOAD = [{"at": "headway.learner.worker:Host._load", "do": "os._exit(9)", "never": True}]
+NEVER_LOAD = [{"at": "headway.learner.worker:LearnerWorker._load", "do": "os._exit(9)", "never": True}]
 
 
 @pytest.mark.parametrize(

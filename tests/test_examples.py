@@ -9,8 +9,8 @@ import transformers
 
 from headway import protocol
 from headway.config import settings
-from headway.learner.worker import Host
-from headway.model_ref import Sources, locate
+from headway.learner.worker import LearnerWorker
+from headway.model_ref import ModelRefs, locate
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -36,10 +36,12 @@ def shape_of(name, folder):
 def plan(name, folder, gigabytes):
     config = settings.load(EXAMPLES / name / "run.toml", {})
     policy = shape_of(config.model, folder)
-    sources = Sources(policy=policy, tokenizer=policy, critic=policy if config.critic and config.critic.model else None)
+    sources = ModelRefs(
+        policy=policy, tokenizer=policy, critic=policy if config.critic and config.critic.model else None
+    )
     load = protocol.Load(config=config, sources=sources, prompt_tokens=config.max_prompt_tokens, search_path=[])
     request = protocol.PlanMemory(load=load, card_bytes=gigabytes << 30)
-    return Host().answer(request)
+    return LearnerWorker().answer(request)
 
 
 @pytest.mark.parametrize("name", CARDS)

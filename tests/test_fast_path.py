@@ -24,10 +24,10 @@ def own_logprobs(local, prompt, ids, temperature=1.0):
 
 
 def own_gradient(local, groups, temperature=1.0):
-    tokens, loss = sum(len(r.ids) for g in groups for r in g.replies), 0
+    tokens, loss = sum(len(r.ids) for g in groups for r in g.completions), 0
     for g in groups:
         rewards = np.array([score.total for score in g.scores])
-        for r, advantage in zip(g.replies, rewards - rewards.mean(), strict=True):
+        for r, advantage in zip(g.completions, rewards - rewards.mean(), strict=True):
             loss = loss - advantage * own_logprobs(local, g.task.prompt_ids, r.ids, temperature).sum() / tokens
     parameters = local.learner.parameters
     gradients = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)

@@ -71,7 +71,7 @@ def test_trap_6_the_final_eos_is_trained_whatever_the_pad_id(tiny, fast):
     groups = [group([4, 0, 4], [reply([5, 0]), reply([7, 8, 9, 0])], [0.0, 1.0])]
     local = Local(tiny(), fast_path=fast).perturb()
     gradient = local.teach(groups)[1]
-    assert [(item.ids[-1], item.trained[-1]) for item in local.items] == [(0, True)] * 2
+    assert [(item.ids[-1], item.loss_mask[-1]) for item in local.items] == [(0, True)] * 2
     local.learner.policy.model.config.pad_token_id = 8
     assert_same_gradient(local.teach(groups)[1], gradient)
 
@@ -143,7 +143,7 @@ def test_minibatches_cover_each_episode_once_an_epoch(tiny):
     updates = [request for request in local.requests if isinstance(request, protocol.Update)]
     for epoch in (updates[:3], updates[3:]):
         seen = [item.ids.tolist() for update in epoch for batch in update.batches for item in batch]
-        assert sorted(seen) == sorted(r.ids.tolist() for g in uneven_groups() for r in g.replies if len(r.ids))
+        assert sorted(seen) == sorted(r.ids.tolist() for g in uneven_groups() for r in g.completions if len(r.ids))
 
 
 def test_grad_norm_is_reported_before_clipping(tiny):

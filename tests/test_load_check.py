@@ -7,7 +7,7 @@ import torch
 
 from headway.learner.client.feature_trials import FeatureTrials
 from headway.learner.client.limits import tightest
-from headway.protocol import DropFeature, Limits, Untried, Verdict
+from headway.protocol import DropFeature, FeatureVerdict, Limits, PendingFeatures
 from headway.runtime.reporter import Reporter
 from headway.store import features
 from kit.local import Local
@@ -22,9 +22,12 @@ def check(folder, *, dies_at=None, platform="a GPU", fails_on_rank_1=None, unwan
         assert features.read(folder).trying == request.feature  # noted before it is tried
         if request.feature == dies_at:
             raise SystemError
-        return [Verdict(request.feature, True, ""), Verdict(request.feature, request.feature != fails_on_rank_1, "")]
+        return [
+            FeatureVerdict(request.feature, True, ""),
+            FeatureVerdict(request.feature, request.feature != fails_on_rank_1, ""),
+        ]
 
-    ranks = [Untried(["a", "b", "c"], {}, platform), Untried(["a", "b", "c"], unwanted or {}, platform)]
+    ranks = [PendingFeatures(["a", "b", "c"], {}, platform), PendingFeatures(["a", "b", "c"], unwanted or {}, platform)]
     verdicts = asyncio.run(FeatureTrials(Reporter(folder, lambda _: None), 10).run(ranks, ask))
     return [verdict.feature for verdict in verdicts if verdict.on], requests
 

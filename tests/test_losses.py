@@ -15,7 +15,7 @@ from headway.algorithms import advantages, control, losses
 from headway.algorithms.objective import Objective
 from headway.config.algorithm import Algorithm
 from headway.config.tables import Optimizer
-from headway.protocol import Estimates, Item
+from headway.protocol import ModelOutputs, TrainingSample
 
 LENGTHS, LONGEST = [1, 6, 0, 3, 6, 2], 6
 MASK = torch.arange(LONGEST) < torch.tensor(LENGTHS)[:, None]
@@ -45,13 +45,13 @@ def our_loss(algorithm, beta, new, old, sampled, reference, gains):
     weights = advantages.token_weights(LENGTHS, algorithm.aggregation, LONGEST)
     gains = gains.reshape(len(LENGTHS), -1).expand(MASK.shape)
     batch = [
-        Item(
+        TrainingSample(
             group=0,
             prompt_ids=np.zeros(1),
             ids=np.zeros(n),
-            trained=np.ones(n, np.bool_),
+            loss_mask=np.ones(n, np.bool_),
             sampler_logprobs=sampled[row, :n].numpy(),
-            estimates=Estimates(old=old[row, :n].numpy(), reference=reference[row, :n].numpy()),
+            estimates=ModelOutputs(old=old[row, :n].numpy(), reference=reference[row, :n].numpy()),
             advantages=gains[row, :n].numpy(),
             weight=weights[row],
         )
@@ -193,7 +193,7 @@ def test_schedules(schedule, after_warmup):
 
 @given(st.lists(st.lists(st.floats(-100, 100), max_size=5), max_size=5))
 def test_running_deviation_is_that_of_all_rewards_so_far(steps):
-    moments, everything = control.Moments(), [0.0, 1.0, *(reward for step in steps for reward in step)]
+    moments, everything = control.RunningMoments(), [0.0, 1.0, *(reward for step in steps for reward in step)]
     for step in ([0.0, 1.0], *steps):
         moments = moments.including(np.array(step))
     assert moments.deviation == pytest.approx(np.std(everything, ddof=1))

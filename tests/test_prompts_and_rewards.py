@@ -8,21 +8,21 @@ from tokenizers import processors
 
 import headway
 from headway.config import settings
-from headway.data.renderer import Prompter
+from headway.data.renderer import Renderer
 from headway.data.rows import Rows
-from headway.model_ref import Sources, locate
+from headway.model_ref import ModelRefs, locate
 from headway.rewards import builtins
 from kit import models
 from kit.local import Local, reply
 
 
-def prompter(model, **given):
+def renderer(model, **given):
     config = settings.load(None, {"model": model, "data": ["x"], "rewards": ["length"]} | given)
-    return Prompter(config, Sources(policy=(source := locate(model, "model")), tokenizer=source))
+    return Renderer(config, ModelRefs(policy=(source := locate(model, "model")), tokenizer=source))
 
 
 def shown(model, prompt, **given):
-    task = (made := prompter(model, **given)).task(Rows([prompt], "prompt"), 0)
+    task = (made := renderer(model, **given)).task(Rows([prompt], "prompt"), 0)
     return task and made.show(task)
 
 
@@ -82,7 +82,7 @@ def test_a_prompt_gets_one_bos(tmp_path):
 def test_template_arguments_with_no_effect_are_named(tiny):
     model = tiny(template="{# no effort #}{% if enable_thinking %}effort{% endif %}" + models.TEMPLATE)
     given = {"enable_thinking": True, "enable_thinkin": True, "effort": "low", "add_generation_prompt": True}
-    made = prompter(model, chat_template_args=given)
+    made = renderer(model, chat_template_args=given)
     misspelt, unknown = made.unread_arguments(any_messages=True)
     assert re.search('enable_thinkin has no effect.*Did you mean "enable_thinking"', misspelt)
     assert "effort has no effect" in unknown
@@ -99,7 +99,7 @@ def test_long_prompts_follow_the_policy(tiny):
 def test_trap_5_every_eos_id_ends_a_reply_and_is_trained(tmp_path):
     model = models.write(tmp_path)
     transformers.GenerationConfig(eos_token_id=[2, 40]).save_pretrained(model)
-    ends = prompter(model, sampling={"eos_token_ids": [50]}).eos_ids
+    ends = renderer(model, sampling={"eos_token_ids": [50]}).eos_ids
     assert ends == {0, 2, 40, 50}
     (replies,) = Local(model).sample([[5]], count=200, eos=ends, max_new_tokens=30)
     assert {r.ids[-1] for r in replies if r.finish == "eos"} == ends
@@ -109,7 +109,7 @@ def test_trap_5_every_eos_id_ends_a_reply_and_is_trained(tmp_path):
 
 def test_rewards_read_the_text_before_a_stop_string(tiny):
     ids = models.tokenizer()("Fine.\nHuman: and")["input_ids"]
-    assert prompter(tiny(), sampling={"stop": ["\nHuman:"]}).text(reply(ids, finish="stop")) == "Fine."
+    assert renderer(tiny(), sampling={"stop": ["\nHuman:"]}).text(reply(ids, finish="stop")) == "Fine."
 
 
 @pytest.mark.parametrize(

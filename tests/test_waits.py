@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from headway.events import Patience, Pulse
+from headway.events import Patience, ProgressReport
 from headway.runtime import waiting
 from headway.runtime.process import progress_monitor, tree
 from headway.runtime.waiting import OverdueError, now
@@ -64,8 +64,8 @@ def test_only_data_at_the_pace_of_a_download_renews_the_deadline_for_starting(mo
     second = 0
     monkeypatch.setattr(progress_monitor, "now", lambda: second)
     monkeypatch.setattr(tree, "activity", lambda process: (second, second * bytes_a_second))
-    watched = progress_monitor.Vitals(psutil.Process(os.getpid()), Patience(stall=30, startup=900, restarts=5))
-    watched.hear(Pulse("importing", Pace.OPAQUE))
+    watched = progress_monitor.ProgressMonitor(psutil.Process(os.getpid()), Patience(stall=30, startup=900, restarts=5))
+    watched.hear(ProgressReport("importing", Pace.OPAQUE))
     troubles = []
     while (second := second + 10) < 5000:
         troubles.append(watched.trouble(printed=0))

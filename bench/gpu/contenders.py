@@ -67,8 +67,8 @@ def headway(job: Job, *, fast_path: bool = True) -> dict:
     from headway import protocol
     from headway.config import settings
     from headway.learner import packing
-    from headway.learner.worker import Host
-    from headway.model_ref import Sources, locate
+    from headway.learner.worker import LearnerWorker
+    from headway.model_ref import ModelRefs, locate
 
     def ask(request: protocol.Request):
         if isinstance(answer := host.answer(request), protocol.Refusal):
@@ -77,25 +77,25 @@ def headway(job: Job, *, fast_path: bool = True) -> dict:
 
     given = {"model": job.folder, "data": ["x"], "rewards": ["length"], "device": "cuda", "fast_path": fast_path}
     given |= {"prompts_per_step": job.prompts, "group_size": job.group, "sampling": {"max_new_tokens": job.new_tokens}}
-    host, config, source = Host(), settings.load(None, given), locate(job.folder, "model")
-    sources = Sources(policy=source, tokenizer=source)
+    host, config, source = LearnerWorker(), settings.load(None, given), locate(job.folder, "model")
+    sources = ModelRefs(policy=source, tokenizer=source)
     untried = ask(protocol.Load(config=config, sources=sources, prompt_tokens=job.prompt_tokens, search_path=[]))
     verdicts = [ask(protocol.TryFeature(name)) for name in untried.features if name not in untried.unwanted]
     loaded = ask(protocol.Prepare())
     prompts = [np.array(ids, np.int32) for ids in job.prompt_ids()]
 
     def sample(tokens: int) -> list:
-        queries = [protocol.Query(prompt_ids=ids, seeds=list(range(job.group))) for ids in prompts]
+        queries = [protocol.GenerationRequest(prompt_ids=ids, seeds=list(range(job.group))) for ids in prompts]
         sampling = config.sampling.model_copy(update={"max_new_tokens": tokens})
         return ask(protocol.Sample(queries=queries, sampling=sampling, eos_ids=frozenset(), limits=loaded.limits))
 
     def learn(groups: list) -> None:
         items = [
-            protocol.Item(
+            protocol.TrainingSample(
                 group=number,
                 prompt_ids=prompts[number],
                 ids=reply.ids,
-                trained=reply.sampled,
+                loss_mask=reply.sampled,
                 sampler_logprobs=reply.logprobs,
                 advantages=np.full(len(reply.ids), (-1.0) ** place),
                 weight=1 / job.sampled_tokens,

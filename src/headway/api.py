@@ -13,7 +13,7 @@ from typing import Any, Literal, TextIO
 
 from headway.config import settings as schema
 from headway.config import unused
-from headway.config.command import Order
+from headway.config.command import Command
 from headway.config.config import Config
 from headway.config.functions import Function
 from headway.errors import InputError, error_for, summarize
@@ -43,7 +43,7 @@ def train(file: PathLike | None = None, /, *, quiet: bool = False, **settings: A
     KeyboardInterrupt on Ctrl-C. The same call resumes after any of them.
     """
     config = schema.load(file, settings, _script_name())
-    _carry_out(Order(command="train", config=config, search_path=_search_path(file)), quiet=quiet)
+    _carry_out(Command(name="train", config=config, search_path=_search_path(file)), quiet=quiet)
     return Run(config.out)
 
 
@@ -63,13 +63,13 @@ def evaluate(
     else:
         config = reopening.evaluating(schema.overlay({}, {"model": target} | settings))
     warnings = unused.in_eval(config, given)
-    order = Order(command="eval", config=config, search_path=_search_path(), given=given)
+    command = Command(name="eval", config=config, search_path=_search_path(), given=given)
     if is_run:
         _refuse_missing_files(config.functions)  # before a replay, which may take long
-        order = _at_step(order, folder, checkpoint, quiet=quiet)
+        command = _at_step(command, folder, checkpoint, quiet=quiet)
     elif checkpoint != "last":
         warnings.append(f"checkpoint has no effect, because {target} is a model and not a run.")
-    return dict(_carry_out(order, quiet=quiet, warnings=warnings))
+    return dict(_carry_out(command, quiet=quiet, warnings=warnings))
 
 
 def export(
@@ -99,32 +99,32 @@ def export(
     earlier = reopening.of_weights(folder, moved)
     whole = merge or not earlier["lora"]["rank"]  # then nothing may be rounded before the merge
     config = schema.validate(earlier | {"device": "cpu", "dtype": "float32" if whole else "bfloat16", "quantize": None})
-    order = Order(
-        command="export", config=config, search_path=[], given=frozenset(moved), target=target, merge=merge, dtype=dtype
+    command = Command(
+        name="export", config=config, search_path=[], given=frozenset(moved), target=target, merge=merge, dtype=dtype
     )
     idle = (
         "dtype has no effect, because an adapter is always written in float32. Merge it to get a model in that dtype."
     )
     warnings = [idle] if dtype != "float32" and not whole else []
-    _carry_out(_at_step(order, folder, checkpoint, quiet=quiet), quiet=quiet, warnings=warnings)
+    _carry_out(_at_step(command, folder, checkpoint, quiet=quiet), quiet=quiet, warnings=warnings)
     return target
 
 
 def check(file: PathLike | None, settings: dict[str, Any], card_gb: float | None) -> None:
     config = schema.load(file, settings)
-    _carry_out(Order(command="check", config=config, search_path=_search_path(file), card_gb=card_gb), quiet=False)
+    _carry_out(Command(name="check", config=config, search_path=_search_path(file), card_gb=card_gb), quiet=False)
 
 
-def _carry_out(order: Order, *, quiet: bool, warnings: Sequence[str] = (), stream: TextIO | None = None) -> Any:
-    config, training = order.config, order.command == "train"
+def _carry_out(command: Command, *, quiet: bool, warnings: Sequence[str] = (), stream: TextIO | None = None) -> Any:
+    config, training = command.config, command.name == "train"
     _refuse_wrong_launch()
-    if order.command in ("train", "eval", "check") and not order.card_gb:
+    if command.name in ("train", "eval", "check") and not command.card_gb:
         _refuse_missing_files(config.functions)
     keep_secret(*_secrets_of(config))
     try:
         job = Job(
-            order=pickle.dumps(order),
-            folder=config.out if order.command in ("train", "replay") else None,
+            command=pickle.dumps(command),
+            folder=config.out if command.name in ("train", "replay") else None,
             patience=config.patience,
             trains=training,
             secrets=known_secrets(),
@@ -133,8 +133,8 @@ def _carry_out(order: Order, *, quiet: bool, warnings: Sequence[str] = (), strea
         raise InputError(
             f"The settings hold something that cannot be sent to another process: {summarize(error)}"
         ) from None
-    display = Display(stream or _stream_of(order), quiet=quiet)
-    for warning in (*order.warnings, *warnings):
+    display = Display(stream or _stream_of(command), quiet=quiet)
+    for warning in (*command.warnings, *warnings):
         display.hear(Notice(warning, warning=True))
 
     async def on_failure(outcome: Outcome) -> None:
@@ -158,8 +158,8 @@ def _carry_out(order: Order, *, quiet: bool, warnings: Sequence[str] = (), strea
     )
 
 
-def _stream_of(order: Order) -> TextIO:
-    return sys.stderr if order.command == "eval" else sys.stdout  # eval's standard output is its result
+def _stream_of(command: Command) -> TextIO:
+    return sys.stderr if command.name == "eval" else sys.stdout  # eval's standard output is its result
 
 
 def _secrets_of(config: Config) -> set[str]:
@@ -167,23 +167,23 @@ def _secrets_of(config: Config) -> set[str]:
     return named | secrets_in(config.model_dump()) | secrets_in(config.notify.model_dump())
 
 
-def _at_step(order: Order, folder: RunFolder, which: int | str, *, quiet: bool) -> Order:
+def _at_step(command: Command, folder: RunFolder, which: int | str, *, quiet: bool) -> Command:
     """Return the order for the checkpoint of that step, which is first made from the journal if there is none."""
     choice, saved = choose(folder.path, which), Checkpoints(folder.path)
-    order = replace(order, checkpoint=saved.path(choice.step), step=choice.step, record=folder.record() or {})
+    command = replace(command, checkpoint=saved.path(choice.step), step=choice.step, record=folder.record() or {})
     if not choice.saved:
-        moved = {name: getattr(order.config, name) for name in order.given & {"model", "tokenizer", "device"}}
+        moved = {name: getattr(command.config, name) for name in command.given & {"model", "tokenizer", "device"}}
         config = schema.validate(reopening.on_this_machine(reopening.of_weights(folder, moved)))
         try:
-            replay = replace(order, command="replay", config=config, search_path=_search_path())
-            _carry_out(replay, quiet=quiet, stream=_stream_of(order))
+            replay = replace(command, name="replay", config=config, search_path=_search_path())
+            _carry_out(replay, quiet=quiet, stream=_stream_of(command))
         except InputError as error:
             others = f" The steps {steps} have one, and need no replay." if (steps := saved.steps()) else ""
             raise InputError(
                 f"Step {choice.step} has no checkpoint, and the journal could not be replayed to make one. "
                 f"{error}{others}"
             ) from None
-    return replace(order, warnings=choice.warnings)
+    return replace(command, warnings=choice.warnings)
 
 
 def _refuse_wrong_launch() -> None:

@@ -28,12 +28,12 @@ class Patience:
 class Job:
     """What the caller hands down. The keeper never opens `order`, so it imports nothing heavy."""
 
-    order: bytes
+    command: bytes
     folder: Path | None  # where status, logs and incidents go, if anywhere
     patience: Patience
     trains: bool = False  # whether its outcome becomes the run's status
     secrets: frozenset[str] = field(default=frozenset(), repr=False)  # to be hidden in whatever is shown or logged
-    memos: Mapping[str, Any] = field(default_factory=dict)  # from the processes that this one replaces
+    handovers: Mapping[str, Any] = field(default_factory=dict)  # from the processes that this one replaces
     restarted: bool = False
 
 
@@ -47,7 +47,7 @@ class ProcessState:
 
 
 @dataclass(frozen=True, slots=True)
-class Pulse:
+class ProgressReport:
     """Sent by the thread that does the work, so it stops when the work does."""
 
     doing: str
@@ -93,7 +93,7 @@ class StepDone:
 
 
 @dataclass(frozen=True, slots=True)
-class Memo:
+class Handover:
     """Something that the sender's replacement should be told."""
 
     name: str

@@ -27,11 +27,11 @@ _SPARSE, _DENSE = (16, 1 << 16), (512, 1 << 11)  # how many pieces of each file 
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Source:
+class ModelRef:
     name: str  # hub name or folder
     revision: str | None  # the commit, for a hub name
     identity: str  # the same for the same model, wherever its folder is moved
-    base: Source | None = None  # what it adapts, if it is a LoRA adapter
+    base: ModelRef | None = None  # what it adapts, if it is a LoRA adapter
     rank: int = 0  # and its rank
     variants: tuple[str, ...] = ()  # and the options of PEFT that make it more than a plain LoRA
     model_type: str = ""
@@ -40,11 +40,11 @@ class Source:
     stamp: str = ""  # of a folder: its files' sizes and times, which spare hashing them again
 
     @property
-    def root(self) -> Source:
+    def root(self) -> ModelRef:
         return self.base or self
 
     @property
-    def with_tokenizer(self) -> Source:
+    def with_tokenizer(self) -> ModelRef:
         """An adapter may come with a tokenizer or rely on its base's."""
         return self if self.has_tokenizer else self.root
 
@@ -76,10 +76,10 @@ class Source:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Sources:
-    policy: Source
-    tokenizer: Source
-    critic: Source | None = None
+class ModelRefs:
+    policy: ModelRef
+    tokenizer: ModelRef
+    critic: ModelRef | None = None
 
 
 def no_hub_kernels() -> dict[str, str]:
@@ -87,14 +87,14 @@ def no_hub_kernels() -> dict[str, str]:
     return {"USE_HUB_KERNELS": os.environ.get("USE_HUB_KERNELS", "NO")}
 
 
-def locate(name: str, setting: str, pinned: Mapping[str, str] | None = None) -> Source:
+def locate(name: str, setting: str, pinned: Mapping[str, str] | None = None) -> ModelRef:
     """Return the source that a setting names, at the pinned commit if there is one. Raises InputError."""
     pinned = pinned or {}
     if os.path.isabs(name) or os.path.isdir(name):
         folder = Path(name)
         marker = _in_folder(folder, setting)
         identity, has_tokenizer = _digest(folder, *_SPARSE), (folder / "tokenizer_config.json").is_file()
-        source = Source(
+        source = ModelRef(
             name=name,
             revision=None,
             identity=identity,
@@ -104,7 +104,7 @@ def locate(name: str, setting: str, pinned: Mapping[str, str] | None = None) -> 
         )
     else:
         marker = _on_hub(name, pinned.get(name), setting)
-        source = Source(name=name, revision=marker.parent.name, identity=name)
+        source = ModelRef(name=name, revision=marker.parent.name, identity=name)
     if marker.name != "adapter_config.json":
         return replace(source, model_type=_model_type(marker))
     if source.revision:
@@ -159,7 +159,7 @@ def _on_hub(name: str, revision: str | None, setting: str) -> Path:
     )
 
 
-def _hub_has(source: Source, file: str) -> bool:
+def _hub_has(source: ModelRef, file: str) -> bool:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 

@@ -9,8 +9,8 @@ from typing import Generic, Literal, TypeVar
 
 from headway.config.config import Config
 from headway.config.tables import Sampling
-from headway.model_ref import Source, Sources
-from headway.types import Flags, Floats, Ids, Part, Reply
+from headway.model_ref import ModelRef, ModelRefs
+from headway.types import Completion, Flags, Floats, Ids, Segment
 
 R = TypeVar("R", covariant=True)
 USABLE = 0.9  # of a device's memory; the rest is for the allocator's gaps and the runtime itself
@@ -55,12 +55,12 @@ class Join(Request[None]):
 
 
 @dataclass(frozen=True)
-class Gather(Request[None]):
+class GatherWeights(Request[None]):
     """Hold whole weights until asked for something other than samples, so that decoding enters no collective."""
 
 
 @dataclass(frozen=True, slots=True)
-class Untried:
+class PendingFeatures:
     """The features that the load check has to try, in order."""
 
     features: list[str]
@@ -69,18 +69,18 @@ class Untried:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Load(Request[Untried]):
+class Load(Request[PendingFeatures]):
     """Load the models on the plain path. `TryFeature` and then `Prepare` follow."""
 
     config: Config
-    sources: Sources
+    sources: ModelRefs
     prompt_tokens: int  # of a long prompt, for planning memory
     search_path: list[str]
     user_files: Mapping[str, bytes] = field(default_factory=dict)  # as the run began with them, for a custom loss
     purpose: Literal["train", "check", "eval-checkpoint", "eval-model", "export"] = "train"
     shard: bool = False
     device: str | None = None  # where it was placed; by default `config.device`
-    reward_models: tuple[tuple[Source, str], ...] = ()  # each with its device, for planning memory
+    reward_models: tuple[tuple[ModelRef, str], ...] = ()  # each with its device, for planning memory
 
     @property
     def trains(self) -> bool:
@@ -89,7 +89,7 @@ class Load(Request[Untried]):
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class FeatureVerdict:
     """What the load check found of one feature."""
 
     feature: str
@@ -99,7 +99,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class TryFeature(Request[Verdict]):
+class TryFeature(Request[FeatureVerdict]):
     """Turn a feature on, and leave it on only if it gives the plain path's result."""
 
     feature: str
@@ -160,7 +160,7 @@ class PlanMemory(Request[MemoryPlan]):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
-class Query:
+class GenerationRequest:
     """A prompt, and one seed for each reply wanted."""
 
     prompt_ids: Ids
@@ -168,8 +168,8 @@ class Query:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sample(Request[list[list[Reply]]]):
-    queries: list[Query]
+class Sample(Request[list[list[Completion]]]):
+    queries: list[GenerationRequest]
     sampling: Sampling
     eos_ids: frozenset[int]
     limits: Limits
@@ -177,7 +177,7 @@ class Sample(Request[list[list[Reply]]]):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
-class Turn:
+class TurnRequest:
     """One reply wanted in the middle of an episode, to follow `prompt_ids` and `earlier`."""
 
     episode: int
@@ -189,10 +189,10 @@ class Turn:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Advance(Request[dict[int, Reply]]):
+class SampleTurns(Request[dict[int, Completion]]):
     """Take in these turns and sample for a moment. The reply is whichever turns have finished, by their numbers."""
 
-    turns: dict[int, Turn]
+    turns: dict[int, TurnRequest]
     ended: list[int]  # episodes that will have no more turns
     anew: bool  # forget every turn and episode so far
     longest: int  # tokens in the longest sequence under way
@@ -203,7 +203,7 @@ class Advance(Request[dict[int, Reply]]):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
-class Estimates:
+class ModelOutputs:
     """What the models made of a reply before the step's first update: one value a trained token."""
 
     old: Floats | None = None
@@ -212,27 +212,29 @@ class Estimates:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
-class Item:
+class TrainingSample:
     """One reply as the learner gets it. The float arrays have one value a trained token."""
 
     group: int  # items of one group have the same prompt
     prompt_ids: Ids
     ids: Ids
-    trained: Flags
+    loss_mask: Flags
     sampler_logprobs: Floats
-    parts: tuple[Part, ...] = ()  # the controller cuts these apart, so a learner sees none
-    estimates: Estimates = Estimates()
+    parts: tuple[Segment, ...] = ()  # the controller cuts these apart, so a learner sees none
+    estimates: ModelOutputs = ModelOutputs()
     advantages: Floats | None = None
     value_targets: Floats | None = None
     weight: float = 0.0  # of each token's policy loss, with the whole update's denominator already in it
 
 
-Batch = list[Item]  # one forward pass; items of a group are adjacent. An empty one only keeps step with others
+MicroBatch = list[
+    TrainingSample
+]  # one forward pass; items of a group are adjacent. An empty one only keeps step with others
 
 
 @dataclass(frozen=True, kw_only=True)
-class Estimate(Request[list[Estimates]]):
-    batches: list[Batch]
+class ComputeLogprobs(Request[list[ModelOutputs]]):
+    batches: list[MicroBatch]
     old: bool
     reference: bool
     values: bool
@@ -241,7 +243,7 @@ class Estimate(Request[list[Estimates]]):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Updated:
+class UpdateResult:
     loss: float  # of the whole update, whereas `tokens` and `sums` are this learner's
     grad_norm: float  # before clipping
     applied: bool  # False if the loss or a gradient was not finite
@@ -250,10 +252,10 @@ class Updated:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Update(Request[Updated]):
+class Update(Request[UpdateResult]):
     """One optimizer step."""
 
-    batches: list[Batch]
+    batches: list[MicroBatch]
     lr: float
     critic_lr: float
     kl_coef: float  # in the loss
@@ -276,7 +278,7 @@ class Restore(Request[None]):
 
 
 @dataclass(frozen=True)
-class Publish(Request[None]):
+class PublishWeights(Request[None]):
     """Write the policy's adapter, or else its weights in the compute precision, for another sampler to load."""
 
     folder: Path

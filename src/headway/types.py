@@ -39,30 +39,30 @@ class Task:
     columns: Mapping[str, Any]
 
 
-class Part(NamedTuple):
+class Segment(NamedTuple):
     """A stretch of a reply that the model read as one sequence."""
 
     length: int
     after_prompt: bool  # or else it stands alone, with a prompt of its own at its start
 
 
-def stretches(parts: Sequence[Part], tokens: int) -> Iterator[tuple[slice, bool]]:
+def segment_spans(parts: Sequence[Segment], tokens: int) -> Iterator[tuple[slice, bool]]:
     """Yield where each sequence lies in a reply of this many tokens, and whether it follows the prompt."""
     start = 0
-    for length, after_prompt in parts or [Part(tokens, True)]:
+    for length, after_prompt in parts or [Segment(tokens, True)]:
         yield slice(start, start + length), after_prompt
         start += length
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
-class Reply:
+class Completion:
     """Everything after the prompt, as the sampler saw it. Index i is the same token in all three arrays."""
 
     ids: Ids
     sampled: Flags  # True where the policy chose the token
     logprobs: Floats  # over the whole vocabulary, at the sampling temperature; 0 where not sampled
     finish: Finish
-    parts: tuple[Part, ...] = ()  # given unless all of it is one sequence after the prompt
+    parts: tuple[Segment, ...] = ()  # given unless all of it is one sequence after the prompt
     messages: list[Message] | None = None  # of an episode with turns
 
     def __post_init__(self) -> None:
@@ -97,7 +97,7 @@ class Episode:
     text: str
     version: int  # steps finished by the weights that sampled it
     _task: Task = field(repr=False)
-    _reply: Reply = field(repr=False)
+    _completion: Completion = field(repr=False)
     _score: Score
 
     @property
@@ -127,37 +127,47 @@ class Episode:
 
     @property
     def finish(self) -> Finish:
-        return self._reply.finish
+        return self._completion.finish
 
     @property
     def messages(self) -> list[Message]:
         """What was said after the prompt, tool results included."""
-        return [{"role": "assistant", "content": self.text}] if self._reply.messages is None else self._reply.messages
+        return (
+            [{"role": "assistant", "content": self.text}]
+            if self._completion.messages is None
+            else self._completion.messages
+        )
 
     @property
     def token_ids(self) -> list[int]:
-        return self._with_prompts(self._task.prompt_ids.tolist(), self._reply.ids)
+        return self._with_prompts(self._task.prompt_ids.tolist(), self._completion.ids)
 
     @property
     def trained(self) -> list[bool]:
-        return self._with_prompts([False] * len(self._task.prompt_ids), self._reply.sampled)
+        return self._with_prompts([False] * len(self._task.prompt_ids), self._completion.sampled)
 
     @property
     def sampler_logprobs(self) -> list[float]:
-        return self._with_prompts([0.0] * len(self._task.prompt_ids), self._reply.logprobs)
+        return self._with_prompts([0.0] * len(self._task.prompt_ids), self._completion.logprobs)
 
     @property
     def sequences(self) -> list[Episode]:
         """This episode, cut where its history was forked or rewritten. Its own lists hold all these in a row."""
-        reply, episodes = self._reply, []
-        for at, after_prompt in stretches(reply.parts, len(reply.ids)):
-            parts = (Part(at.stop - at.start, after_prompt),)
-            own = replace(reply, ids=reply.ids[at], sampled=reply.sampled[at], logprobs=reply.logprobs[at], parts=parts)
-            episodes.append(replace(self, _reply=own))
+        completion, episodes = self._completion, []
+        for at, after_prompt in segment_spans(completion.parts, len(completion.ids)):
+            parts = (Segment(at.stop - at.start, after_prompt),)
+            own = replace(
+                completion,
+                ids=completion.ids[at],
+                sampled=completion.sampled[at],
+                logprobs=completion.logprobs[at],
+                parts=parts,
+            )
+            episodes.append(replace(self, _completion=own))
         return episodes
 
     def _with_prompts(self, prompt: list[Any], values: NDArray[Any]) -> list[Any]:
-        found = stretches(self._reply.parts, len(values))
+        found = segment_spans(self._completion.parts, len(values))
         return [x for at, after_prompt in found for x in prompt * after_prompt + values[at].tolist()]
 
 
@@ -166,7 +176,7 @@ class Group:
     """The scored replies to one task. Index i is the same episode in all three lists."""
 
     task: Task
-    replies: list[Reply]
+    completions: list[Completion]
     texts: list[str]
     scores: list[Score]
     version: int
@@ -183,13 +193,15 @@ class Group:
 
     def episodes(self, number: int) -> list[Episode]:
         return [
-            Episode(group=number, text=text, version=self.version, _task=self.task, _reply=reply, _score=score)
-            for reply, text, score in zip(self.replies, self.texts, self.scores, strict=True)
+            Episode(
+                group=number, text=text, version=self.version, _task=self.task, _completion=completion, _score=score
+            )
+            for completion, text, score in zip(self.completions, self.texts, self.scores, strict=True)
         ]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Position:
+class DataCursor:
     """Where a run is in its data."""
 
     drawn: int = 0  # rows taken so far, over all epochs
@@ -198,21 +210,21 @@ class Position:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Plan:
+class StepMetadata:
     """The settings that a step was sampled under, so that a replay learns the same even if they have changed."""
 
     step: int
     lr: float
     critic_lr: float
     max_new_tokens: int
-    position: Position  # after this step
+    position: DataCursor  # after this step
     metrics: Mapping[str, float]  # what only sampling and scoring could measure
     renormalised: bool = False  # whether its sampler's log-probs are from after top-p and its like
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Round:
+class RolloutBatch:
     """One step's entry in the journal."""
 
-    plan: Plan
+    metadata: StepMetadata
     groups: list[Group]

@@ -227,7 +227,7 @@ def test_an_openai_agent_trains_on_exactly_the_sampled_ids(calling):
     project = calling(call("add", a=1, b=2))
     (project.folder / "agent.py").write_text(AGENT)
     note = "if args[0].episode is not None: print([args[0].episode, args[0].ids], file=open('sampled', 'a'))"
-    spy = {"at": "headway.inference.builtin.sequence:Sequence.reply", "do": note, "times": 9999}
+    spy = {"at": "headway.inference.builtin.sequence:Sequence.completion", "do": note, "times": 9999}
     project.run(agent="agent.py:run", rewards=None, episodes={"concurrency": 2}, faults=[spy], steps=2)
     assert_on_policy(project)
     turns = [json.loads(line) for line in (project.folder / "sampled").read_text().splitlines()]

@@ -43,7 +43,7 @@ def search(query: str, limit: int | None = 5) -> str:
     """
 
 
-TOOLS = worker_calls.Describe("tool search").run({"tool search": search})
+TOOLS = worker_calls.DescribeTools("tool search").run({"tool search": search})
 
 
 def chat_for(name, **given):
@@ -81,8 +81,8 @@ class Scripted:
     @property
     def episode(self):
         task = Task(row=0, prompt=QUESTION, prompt_ids=self.turns[0].prompt_ids, columns={})
-        replies = [self.transcript.reply(task.prompt_ids.tolist())]
-        (episode,) = Group(task=task, replies=replies, texts=[""], scores=[Score(total=0)], version=0).episodes(0)
+        replies = [self.transcript.completion(task.prompt_ids.tolist())]
+        (episode,) = Group(task=task, completions=replies, texts=[""], scores=[Score(total=0)], version=0).episodes(0)
         assert [n for n, trained in zip(episode.token_ids, episode.trained, strict=True) if trained] == self.sampled
         for turn in self.turns:  # each turn is trained in the very context in which it was sampled
             context = [*turn.prompt_ids, *turn.earlier]

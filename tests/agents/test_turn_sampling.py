@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from headway.types import Part
+from headway.types import Segment
 from kit.local import Local, assert_same_gradient, group, reply
 from kit.turns import play
 
@@ -42,7 +42,9 @@ def test_trap_4_parked_keys_do_not_outlive_an_update(tiny):
 def test_an_episode_of_several_sequences_trains_each_in_its_own_context(tiny, algorithm):
     """With token-mean loss and equal advantages, it must equal the same sequences given as separate episodes."""
     local = Local(tiny(), algorithm={"name": algorithm, "whiten": False, "lam": 1.0}, kl={"coef": 1e-9}).perturb()
-    forked = replace(reply([7, 8, 9, 20, 21, 22, 23], [1, 0, 1, 0, 0, 1, 1]), parts=(Part(3, True), Part(4, False)))
+    forked = replace(
+        reply([7, 8, 9, 20, 21, 22, 23], [1, 0, 1, 0, 0, 1, 1]), parts=(Segment(3, True), Segment(4, False))
+    )
     low = 0.0 if algorithm == "ppo" else -1.0
     together = local.teach([group([4, 5], [forked, reply([])], [1.0, low])])[1]
     first = group([4, 5], [reply([7, 8, 9], [1, 0, 1]), reply([])], [1.0, low])

@@ -14,8 +14,8 @@ from headway.config import settings
 from headway.inference.builtin import engine
 from headway.inference.builtin.scheduler import Scheduler
 from headway.inference.builtin.sequence import Sequence
-from headway.learner.worker import Host
-from headway.model_ref import Sources, locate
+from headway.learner.worker import LearnerWorker
+from headway.model_ref import ModelRefs, locate
 from kit.gpu import EVERYTHING, on_gpu
 from kit.local import group
 
@@ -101,9 +101,9 @@ def plan_for(tmp_path, **given):
     config = settings.load(None, {"model": str(tmp_path), "data": ["x"], "rewards": ["length"]} | given)
     source = locate(config.model, "model")
     rewards = tuple((source, "auto") for reward in config.rewards if reward.model)
-    sources = Sources(policy=source, tokenizer=source)
+    sources = ModelRefs(policy=source, tokenizer=source)
     load = protocol.Load(config=config, sources=sources, prompt_tokens=512, search_path=[], reward_models=rewards)
-    return Host().answer(protocol.PlanMemory(load=load, card_bytes=80 * 10**9))
+    return LearnerWorker().answer(protocol.PlanMemory(load=load, card_bytes=80 * 10**9))
 
 
 def test_the_plan_counts_reward_models_a_sleeping_vllm_and_autocasts_copy(tmp_path):

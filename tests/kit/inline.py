@@ -16,7 +16,7 @@ from unittest import mock
 from headway.cli import main as cli
 from headway.controller import main as controller
 from headway.events import ProcessState
-from headway.learner.worker import Host
+from headway.learner.worker import LearnerWorker
 from headway.runtime.launch import launcher
 from headway.runtime.process.supervised import Supervised
 from headway.runtime.supervision import caller
@@ -31,7 +31,7 @@ class Learner(Supervised):
 
     def __init__(self, launch):
         super().__init__(launch, asyncio.get_running_loop().create_future())
-        self._host, self._thread = Host(), ThreadPoolExecutor(1)
+        self._host, self._thread = LearnerWorker(), ThreadPoolExecutor(1)
 
     @property
     def moved(self):
@@ -72,14 +72,14 @@ class Keeper:
 @contextlib.contextmanager
 def running():
     """Meanwhile `headway.train`, `evaluate` and `export` run here."""
-    start = launcher.Here.start
+    start = launcher.LocalSite.start
 
     def start_here(site, launch):
         return Learner(launch) if launch.role == "learner" else start(site, launch)
 
     with (
         mock.patch.object(caller, "Supervisor", Keeper),
-        mock.patch.object(launcher.Here, "start", start_here),
+        mock.patch.object(launcher.LocalSite, "start", start_here),
         mock.patch.object(text, "_secrets", set()),
         mock.patch.object(sys, "path", list(sys.path)),
     ):

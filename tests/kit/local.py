@@ -9,12 +9,12 @@ import torch
 
 from headway import protocol
 from headway.config import settings
-from headway.controller.update import State, Teacher
+from headway.controller.update import PolicyUpdater, TrainingState
 from headway.learner.client.feature_trials import FeatureTrials
-from headway.learner.worker import Host
-from headway.model_ref import Sources, locate
+from headway.learner.worker import LearnerWorker
+from headway.model_ref import ModelRefs, locate
 from headway.runtime.reporter import Reporter
-from headway.types import Group, Plan, Position, Reply, Round, Score, Task
+from headway.types import Completion, DataCursor, Group, RolloutBatch, Score, StepMetadata, Task
 
 
 class Local:
@@ -27,15 +27,15 @@ class Local:
         self.config = config = settings.load(None, defaults | given)
         source = locate(model, "model")
         critic = locate(config.critic.model, "critic") if config.critic and config.critic.model else None
-        sources = Sources(policy=source, tokenizer=source.with_tokenizer, critic=critic)
-        self.host, self.requests = Host(), []
+        sources = ModelRefs(policy=source, tokenizer=source.with_tokenizer, critic=critic)
+        self.host, self.requests = LearnerWorker(), []
         load = protocol.Load(config=config, sources=sources, prompt_tokens=prompt_tokens, search_path=[])
         self.warnings = []
         trials = FeatureTrials(Reporter(None, lambda notice: self.warnings.append(notice.text)), seconds=1)
         self.verdicts = {found.feature: found for found in at_once(trials.run([self.answer(load)], self.ask))}
         self.loaded = self.answer(protocol.Prepare())
         self.limits, self.learner = self.loaded.limits, self.host._learner
-        self.state = State(kl_coef=config.kl.coef)
+        self.state = TrainingState(kl_coef=config.kl.coef)
 
     def answer(self, request):
         self.requests.append(request)
@@ -68,7 +68,9 @@ class Local:
 
     def sample(self, prompts, count=4, eos=(0,), greedy=False, **sampling):
         queries = [
-            protocol.Query(prompt_ids=np.array(p, np.int32), seeds=[hash((*p, n)) % 2**63 for n in range(count)])
+            protocol.GenerationRequest(
+                prompt_ids=np.array(p, np.int32), seeds=[hash((*p, n)) % 2**63 for n in range(count)]
+            )
             for p in prompts
         ]
         sampling = self.config.sampling.model_copy(update={"max_new_tokens": 12} | sampling)
@@ -80,7 +82,9 @@ class Local:
 
     def teach(self, groups, lr=0.0, keep=True):
         """Learn from one round. Return its metrics and, with `keep`, the gradient that the last update would apply."""
-        plan = Plan(step=self.state.step + 1, lr=lr, critic_lr=lr, max_new_tokens=12, position=Position(), metrics={})
+        plan = StepMetadata(
+            step=self.state.step + 1, lr=lr, critic_lr=lr, max_new_tokens=12, position=DataCursor(), metrics={}
+        )
         optimizer, gradient = self.learner._optimizer, {}
         step = optimizer.step
 
@@ -90,7 +94,9 @@ class Local:
             return step(*rates)
 
         optimizer.step = spy
-        self.state, metrics = asyncio.run(Teacher(self.config, self, None).teach(Round(plan, groups), self.state))
+        self.state, metrics = asyncio.run(
+            PolicyUpdater(self.config, self, None).teach(RolloutBatch(plan, groups), self.state)
+        )
         del optimizer.step
         return metrics, gradient
 
@@ -114,13 +120,13 @@ def at_once(coroutine):
 def reply(ids, sampled=None, finish="eos"):
     sampled = np.ones(len(ids), np.bool_) if sampled is None else np.array(sampled, np.bool_)
     logprobs = np.where(sampled, -6.0, 0.0).astype(np.float32)
-    return Reply(ids=np.array(ids, np.int32), sampled=sampled, logprobs=logprobs, finish=finish)
+    return Completion(ids=np.array(ids, np.int32), sampled=sampled, logprobs=logprobs, finish=finish)
 
 
 def group(prompt, replies, rewards):
     task = Task(row=0, prompt="x", prompt_ids=np.array(prompt, np.int32), columns={})
     scores = [Score(total=reward, failure="failed" if reward is None else None) for reward in rewards]
-    return Group(task=task, replies=replies, texts=[""] * len(replies), scores=scores, version=0)
+    return Group(task=task, completions=replies, texts=[""] * len(replies), scores=scores, version=0)
 
 
 def uneven_groups(seed=0):

@@ -102,9 +102,9 @@ def marked(groups, mark):
     return [replace(group, texts=[f"{mark}, group {n}"] * len(group.texts)) for n, group in enumerate(groups)]
 
 
-def write_step(run, step, round_, failure=None):
+def write_step(run, step, batch, failure=None):
     """Journal a marked copy of a round. A failure goes to the last reply of its last group."""
-    groups = marked(round_.groups, f"{run.name} at step {step}")
+    groups = marked(batch.groups, f"{run.name} at step {step}")
     if failure:
         groups[-1] = replace(groups[-1], scores=[*groups[-1].scores[:-1], Score(total=None, failure=failure)])
-    Journal(run).write(step, groups, replace(round_.plan, step=step))
+    Journal(run).write(step, groups, replace(batch.metadata, step=step))

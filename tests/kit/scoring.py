@@ -11,13 +11,13 @@ import numpy as np
 
 from headway.agents.chat import Chat
 from headway.config import settings
-from headway.data.renderer import Prompter
-from headway.model_ref import Sources, locate
-from headway.rewards.manager import Scorer
-from headway.rewards.runner import Attempt
-from headway.runtime.launch.launcher import Here
+from headway.data.renderer import Renderer
+from headway.model_ref import ModelRefs, locate
+from headway.rewards.manager import RewardManager
+from headway.rewards.runner import Rollout
+from headway.runtime.launch.launcher import LocalSite
 from headway.runtime.reporter import Reporter
-from headway.types import Reply, Task
+from headway.types import Completion, Task
 from headway.workers.calls import TrainerState
 
 PATIENCE = 120
@@ -26,7 +26,7 @@ PATIENCE = 120
 def reply_of(ids):
     count = len(ids)
     sampled, logprobs = np.ones(count, np.bool_), np.zeros(count, np.float32)
-    return Reply(ids=np.array(ids, np.int32), sampled=sampled, logprobs=logprobs, finish="eos")
+    return Completion(ids=np.array(ids, np.int32), sampled=sampled, logprobs=logprobs, finish="eos")
 
 
 class Notes(Reporter):
@@ -53,7 +53,7 @@ class Scoring:
         with contextlib.chdir(folder):
             self.config = settings.load(None, defaults | given)
         self.notes, self._folder, self._row = Notes(), folder, row or {}
-        self.scorer = Scorer(self.config, self.notes, Here, "cpu", restarted=False)
+        self.scorer = RewardManager(self.config, self.notes, LocalSite, "cpu", restarted=False)
         self._runner, self.step = asyncio.Runner(), 0
 
     def __enter__(self):
@@ -77,12 +77,12 @@ class Scoring:
     def score(self, *texts):
         """Score a step with a group for each list of texts. Return its groups, and keep what was logged."""
         sampled = [
-            [Attempt(group=n, task=self.task(n), reply=reply_of([7] * len(text)), text=text) for text in group]
+            [Rollout(group=n, task=self.task(n), completion=reply_of([7] * len(text)), text=text) for text in group]
             for n, group in enumerate(texts)
         ]
-        return self.score_attempts(sampled)
+        return self.score_rollouts(sampled)
 
-    def score_attempts(self, sampled):
+    def score_rollouts(self, sampled):
         state = TrainerState(global_step=self.step, max_steps=99, epoch=0.0)
         groups, self.logged = self.run(self.scorer.score(sampled, state, None))
         self.step += 1
@@ -94,19 +94,19 @@ class Scoring:
     def play(self, call, episodes, seconds=PATIENCE):
         """Play episodes in which the model makes this one tool call and then says "done". Return their attempts."""
         source = locate(self.config.model, "model")
-        prompter = Prompter(self.config, Sources(policy=source, tokenizer=source))
-        chat = Chat(prompter, self.config)
+        renderer = Renderer(self.config, ModelRefs(policy=source, tokenizer=source))
+        chat = Chat(renderer, self.config)
 
         async def sample(turn):
             await asyncio.sleep(0.01)
             return reply_of([*chat.encode("done" if len(turn.earlier) else call), 0])
 
-        work = self.scorer.stage.play([self.task(0)], [list(range(episodes))], prompter, chat, sample, lambda _: None)
+        work = self.scorer.stage.play([self.task(0)], [list(range(episodes))], renderer, chat, sample, lambda _: None)
         return self.run(work, seconds)[0]
 
 
-def results_of(attempts):
-    return [message["content"] for attempt in attempts for message in attempt.messages if message["role"] == "tool"]
+def results_of(rollouts):
+    return [message["content"] for rollout in rollouts for message in rollout.messages if message["role"] == "tool"]
 
 
 class Server:

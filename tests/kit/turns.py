@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from headway.protocol import Advance, Turn
+from headway.protocol import SampleTurns, TurnRequest
 
 
 def advance(local, turns, anew=False):
     options = {"sampling": local.config.sampling, "eos_ids": frozenset(range(0, 262, 9)), "limits": local.limits}
-    return local.answer(Advance(turns=turns, ended=[], anew=anew, longest=1, greedy=False, **options))
+    return local.answer(SampleTurns(turns=turns, ended=[], anew=anew, longest=1, greedy=False, **options))
 
 
 def play(local, episodes=5, turns=3):
@@ -21,7 +21,9 @@ def play(local, episodes=5, turns=3):
     def turn(n, t):
         played[n, t] = [*prompts[n], *earlier[n]]
         fields = {"seed": 10 * n + t, "max_new_tokens": 12, "stop": []}
-        return {10 * n + t: Turn(episode=n, prompt_ids=prompts[n], earlier=np.array(earlier[n], np.int32), **fields)}
+        return {
+            10 * n + t: TurnRequest(episode=n, prompt_ids=prompts[n], earlier=np.array(earlier[n], np.int32), **fields)
+        }
 
     new, replies = {number: made for n in range(episodes) for number, made in turn(n, 0).items()}, {}
     while len(replies) < episodes * turns:

@@ -59,14 +59,14 @@ def test_two_runs_are_compared_and_all_their_text_stays_text(project, run, page)
     other = shutil.copytree(run, project.folder / "<img src=x onerror=alert(1)>")
     (other / "config.toml").write_text((run / "config.toml").read_text().replace("seed = 0", "seed = 7"))
     journal, log = Journal(run), MetricsLog(run)
-    round_ = journal.replay(6)
-    group = round_.groups[0]
+    batch = journal.replay(6)
+    group = batch.groups[0]
     call = {"type": "function", "function": {"name": "search", "arguments": {"for": MARKUP}}}
     result = {"role": "tool", "name": MARKUP, "content": "3 hits"}
     said = [{"role": "assistant", "content": MARKUP, "tool_calls": [call]}, result]
-    group.replies[2] = replace(group.replies[2], messages=said)
+    group.completions[2] = replace(group.completions[2], messages=said)
     group.scores[2] = replace(group.scores[2], total=9.0, extras={"judge": f"Best, as {MARKUP}"}, failure=MARKUP)
-    journal.write(6, round_.groups, round_.plan)
+    journal.write(6, batch.groups, batch.metadata)
     incidents.record(
         run, Incident(kind="reward-overdue", summary=MARKUP, action=MARKUP, advice=MARKUP, evidence={MARKUP: MARKUP})
     )
@@ -126,12 +126,12 @@ def edited(run, page):
     """edited(texts, totals, ...) opens the run with those replies in the first group of its last step."""
 
     def open_with(texts=(), totals=(), messages=None, extras=None):
-        round_ = Journal(run).replay(6)
-        group = round_.groups[0]
+        batch = Journal(run).replay(6)
+        group = batch.groups[0]
         group.texts[: len(texts)] = texts
         group.scores[: len(totals)] = [replace(group.scores[0], total=x, extras=extras or {}) for x in totals]
-        group.replies[-1] = replace(group.replies[-1], messages=messages)
-        Journal(run).write(6, round_.groups, round_.plan)
+        group.completions[-1] = replace(group.completions[-1], messages=messages)
+        Journal(run).write(6, batch.groups, batch.metadata)
         open_file(page, run)
         expect(page.locator(".episode")).to_have_count(4)
 
@@ -183,13 +183,13 @@ def test_hovering_gives_the_steps_own_value_and_labels_the_smoothed_one(run, pag
 
 
 def test_a_click_opens_the_run_and_kind_of_the_line_that_was_clicked(project, run, page):
-    other, round_ = shutil.copytree(run, project.folder / "other"), Journal(run).replay(1)
+    other, batch = shutil.copytree(run, project.folder / "other"), Journal(run).replay(1)
     record(run, 5)
     for folder, reward in ((run, 1), (other, 2)):
         held_out = {step: {"eval_reward": step / reward} for step in (2, 4)}
         write_metrics(folder, [{"step": step, "reward": reward, **held_out.get(step, {})} for step in range(1, 61)])
-        write_step(folder, 3, round_)
-        Journal(folder).write(4, pages.marked(round_.groups, f"{folder.name} held out"))
+        write_step(folder, 3, batch)
+        Journal(folder).write(4, pages.marked(batch.groups, f"{folder.name} held out"))
     open_file(page, run, other)
 
     for title, step, value, expected in (
@@ -215,9 +215,9 @@ def test_a_double_click_resets_the_zoom_and_picks_no_step(run, page):
 @pytest.fixture
 def troubled(run):
     """A run of 234 steps, in 100 of which a reply failed."""
-    round_, failing = Journal(run).replay(1), range(3, 203, 2)
+    batch, failing = Journal(run).replay(1), range(3, 203, 2)
     for step in range(1, 235):
-        write_step(run, step, round_, f"low: raised ValueError: {step}" if step in failing else None)
+        write_step(run, step, batch, f"low: raised ValueError: {step}" if step in failing else None)
     for step in failing:
         record(run, step)
     write_metrics(run, [{"step": n, "reward": n % 9, "failed_episodes": int(n in failing)} for n in range(1, 235)])
@@ -300,7 +300,7 @@ def test_ten_thousand_steps_draw_few_points_and_lose_no_spike(project, run, page
 @pytest.fixture
 def live(project, run, page):
     """live() adds a step with an incident to the served run, and returns once the page has heard of it."""
-    round_ = Journal(run).replay(1)
+    batch = Journal(run).replay(1)
     stack = {"Stack": "in low, on line 3"}
     incident = Incident(kind="reward", summary="It raised.", action="Left out.", advice="Fix it.", evidence=stack)
     incidents.record(run, incident)
@@ -310,7 +310,7 @@ def live(project, run, page):
 
     def advance():
         step = (log := MetricsLog(run)).last + 1
-        write_step(run, step, round_)
+        write_step(run, step, batch)
         incidents.record(run, incident)
         log.append({"step": step, "reward": 0.75})
         expect(page.locator("#runs")).to_contain_text(f"at step {step}")
@@ -325,8 +325,8 @@ def test_the_served_page_follows_the_run_and_answers_only_to_its_own_name(projec
     assert drawn(page, "Reward")[0]["y"] == [line["reward"] for line in project.metrics]
 
     MetricsLog(run).rewind(6)  # and step 7 is sampled again
-    round_ = Journal(run).replay(1)
-    Journal(run).write(7, pages.marked(round_.groups, "a second try"), round_.plan)
+    batch = Journal(run).replay(1)
+    Journal(run).write(7, pages.marked(batch.groups, "a second try"), batch.metadata)
     MetricsLog(run).append({"step": 7, "reward": 0.25})
     expect(page.locator("#runs")).to_contain_text("→ 0.25")
     assert drawn(page, "Reward")[0]["y"] == [line["reward"] for line in project.metrics]

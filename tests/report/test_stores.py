@@ -150,24 +150,24 @@ def test_a_rewind_sets_later_evaluations_aside_too(run):
 
 
 def test_a_step_too_large_to_show_whole_shows_each_sort_of_failure(run):
-    round_ = Journal(run).replay(1)
-    groups = [round_.groups[0]] * 200
+    batch = Journal(run).replay(1)
+    groups = [batch.groups[0]] * 200
     for number in range(100, 200):
         failure = "KeyError: 'gold'" if number == 199 else f"ValueError: {number}"
         groups[number] = replace(groups[0], scores=[replace(score, failure=failure) for score in groups[0].scores])
-    Journal(run).write(1, groups, round_.plan)
+    Journal(run).write(1, groups, batch.metadata)
     shown = replies.of_step(headway.open_run(run), 1, held_out=False)
     assert ([group["number"] for group in shown["groups"]], shown["total"]) == ([*range(100, 163), 199], 200)
 
 
 def test_a_secret_that_only_the_run_knew_is_hidden_in_the_report_and_kept_for_the_model(run, monkeypatch):
-    secret, round_ = 'tr0ub4"dör', Journal(run).replay(1)
-    group, said = round_.groups[0], [{"role": "tool", "name": "login", "content": f"Wrong key {secret}"}]
-    group.replies[0] = replace(group.replies[0], messages=said)
+    secret, batch = 'tr0ub4"dör', Journal(run).replay(1)
+    group, said = batch.groups[0], [{"role": "tool", "name": "login", "content": f"Wrong key {secret}"}]
+    group.completions[0] = replace(group.completions[0], messages=said)
     group.scores[0] = replace(group.scores[0], failure=f"raised {secret}", extras={"sent": [secret]})
     with monkeypatch.context() as training:
         training.setattr(text, "_secrets", {secret})
-        Journal(run).write(1, round_.groups, round_.plan)
+        Journal(run).write(1, batch.groups, batch.metadata)
     shown = json.dumps(replies.of_step(headway.open_run(run), 1, held_out=False))
     assert ("tr0ub4" in shown, shown.count("[redacted]")) == (False, 3)
     assert Journal(run).replay(1).groups[0].replies[0].messages == said

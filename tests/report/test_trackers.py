@@ -96,9 +96,9 @@ def test_a_tracker_that_hangs_or_dies_holds_nothing_up_and_is_caught_up_later(pr
 def test_steps_that_are_sampled_again_replace_those_that_the_tracker_had(finished):
     from headway.config.trackers import CatchUp, Tracker
     from headway.store.metrics import MetricsLog
-    from headway.trackers.worker import Feeder
+    from headway.trackers.worker import TrackerWorker
 
-    feeder, tracker, log = Feeder(), Tracker(name="tensorboard", samples_every=1), MetricsLog(finished.out)
+    feeder, tracker, log = TrackerWorker(), Tracker(name="tensorboard", samples_every=1), MetricsLog(finished.out)
     feeder.catch_up(CatchUp(tracker, finished.out, finish=False))
     log.rewind(3)
     for step in (4, 5):

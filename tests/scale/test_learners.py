@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import headway
 from headway.learner import packing
-from headway.protocol import Item
+from headway.protocol import TrainingSample
 from kit import models
 from kit.runs import Project, sample_of
 
@@ -103,7 +103,7 @@ def test_a_run_resumes_on_any_number(project, alone):
 def test_trap_15_a_rank_with_only_empty_replies_keeps_step(project, tmp_path, tiny, shard):
     empty = "if args[0].prompt_ids[4] % 2: args[0].ids.clear(); args[0].logprobs.clear()"  # those to every other row
     settings = COMMON | {
-        "faults": [{"at": "headway.inference.builtin.sequence:Sequence.reply", "do": empty, "times": 9999}],
+        "faults": [{"at": "headway.inference.builtin.sequence:Sequence.completion", "do": empty, "times": 9999}],
         "shuffle": False,
     }
     expected = Project(tmp_path / "alone", tiny())
@@ -141,11 +141,11 @@ def test_episodes_with_turns_run_on_sharded_learners(calling):
 )
 def test_work_is_dealt_whole_level_and_balanced(groups, hands):
     items = [
-        Item(
+        TrainingSample(
             group=number,
             prompt_ids=np.zeros(prompt),
             ids=np.zeros(n),
-            trained=np.ones(n, bool),
+            loss_mask=np.ones(n, bool),
             sampler_logprobs=np.zeros(n),
         )
         for number, (prompt, lengths) in enumerate(groups)

@@ -116,7 +116,7 @@ def test_full_weights_are_published_under_the_checkpoints_own_names(tmp_path, mo
     local, stored = Local(model, lora={"rank": 0}), tensors_in(tmp_path / "model")
     assert stored.keys() != local.learner.policy.model.state_dict().keys()
     monkeypatch.setattr(tensors, "_FILE_BYTES", 1000)
-    local.answer(protocol.Publish(tmp_path / "published"))
+    local.answer(protocol.PublishWeights(tmp_path / "published"))
     torch.testing.assert_close(tensors_in(tmp_path / "published"), stored, rtol=0, atol=0)
     index = json.loads((tmp_path / "published" / "model.safetensors.index.json").read_text())
     assert index["weight_map"].keys() == stored.keys() and len(set(index["weight_map"].values())) > 2

@@ -103,8 +103,8 @@ def test_a_users_server_gets_its_key_few_requests_at_once_and_time_to_come_back(
 def test_overlap_bounds_staleness_and_a_resume_skips_no_prompt(project, users_server, unbroken):
     slow = {"at": "headway.learner.learner:Learner.update", "do": "time.sleep(1.5)", "times": 3}
     crash = {"at": "headway.learner.learner:Learner.update", "do": KILL, "call": 5}
-    note = {"at": "headway.controller.update:Teacher.teach", "times": 99}
-    note["do"] = "print(args[1].plan.step, end=' ', file=open('taught', 'a'))"
+    note = {"at": "headway.controller.update:PolicyUpdater.teach", "times": 99}
+    note["do"] = "print(args[1].metadata.step, end=' ', file=open('taught', 'a'))"
     held_out = {"data": "data.jsonl", "every": 4, "limit": 2}
     project.run(sampler=users_server, max_lag=2, faults=[slow, crash, note], eval=held_out)
     assert (project.folder / "taught").read_text() == "1 2 3 4 5 5 6 "

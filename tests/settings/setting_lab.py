@@ -15,7 +15,7 @@ from setting_cases import PARTS
 
 import headway
 from headway import protocol
-from headway.learner.worker import Host
+from headway.learner.worker import LearnerWorker
 from kit import inline, models
 from kit.runs import history, weights
 
@@ -93,16 +93,16 @@ class Lab:
         return self._watch(lambda: headway.evaluate("run" if "judge" in given else model, **given))
 
     def _watch(self, command):
-        seen, output, answer = {"exit": 0, "learner": set()}, io.StringIO(), Host.answer
+        seen, output, answer = {"exit": 0, "learner": set()}, io.StringIO(), LearnerWorker.answer
         self._judge.requests, self._judge.most_busy = [], 0
 
         def overhear(host, request):
             reply = answer(host, request)
-            if isinstance(reply, protocol.Verdict) and reply.on:
+            if isinstance(reply, protocol.FeatureVerdict) and reply.on:
                 seen["learner"].add(reply.feature)
             if isinstance(reply, protocol.Loaded):
                 seen["learner"].add(replace(reply.limits, kept_tokens=0))  # that goes by the memory free
-            if isinstance(request, protocol.Advance):
+            if isinstance(request, protocol.SampleTurns):
                 seen["learner"] |= {(*turn.prompt_ids, *turn.earlier) for turn in request.turns.values()}
             if isinstance(request, protocol.Sample):
                 seen["learner"] |= {tuple(query.prompt_ids) for query in request.queries}
@@ -112,7 +112,7 @@ class Lab:
             for context in (
                 inline.running(),
                 contextlib.chdir(self.folder),
-                mock.patch.object(Host, "answer", overhear),
+                mock.patch.object(LearnerWorker, "answer", overhear),
             ):
                 stack.enter_context(context)
             stack.enter_context(contextlib.redirect_stdout(output))

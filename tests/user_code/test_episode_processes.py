@@ -43,8 +43,8 @@ def game(folder, model, concurrency=2):
 def test_episodes_finish_when_only_one_process_can_import_their_file(tmp_path, write, tiny, lock):
     write("game.py", GAME.format(f"fcntl.flock(LOCK := open('lock', 'w'), {LOCKS[lock]})"))
     with game(tmp_path, tiny()) as run:
-        attempts = run.play(call("search"), 4, seconds=60)
-    assert results_of(attempts) == [str(int(attempt.own_reward)) for attempt in attempts]
+        rollouts = run.play(call("search"), 4, seconds=60)
+    assert results_of(rollouts) == [str(int(rollout.own_reward)) for rollout in rollouts]
     assert "closed its channel" not in run.notes.text
 
 
@@ -52,9 +52,9 @@ def test_an_environment_outlives_a_lost_call_that_may_be_retried(tmp_path, write
     write("game.py", GAME.format(""))
     write("crash")
     with game(tmp_path, tiny(), concurrency=1) as run:
-        (attempt,) = run.play(call("search"), 1)
-    assert attempt.lost is None
-    assert results_of([attempt]) != [str(int(attempt.own_reward))]
+        (rollout,) = run.play(call("search"), 1)
+    assert rollout.lost is None
+    assert results_of([rollout]) != [str(int(rollout.own_reward))]
     assert not (tmp_path / "crash").exists()
 
 

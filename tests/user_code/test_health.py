@@ -15,11 +15,11 @@ from kit.scoring import Notes, reply_of
 def warnings_after(steps, parts, **given):
     """parts(step, n) gives the rewards of a step's two replies. Return the step of each warning, by its kind."""
     config, notes = settings.load(None, {"model": "m", "data": ["x"], "rewards": ["length"]} | given), Notes()
-    watcher = health.Health(config, None, notes)
+    watcher = health.HealthMonitor(config, None, notes)
     for step in range(1, steps + 1):
         scores = [Score(total=sum(filter(None, parts(step, n).values())), parts=parts(step, n)) for n in range(2)]
         task = Task(row=0, prompt="x", prompt_ids=reply_of([1]).ids, columns={})
-        groups = [Group(task=task, replies=[reply_of([1])] * 2, texts=["a"] * 2, scores=scores, version=0)]
+        groups = [Group(task=task, completions=[reply_of([1])] * 2, texts=["a"] * 2, scores=scores, version=0)]
         line = health.summary(groups) | {"step": step, "loss": 0.0, "lag": 0}
         asyncio.run(watcher.review(line, groups, last=step == steps))
     return [(incident.kind, incident.step) for incident in notes.incidents]

@@ -4,7 +4,7 @@ import pytest
 
 import headway
 from headway.data import loader
-from headway.types import Position
+from headway.types import DataCursor
 from kit.models import call
 from kit.runs import sample_of
 from kit.scoring import Scoring, results_of
@@ -76,9 +76,9 @@ def test_a_sample_that_its_server_refuses_is_no_outage(scoring, write):
 def test_a_prompt_is_blamed_only_while_the_reward_works_on_others(scoring, write):
     write("r.py", "import os\ndef f(n):\n    assert not os.path.exists('broken') and n != [1]\n    return [1]")
     with scoring(rewards=["r.py:f"]) as run:
-        assert list(loader.strike(Position(), run.score(["a"], ["a"])).strikes) == ["1"]
+        assert list(loader.strike(DataCursor(), run.score(["a"], ["a"])).strikes) == ["1"]
         write("broken")
-        assert not loader.strike(Position(), run.score(["a"])).strikes
+        assert not loader.strike(DataCursor(), run.score(["a"])).strikes
 
 
 @pytest.mark.parametrize(
@@ -90,9 +90,9 @@ def test_a_tools_outage_costs_at_most_the_call_that_may_not_be_repeated(scoring,
     with scoring(model=tiny(), rewards=["length"], tools=tools, episodes={"concurrency": 1}) as run:
         run.play(call("look"), 1)
         server.fail_until_noticed(fault, run.notes)
-        attempts = run.play(call("look"), 4)
-    assert results_of(attempts) == ["1"] * (4 if retry else 3)
-    assert [attempt.lost.remote for attempt in attempts if attempt.lost] == [True] * (not retry)
+        rollouts = run.play(call("look"), 4)
+    assert results_of(rollouts) == ["1"] * (4 if retry else 3)
+    assert [rollout.lost.remote for rollout in rollouts if rollout.lost] == [True] * (not retry)
     assert "The server behind the tool look is back" in run.notes.text
 
 

@@ -10,7 +10,7 @@ import re
 
 from headway.agents.parsing import Call, Schema, parse
 from headway.config.config import Config
-from headway.data.renderer import Prompter
+from headway.data.renderer import Renderer
 from headway.errors import InputError, summarize
 from headway.types import Message
 
@@ -55,14 +55,14 @@ def with_objects(message: Message) -> Message:
 
 
 class Chat:
-    def __init__(self, prompter: Prompter, config: Config) -> None:
-        self._tokenizer, self._arguments = prompter.tokenizer, config.chat_template_args
+    def __init__(self, renderer: Renderer, config: Config) -> None:
+        self._tokenizer, self._arguments = renderer.tokenizer, config.chat_template_args
         if not self._tokenizer.chat_template:
             raise InputError(
                 "Tools and agents need a chat template. Use an instruction-tuned model, or its `tokenizer`."
             )
-        self.limit = min(config.episodes.max_tokens or prompter.context, prompter.context)
-        self.ends = [text for token in sorted(prompter.eos_ids) if (text := self.decode([token]))]
+        self.limit = min(config.episodes.max_tokens or renderer.context, renderer.context)
+        self.ends = [text for token in sorted(renderer.eos_ids) if (text := self.decode([token]))]
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
         self.prompted = config.episodes.tool_format == "prompted" or not self._reads_own_format()

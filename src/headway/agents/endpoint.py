@@ -13,14 +13,14 @@ from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
 from headway.agents.chat import TemplateError, with_objects
-from headway.agents.transcript import LimitError, Said
+from headway.agents.transcript import CompletedTurn, LimitError
 from headway.errors import InputError
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import together, wait
 from headway.types import Message
 
 MODEL = "policy"
-Speak = Callable[..., Awaitable[Said]]  # as Transcript.speak
+Speak = Callable[..., Awaitable[CompletedTurn]]  # as Transcript.speak
 _LARGEST_REQUEST = 16 << 20
 _SECONDS = 5.0
 
@@ -126,7 +126,7 @@ class Endpoint:
         stop = list(filter(None, [asked.stop] if isinstance(asked.stop, str) else asked.stop or []))
         given = _messages(asked.messages), [] if asked.tool_choice == "none" else tools
 
-        async def turn() -> Said:
+        async def turn() -> CompletedTurn:
             return await speak(*given, most=asked.max_completion_tokens or asked.max_tokens, stop=stop)
 
         try:
@@ -156,10 +156,10 @@ def _messages(given: list[_Message]) -> list[Message]:
     return messages
 
 
-def _response(turns: list[Said], asked: _Request) -> web.Response:
+def _response(turns: list[CompletedTurn], asked: _Request) -> web.Response:
     """A stream is sent once the turn is whole, since only then is it known what is a tool call."""
     head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": MODEL}
-    prompt, completion = len(turns[0].context), sum(len(turn.reply.ids) for turn in turns)
+    prompt, completion = len(turns[0].context), sum(len(turn.completion.ids) for turn in turns)
     usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
     choices: list[dict[str, Any]] = []
     for index, turn in enumerate(turns):
@@ -169,7 +169,7 @@ def _response(turns: list[Said], asked: _Request) -> web.Response:
         ]
         calls = [call | {"index": number} for number, call in enumerate(calls)] if asked.stream else calls
         message = turn.message | ({"tool_calls": calls, "content": turn.message["content"] or None} if calls else {})
-        reason = "tool_calls" if calls else "length" if turn.reply.finish == "length" else "stop"
+        reason = "tool_calls" if calls else "length" if turn.completion.finish == "length" else "stop"
         choices.append({"index": index, "message": message, "finish_reason": reason})
     if not asked.stream:
         return web.json_response(head | {"object": "chat.completion", "choices": choices, "usage": usage})

@@ -24,20 +24,20 @@ _CLOSE_SECONDS = 1.5
 
 
 @dataclass(frozen=True, slots=True)
-class Asked:
+class McpRequest:
     number: int
     verb: Verb
     detail: Any = None
 
 
 @dataclass(frozen=True, slots=True)
-class Told:
+class McpResult:
     number: int
     value: Any = None
     error: str | None = None
 
 
-class McpLink:
+class McpClient:
     def __init__(self, settings: agents.Mcp, launch: Launch, deadlines: Deadlines, reporter: Reporter) -> None:
         if importlib.util.find_spec("mcp") is None:
             raise InputError('MCP servers need the MCP SDK. Install it with `pip install "mcp>=2.4"`.')
@@ -46,7 +46,7 @@ class McpLink:
         self._launch = replace(launch, module="headway.agents.mcp_worker")
         self.remote = Remote("MCP server", settings.title, self._probe, deadlines, reporter)
         self._child: Child | None = None
-        self._awaited: dict[int, asyncio.Future[Told]] = {}
+        self._awaited: dict[int, asyncio.Future[McpResult]] = {}
         self._numbers, self._heard = itertools.count(), False
         self._tools: list[Schema] = []
 
@@ -101,7 +101,7 @@ class McpLink:
             raise DownError("is not connected")
         number = next(self._numbers)
         answer = self._awaited[number] = asyncio.get_running_loop().create_future()
-        child.send(Asked(number, verb, detail))
+        child.send(McpRequest(number, verb, detail))
         try:
             either = asyncio.wait([answer, child.ended], return_when=asyncio.FIRST_COMPLETED)
             await wait(either, what=what, whom=f"the {self.remote.name}", seconds=seconds)
@@ -109,7 +109,7 @@ class McpLink:
             raise DownError(f"gave no answer in {seconds:.1f} s when asked for {what}", child.output) from None
         finally:
             if not self._awaited.pop(number).done():
-                child.send(Asked(number, "cancel"))
+                child.send(McpRequest(number, "cancel"))
         if not answer.done():
             fault = child.ended.result()
             raise DownError(f"lost its connection{f', whose process {fault.happened}' if fault else ''}", child.output)
@@ -120,5 +120,5 @@ class McpLink:
 
     def _hear(self, message: object) -> None:
         self._heard = True
-        if isinstance(message, Told) and (answer := self._awaited.get(message.number)) and not answer.done():
+        if isinstance(message, McpResult) and (answer := self._awaited.get(message.number)) and not answer.done():
             answer.set_result(message)

@@ -15,7 +15,7 @@ import httpx2
 import mcp
 from mcp.client.streamable_http import streamable_http_client
 
-from headway.agents.mcp_client import Asked, Told
+from headway.agents.mcp_client import McpRequest, McpResult
 from headway.agents.parsing import Schema
 from headway.agents.worker_calls import observed_error
 from headway.config import agents
@@ -23,7 +23,7 @@ from headway.errors import summarize
 from headway.runtime import waiting
 from headway.runtime.http import is_local
 from headway.runtime.process import tree
-from headway.runtime.process.parent_connection import Uplink
+from headway.runtime.process.parent_connection import ParentConnection
 
 _BAD_CALL = (-32601, -32602)  # JSON-RPC's "no such method" and "invalid parameters"
 _MOST_PAGES = 1000
@@ -38,12 +38,12 @@ class Connection:
 
     async def serve(self, connection: socket.socket) -> None:
         self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._uplink = Uplink(connection, "holding an MCP connection", self._hear)
+        self._uplink = ParentConnection(connection, "holding an MCP connection", self._hear)
         while not self._uplink.stopped.done() or self._tasks:
             await waiting.pause()
 
     def _hear(self, message: object) -> None:
-        assert isinstance(message, Asked)
+        assert isinstance(message, McpRequest)
         if message.verb == "cancel":
             if task := self._tasks.get(message.number):
                 task.cancel()
@@ -51,22 +51,22 @@ class Connection:
         self._tasks[message.number] = task = asyncio.ensure_future(self._answer(message))
         task.add_done_callback(lambda _: self._tasks.pop(message.number))
 
-    async def _answer(self, asked: Asked) -> None:
+    async def _answer(self, asked: McpRequest) -> None:
         try:
             if asked.verb == "connect":
                 async with _connected(asked.detail) as self._client:
-                    self._uplink.send(Told(asked.number))
+                    self._uplink.send(McpResult(asked.number))
                     while not self._uplink.stopped.done():
                         await waiting.pause(unless=self._uplink.stopped)
                 return
             self._uplink.send(
-                Told(asked.number, await self._list() if asked.verb == "list" else await self._call(*asked.detail))
+                McpResult(asked.number, await self._list() if asked.verb == "list" else await self._call(*asked.detail))
             )
         except Exception as error:
             cause: BaseException = error
             while isinstance(cause, BaseExceptionGroup):
                 cause = cause.exceptions[0]
-            self._uplink.send(Told(asked.number, error=summarize(cause)))
+            self._uplink.send(McpResult(asked.number, error=summarize(cause)))
 
     async def _list(self) -> list[Schema]:
         tools, cursor = [], None

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from headway.utils.pickled_value import Sealed
+from headway.utils.pickled_value import PickledValue
 from headway.workers.calls import Failure, Value
 
 
 @dataclass(frozen=True, slots=True)
-class Ending:
+class EpisodeResult:
     reward: float | None = None  # the agent's or the environment's own
-    environment: Sealed | None = None
+    environment: PickledValue | None = None
 
 
-class LostError(Exception):
+class EpisodeFailedError(Exception):
     """The episode failed through no fault of the model's, and is to be left out."""
 
     def __init__(self, who: str, failure: Failure, advice: str, given: object = None) -> None:
@@ -25,6 +25,6 @@ class LostError(Exception):
 
 def own_reward(who: str, value: Value) -> float | None:
     if isinstance(value, Failure):
-        raise LostError(who, value, "Return a finite number, or None to leave the scoring to other rewards.")
+        raise EpisodeFailedError(who, value, "Return a finite number, or None to leave the scoring to other rewards.")
     assert not isinstance(value, list)
     return value

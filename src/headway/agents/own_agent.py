@@ -9,8 +9,8 @@ from typing import Any
 
 from headway.agents import worker_calls
 from headway.agents.endpoint import Endpoint
-from headway.agents.outcome import Ending, LostError, own_reward
-from headway.agents.transcript import Said, Transcript
+from headway.agents.outcome import EpisodeFailedError, EpisodeResult, own_reward
+from headway.agents.transcript import CompletedTurn, Transcript
 from headway.config.config import Config
 from headway.errors import InputError
 from headway.runtime.waiting import now
@@ -33,12 +33,12 @@ class OwnAgent:
         ):
             raise InputError("An agent is called by keyword. Write it as `def run(task, base_url, api_key)`.")
 
-    async def play(self, task: Task, messages: list[Message], transcript: Transcript) -> Ending:
+    async def play(self, task: Task, messages: list[Message], transcript: Transcript) -> EpisodeResult:
         await self._outages.ready(worker_calls.AGENT)
         async with self._workers.lease("the agent") as child:
             left, since, speaking = self._seconds, now(), 0
 
-            async def speak(*arguments: Any, **options: Any) -> Said:
+            async def speak(*arguments: Any, **options: Any) -> CompletedTurn:
                 """The episode's clock stands still while the sampler has any of its requests."""
                 nonlocal left, since, speaking
                 left -= (now() - since) * (not speaking)
@@ -52,7 +52,7 @@ class OwnAgent:
                         child.allow(max(left, 0.01))
 
             with self._endpoint.admitting(speak) as endpoint:
-                ended, errand = False, worker_calls.Play({**task.columns, "prompt": task.prompt}, endpoint)
+                ended, errand = False, worker_calls.RunAgent({**task.columns, "prompt": task.prompt}, endpoint)
                 try:
                     answer = await self._workers.ask(child, errand, what=f"the agent on row {task.row}", seconds=left)
                 finally:
@@ -61,11 +61,15 @@ class OwnAgent:
                 probe = functools.partial(outages.try_connecting, self._workers, child, answer)
                 await self._outages.recover(worker_calls.AGENT, probe)
         if isinstance(answer, Failure) and answer.kind == "raised" and transcript.cut_off:
-            return Ending()  # it only passed on our refusal of another turn
+            return EpisodeResult()  # it only passed on our refusal of another turn
         if isinstance(answer, Failure) and answer.kind not in ("malformed", "not-finite"):
             overdue = f"did not finish in {self._seconds:.1f} s outside the sampler"
-            raise LostError("agent", replace(answer, what=overdue) if answer.kind == "overdue" else answer, _ADVICE)
+            raise EpisodeFailedError(
+                "agent", replace(answer, what=overdue) if answer.kind == "overdue" else answer, _ADVICE
+            )
         if not transcript.turns:
             failure = Failure(kind="silent", what="made no request to the model")
-            raise LostError("agent", failure, "Make its client with the base_url and api_key that it is given.")
-        return Ending(own_reward("agent", answer))
+            raise EpisodeFailedError(
+                "agent", failure, "Make its client with the base_url and api_key that it is given."
+            )
+        return EpisodeResult(own_reward("agent", answer))

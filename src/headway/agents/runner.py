@@ -13,17 +13,17 @@ import numpy as np
 
 from headway.agents import worker_calls
 from headway.agents.chat import Chat, TemplateError
-from headway.agents.mcp_client import McpLink
-from headway.agents.outcome import Ending, LostError
+from headway.agents.mcp_client import McpClient
+from headway.agents.outcome import EpisodeFailedError, EpisodeResult
 from headway.agents.parsing import Parsed, Schema
 from headway.agents.tool_loop import ToolLoop
-from headway.agents.transcript import Sampler, Transcript
+from headway.agents.transcript import Transcript, TurnSampler
 from headway.config.config import Config
-from headway.data.renderer import Prompter
+from headway.data.renderer import Renderer
 from headway.events import Incident
-from headway.rewards.runner import Attempt
+from headway.rewards.runner import Rollout
 from headway.runtime.http import is_local
-from headway.runtime.launch.launcher import Here, Site
+from headway.runtime.launch.launcher import LocalSite, Site
 from headway.runtime.process.supervised import Launch
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import each, together
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 _HOPELESS = 8  # episodes in a row that time out, beyond the two rounds of slow ones that may end together
 
 
-class Stage:
+class EpisodeRunner:
     _player: ToolLoop | OwnAgent
 
     def __init__(
@@ -49,7 +49,7 @@ class Stage:
     ) -> None:
         self._config, self._launch, self._reporter, self._site, self._outages = config, launch, reporter, site, outages
         self._parsers = Pool(launch, Setup({}, []), 2, reporter)
-        self._servers = [McpLink(server, launch, config.deadlines, reporter) for server in config.mcp]
+        self._servers = [McpClient(server, launch, config.deadlines, reporter) for server in config.mcp]
         self._workers: Pool | None = None
         self._endpoint: Endpoint | None = None
 
@@ -67,7 +67,7 @@ class Stage:
             self._endpoint = Endpoint(self._reporter)
             await self._endpoint.start(config.episodes.host)
             launch = replace(launch, environment=_without_proxy(self._endpoint.url))
-            site = Here if is_local(self._endpoint.url) else site
+            site = LocalSite if is_local(self._endpoint.url) else site
         # An episode that holds a process for its environment may use a spare one for a tool that can be retried.
         size = config.episodes.concurrency * (2 if config.factories and any(t.retry for t in config.tools) else 1)
         setup, outage = Setup(functions, search_path, code.began), config.deadlines.outage
@@ -95,35 +95,35 @@ class Stage:
         self,
         tasks: Sequence[Task],
         seeds: list[list[int]],
-        prompter: Prompter,
+        renderer: Renderer,
         chat: Chat,
-        sample: Sampler,
+        sample: TurnSampler,
         ended: Callable[[int], None],
-    ) -> list[list[Attempt]]:
+    ) -> list[list[Rollout]]:
         """Play an episode for each seed. They move independently; ended(number) is told as each is done."""
         places = [(group, seed) for group, own in enumerate(seeds) for seed in own]
         timeouts = 0
 
-        async def one(number: int) -> tuple[Transcript, Ending | LostError]:
+        async def one(number: int) -> tuple[Transcript, EpisodeResult | EpisodeFailedError]:
             nonlocal timeouts
             task, transcript = (
                 tasks[places[number][0]],
                 Transcript(number, places[number][1], chat, self._config, sample, self._parse),
             )
             try:
-                ending = await self._player.play(task, prompter.messages(task.prompt), transcript)
+                ending = await self._player.play(task, renderer.messages(task.prompt), transcript)
                 timeouts = 0
                 return transcript, ending
             except TemplateError as error:
-                lost = LostError(
+                lost = EpisodeFailedError(
                     "episode", Failure(kind="refused", what=str(error)), 'Try episodes.tool_format = "prompted".'
                 )
-            except LostError as error:
+            except EpisodeFailedError as error:
                 lost = error
             finally:
                 ended(number)
             incident = self._incident(lost, task, transcript)
-            await self._reporter.loss(incident)
+            await self._reporter.episode_failed(incident)
             timeouts += lost.failure.kind == "overdue"
             if timeouts >= _HOPELESS + 2 * self._config.episodes.concurrency:
                 action = f"Gave up, because {timeouts} episodes in a row timed out."
@@ -131,20 +131,20 @@ class Stage:
             return transcript, lost
 
         played = iter(await each(range(len(places)), one, at_once=self._config.episodes.concurrency))
-        return [_attempts(group, task, [next(played) for _ in seeds[group]]) for group, task in enumerate(tasks)]
+        return [_rollouts(group, task, [next(played) for _ in seeds[group]]) for group, task in enumerate(tasks)]
 
     async def _parse(self, text: str, tools: list[Schema]) -> Parsed:
         """A text that defeats the parser is the model's doing, so it is told so."""
         for _ in range(2):
             async with self._parsers.lease("the parser") as child:
-                errand, seconds = worker_calls.Parse(text, tools), self._config.deadlines.tool
+                errand, seconds = worker_calls.ParseToolCalls(text, tools), self._config.deadlines.tool
                 if isinstance(
                     answer := await self._parsers.ask(child, errand, what=errand.name, seconds=seconds), Parsed
                 ):
                     return answer
         return Parsed(text, error="The tool call could not be read.")
 
-    def _incident(self, lost: LostError, task: Task, transcript: Transcript) -> Incident:
+    def _incident(self, lost: EpisodeFailedError, task: Task, transcript: Transcript) -> Incident:
         failure, score = lost.failure, self._config.recovery.failed_score
         given = {"call": lost.given, "columns": task.columns, "messages": transcript.conversation or task.prompt}
         return Incident(
@@ -163,21 +163,23 @@ def _without_proxy(url: str) -> dict[str, str]:
     return {"no_proxy": direct, "NO_PROXY": direct}
 
 
-def _attempts(group: int, task: Task, played: list[tuple[Transcript, Ending | LostError]]) -> list[Attempt]:
+def _rollouts(
+    group: int, task: Task, played: list[tuple[Transcript, EpisodeResult | EpisodeFailedError]]
+) -> list[Rollout]:
     """The group's prompt is whatever the first turns of all its episodes had in common."""
     firsts = [transcript.turns[0].context for transcript, _ in played if transcript.turns] or [task.prompt_ids.tolist()]
     prompt = firsts[0][: min(common_length(firsts[0], first) for first in firsts)]
     task = replace(task, prompt_ids=np.array(prompt, np.int32))
     return [
-        Attempt(
+        Rollout(
             group=group,
             task=task,
-            reply=transcript.reply(prompt),
+            completion=transcript.completion(prompt),
             text=transcript.turns[-1].message["content"] if transcript.turns else "",
             history=transcript.conversation,
-            own_reward=ending.reward if isinstance(ending, Ending) else None,
-            environment=ending.environment if isinstance(ending, Ending) else None,
-            lost=replace(ending.failure, what=str(ending)) if isinstance(ending, LostError) else None,
+            own_reward=ending.reward if isinstance(ending, EpisodeResult) else None,
+            environment=ending.environment if isinstance(ending, EpisodeResult) else None,
+            lost=replace(ending.failure, what=str(ending)) if isinstance(ending, EpisodeFailedError) else None,
         )
         for transcript, ending in played
     ]

@@ -9,8 +9,8 @@ from typing import Any
 
 from headway.agents import worker_calls
 from headway.agents.chat import calls_of, with_objects
-from headway.agents.mcp_client import McpLink
-from headway.agents.outcome import Ending, LostError, own_reward
+from headway.agents.mcp_client import McpClient
+from headway.agents.outcome import EpisodeFailedError, EpisodeResult, own_reward
 from headway.agents.parsing import Schema
 from headway.agents.transcript import LimitError, Transcript
 from headway.config.config import Config
@@ -21,7 +21,7 @@ from headway.runtime.waiting import now
 from headway.types import Message, Task
 from headway.utils.text import shorten
 from headway.workers import outages
-from headway.workers.calls import Errand, Failure
+from headway.workers.calls import Failure, WorkerCall
 from headway.workers.outages import MOST_OUTAGES, Outages
 from headway.workers.pool import Pool
 
@@ -41,18 +41,18 @@ class Offer:
 
     schema: Schema
     retry: bool = False
-    server: McpLink | None = None
+    server: McpClient | None = None
     environment: str | None = None
 
 
 class ToolLoop:
     def __init__(self, config: Config, workers: Pool, reporter: Reporter, waits: Outages) -> None:
         self.config, self.workers, self.reporter, self.outages = config, workers, reporter, waits
-        self.good_calls: dict[str, worker_calls.Use] = {}  # the latest success of each tool that may be retried
+        self.good_calls: dict[str, worker_calls.CallTool] = {}  # the latest success of each tool that may be retried
         self._offers: dict[str | None, dict[str, Offer]] = {}  # by environment, then by name
         self.snapshots = False  # whether a reward wants to see the environments
 
-    async def gather_tools(self, servers: list[McpLink]) -> None:
+    async def gather_tools(self, servers: list[McpClient]) -> None:
         """Raises InputError."""
         common = [Offer(s, link.may_retry(s["function"]["name"]), link) for link in servers for s in link.tools()]
         for tool in self.config.tools:
@@ -71,18 +71,20 @@ class ToolLoop:
     def names(self) -> list[str]:
         return list(dict.fromkeys(name for offers in self._offers.values() for name in offers))
 
-    async def play(self, task: Task, messages: list[Message], transcript: Transcript) -> Ending:
+    async def play(self, task: Task, messages: list[Message], transcript: Transcript) -> EpisodeResult:
         key = self._environment_of(task)
         async with self.workers.lease(f"the {key}") if key else contextlib.nullcontext() as home:
             episode = _Episode(self, self._offers[key], home)
             if key:
-                added = await episode.at_home(worker_calls.Reset(key, {**task.columns, "prompt": task.prompt}))
+                added = await episode.at_home(
+                    worker_calls.ResetEnvironment(key, {**task.columns, "prompt": task.prompt})
+                )
                 messages = [*messages[:-1], messages[-1] | {"content": f"{messages[-1]['content']}{added}"}]
             await episode.converse(list(map(with_objects, messages)), transcript)
             if not key:
-                return Ending()
-            reward, snapshot = await episode.at_home(worker_calls.Conclude(key, self.snapshots))
-            return Ending(own_reward(key, reward), snapshot)
+                return EpisodeResult()
+            reward, snapshot = await episode.at_home(worker_calls.FinishEpisode(key, self.snapshots))
+            return EpisodeResult(own_reward(key, reward), snapshot)
 
     def _environment_of(self, task: Task) -> str | None:
         if not self.config.environments:
@@ -94,7 +96,7 @@ class ToolLoop:
     async def _describe(self, key: str) -> list[Schema]:
         async with self.workers.lease(f"the {key}") as child:
             answer = await self.workers.ask(
-                child, worker_calls.Describe(key), what=f"the {key}", seconds=self.config.deadlines.startup
+                child, worker_calls.DescribeTools(key), what=f"the {key}", seconds=self.config.deadlines.startup
             )
         if isinstance(answer, Failure):
             raise InputError(answer.what if answer.what.startswith("The ") else f"The {key} {answer.what}.")
@@ -115,7 +117,7 @@ class _Episode:
                 if transcript.turns:
                     return
                 failure = Failure(kind="too-long", what=f"is too long with its tools. {error}")
-                raise LostError("prompt", failure, "Raise that limit, or lower max_prompt_tokens.") from None
+                raise EpisodeFailedError("prompt", failure, "Raise that limit, or lower max_prompt_tokens.") from None
             calls = calls_of(said.message)
             if not (calls or said.error):
                 return
@@ -129,16 +131,18 @@ class _Episode:
                 result = shorten(await self._use(name, arguments), bounds.max_tool_chars)
                 messages.append({"role": "tool", "name": name, "tool_call_id": call["id"], "content": result})
 
-    async def at_home(self, errand: Errand) -> Any:
+    async def at_home(self, errand: WorkerCall) -> Any:
         """Reset or conclude the environment. A reset is harmless to repeat, so it is made again after an outage."""
         assert self._home
         for _ in range(MOST_OUTAGES):
             await self._loop.outages.ready(errand.name)
             if not isinstance(answer := await self._ask(self._home, errand), Failure):
                 return answer
-            if not (await self._wait_if_down(errand.name, answer) and isinstance(errand, worker_calls.Reset)):
+            if not (
+                await self._wait_if_down(errand.name, answer) and isinstance(errand, worker_calls.ResetEnvironment)
+            ):
                 break
-        raise LostError(errand.name, answer, "The stack shows where reset or get_reward stood.", vars(errand))
+        raise EpisodeFailedError(errand.name, answer, "The stack shows where reset or get_reward stood.", vars(errand))
 
     async def _use(self, name: str, arguments: dict[str, Any]) -> str:
         if (offer := self._offers.get(name)) is None:
@@ -148,23 +152,23 @@ class _Episode:
         who = f"tool {name}" + (f" of the {offer.server.remote.name}" if offer.server else "")
         retries, waited = int(offer.retry), 0
         while not isinstance(
-            result := await self._call(offer, who, worker_calls.Use(name, arguments, offer.environment)), str
+            result := await self._call(offer, who, worker_calls.CallTool(name, arguments, offer.environment)), str
         ):
             homeless = self._home is not None and self._home.ended.done()
             again = "Calling it once more." if retries and not homeless else "Its episode will be left out."
             self._loop.reporter.warn_once(who, f"The {who} {result.what}. {again}")
             if homeless:
-                raise LostError(who, result, _NO_SPARE if offer.retry else _ADVICE, arguments)
+                raise EpisodeFailedError(who, result, _NO_SPARE if offer.retry else _ADVICE, arguments)
             was_down = await (offer.server.remote.recover() if offer.server else self._wait_if_down(who, result))
             if was_down and offer.retry and waited < MOST_OUTAGES:
                 waited += 1
             elif retries:
                 retries -= 1
             else:
-                raise LostError(who, replace(result, remote=result.remote or was_down), _ADVICE, arguments)
+                raise EpisodeFailedError(who, replace(result, remote=result.remote or was_down), _ADVICE, arguments)
         return result
 
-    async def _call(self, offer: Offer, who: str, errand: worker_calls.Use) -> str | Failure:
+    async def _call(self, offer: Offer, who: str, errand: worker_calls.CallTool) -> str | Failure:
         if offer.server:
             await offer.server.remote.ready()
             began = now()
@@ -212,7 +216,7 @@ class _Episode:
 
         return await self._loop.outages.recover(who, probe)
 
-    async def _ask(self, child: Supervised, errand: Errand) -> Any:
+    async def _ask(self, child: Supervised, errand: WorkerCall) -> Any:
         began = now()
         answer = await self._loop.workers.ask(child, errand, what=f"the tool {errand.name}", seconds=self._seconds)
         self._left -= now() - began

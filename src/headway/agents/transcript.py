@@ -12,10 +12,10 @@ from headway.agents.chat import Chat, assistant, calls_of
 from headway.agents.parsing import Parsed, Schema
 from headway.config.config import Config
 from headway.data.loader import seed_of
-from headway.protocol import Turn
-from headway.types import Finish, Message, Part, Reply, common_length
+from headway.protocol import TurnRequest
+from headway.types import Completion, Finish, Message, Segment, common_length
 
-Sampler = Callable[[Turn], Awaitable[Reply]]
+TurnSampler = Callable[[TurnRequest], Awaitable[Completion]]
 Parser = Callable[[str, list[Schema]], Awaitable[Parsed]]
 
 
@@ -24,24 +24,24 @@ class LimitError(Exception):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
-class Said:
+class CompletedTurn:
     """A finished turn."""
 
     messages: list[Message]  # those before it
     tools: list[Schema]
     context_text: str
     context: list[int]
-    parent: Said | None  # the turn whose tokens the context begins with
-    reply: Reply
+    parent: CompletedTurn | None  # the turn whose tokens the context begins with
+    completion: Completion
     message: Message
     error: str | None  # if it made a call that could not be read
 
     @property
     def ids(self) -> list[int]:
-        return [*self.context, *self.reply.ids.tolist()]
+        return [*self.context, *self.completion.ids.tolist()]
 
     @property
-    def root(self) -> Said:
+    def root(self) -> CompletedTurn:
         turn = self
         while turn.parent:
             turn = turn.parent
@@ -49,16 +49,16 @@ class Said:
 
 
 class Transcript:
-    def __init__(self, number: int, seed: int, chat: Chat, config: Config, sample: Sampler, parse: Parser) -> None:
+    def __init__(self, number: int, seed: int, chat: Chat, config: Config, sample: TurnSampler, parse: Parser) -> None:
         self.number, self._seed, self._chat, self._config = number, seed, chat, config
         self._sample, self._parse = sample, parse
-        self.turns: list[Said] = []
+        self.turns: list[CompletedTurn] = []
         self.cut_off = False  # by a bound on the episode
         self._begun = 0
 
     async def speak(
         self, messages: list[Message], tools: list[Schema], *, most: int | None = None, stop: Sequence[str] = ()
-    ) -> Said:
+    ) -> CompletedTurn:
         """Sample the next message. Raises LimitError or TemplateError."""
         chat, sampling, most_turns = self._chat, self._config.sampling, self._config.episodes.max_turns
         text = chat.render(messages, tools)
@@ -73,7 +73,7 @@ class Transcript:
         self._begun += 1
         starts = [turn.context for turn in (*self.turns[:1], *([parent.root] if parent else []))]
         prompt = next((start for start in starts if context[: len(start)] == start), context)
-        turn = Turn(
+        turn = TurnRequest(
             episode=self.number,
             prompt_ids=np.array(prompt, np.int32),
             earlier=np.array(context[len(prompt) :], np.int32),
@@ -81,17 +81,17 @@ class Transcript:
             max_new_tokens=min(sampling.max_new_tokens, most or sampling.max_new_tokens, chat.limit - len(context)),
             stop=[*sampling.stop, *stop],
         )
-        number, reply = self._begun, await self._sample(turn)
-        written = chat.decode(reply.ids[: -1 if reply.finish == "eos" else None].tolist())
+        number, completion = self._begun, await self._sample(turn)
+        written = chat.decode(completion.ids[: -1 if completion.finish == "eos" else None].tolist())
         written = written[: min((at for end in turn.stop if (at := written.find(end)) >= 0), default=None)]
         parsed = await self._parse(written, tools) if tools else Parsed(written)
-        said = Said(
+        said = CompletedTurn(
             messages=list(messages),
             tools=tools,
             context_text=text,
             context=context,
             parent=parent,
-            reply=reply,
+            completion=completion,
             message=assistant(chat.plain(parsed.content), parsed.calls, number),
             error=parsed.error,
         )
@@ -103,9 +103,9 @@ class Transcript:
         """The history as the last turn left it."""
         return [*self.turns[-1].messages, self.turns[-1].message] if self.turns else []
 
-    def reply(self, prompt: list[int]) -> Reply:
+    def completion(self, prompt: list[int]) -> Completion:
         """Return all the sequences, without `prompt` where they begin with it. Each turn is trained exactly once."""
-        chains: list[list[Said]] = []
+        chains: list[list[CompletedTurn]] = []
         for turn in self.turns:
             if (chain := next((chain for chain in chains if chain[-1] is turn.parent), None)) is None:
                 chains.append(chain := [])
@@ -116,13 +116,13 @@ class Transcript:
             start = done = len(prompt) * after_prompt
             for turn in chain:
                 given = turn.context[done:]
-                ids += given + turn.reply.ids.tolist()
-                sampled += [False] * len(given) + [True] * len(turn.reply.ids)
-                logprobs += [0.0] * len(given) + turn.reply.logprobs.tolist()
+                ids += given + turn.completion.ids.tolist()
+                sampled += [False] * len(given) + [True] * len(turn.completion.ids)
+                logprobs += [0.0] * len(given) + turn.completion.logprobs.tolist()
                 done = len(turn.ids)
-            parts.append(Part(done - start, after_prompt))
-        finish: Finish = "length" if self.cut_off else self.turns[-1].reply.finish if self.turns else "stop"
-        return Reply(
+            parts.append(Segment(done - start, after_prompt))
+        finish: Finish = "length" if self.cut_off else self.turns[-1].completion.finish if self.turns else "stop"
+        return Completion(
             ids=np.array(ids, np.int32),
             sampled=np.array(sampled, np.bool_),
             logprobs=np.array(logprobs, np.float32),
@@ -133,26 +133,28 @@ class Transcript:
             else [],
         )
 
-    def _context(self, messages: list[Message], tools: list[Schema], text: str) -> tuple[Said | None, list[int]]:
+    def _context(
+        self, messages: list[Message], tools: list[Schema], text: str
+    ) -> tuple[CompletedTurn | None, list[int]]:
         for turn in reversed(self.turns):
             if text.startswith(turn.context_text) and (rest := self._after(turn, messages, tools, text)) is not None:
                 return turn, turn.ids + self._chat.encode(rest)
         return None, self._chat.encode(text)
 
-    def _after(self, turn: Said, messages: list[Message], tools: list[Schema], text: str) -> str | None:
+    def _after(self, turn: CompletedTurn, messages: list[Message], tools: list[Schema], text: str) -> str | None:
         """Return the text that follows the turn, if `text` holds that turn, at most spelt differently."""
         chat, start, place = self._chat, len(turn.context_text), len(turn.messages)
         if len(messages) <= place or not _same(messages[place], turn.message):
             return None
-        if text.startswith(sampled := chat.decode(turn.reply.ids.tolist()), start):
+        if text.startswith(sampled := chat.decode(turn.completion.ids.tolist()), start):
             return text[start + len(sampled) :]
         # A template lays out tool calls and white space in its own way. It must not have dropped any words.
         alone = chat.render(messages[: place + 1], tools, to_reply=False)
         at, end = max(((alone.rfind(end), end) for end in chat.ends), default=(-1, ""))
         kept = "".join(turn.message["content"].split()) in "".join(alone[start:].split())
-        if turn.reply.finish == "stop" or at < start or not (kept and text.startswith(alone[: at + len(end)])):
+        if turn.completion.finish == "stop" or at < start or not (kept and text.startswith(alone[: at + len(end)])):
             return None
-        return text[at + len(end) * (turn.reply.finish == "eos") :]
+        return text[at + len(end) * (turn.completion.finish == "eos") :]
 
 
 def _same(a: Message, b: Message) -> bool:

@@ -16,9 +16,9 @@ from headway.agents.parsing import Schema
 from headway.errors import InputError, summarize
 from headway.runtime import waiting
 from headway.utils import pickling
-from headway.utils.pickled_value import Sealed, unseal
+from headway.utils.pickled_value import PickledValue, unwrap
 from headway.workers import connections
-from headway.workers.calls import Errand, Functions, Value
+from headway.workers.calls import Functions, Value, WorkerCall
 from headway.workers.failures import wants_a_terminal
 from headway.workers.signatures import accepted_by
 from headway.workers.values import value_of
@@ -45,7 +45,7 @@ def is_observed_error(result: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Parse(Errand):
+class ParseToolCalls(WorkerCall):
     text: str
     tools: list[Schema]
     name = "the parser of tool calls"
@@ -55,7 +55,7 @@ class Parse(Errand):
 
 
 @dataclass(frozen=True)
-class Describe(Errand):
+class DescribeTools(WorkerCall):
     """The answer is the schema of a function, or those of an environment's tools."""
 
     name: str
@@ -73,7 +73,7 @@ class Describe(Errand):
 
 
 @dataclass(frozen=True)
-class Use(Errand):
+class CallTool(WorkerCall):
     """The answer is the text that the model sees. A tool that cannot reach its own server fails instead."""
 
     name: str
@@ -98,7 +98,7 @@ class Use(Errand):
 
 
 @dataclass(frozen=True)
-class Reset(Errand):
+class ResetEnvironment(WorkerCall):
     """The answer is the text to add to the prompt."""
 
     name: str
@@ -114,20 +114,20 @@ class Reset(Errand):
 
 
 @dataclass(frozen=True)
-class Conclude(Errand):
+class FinishEpisode(WorkerCall):
     """The answer is the environment's own reward, and if `snapshot` a copy of it for the reward functions."""
 
     name: str
     snapshot: bool
 
-    def run(self, functions: Functions) -> tuple[Value, Sealed | None]:
+    def run(self, functions: Functions) -> tuple[Value, PickledValue | None]:
         made = _environments[self.name]
         reward = waiting.settle(made.get_reward()) if hasattr(made, "get_reward") else None
         return value_of(reward), _snapshot(made) if self.snapshot else None
 
 
 @dataclass(frozen=True)
-class Play(Errand):
+class RunAgent(WorkerCall):
     """The answer is the agent's own reward."""
 
     row: Mapping[str, Any]
@@ -159,10 +159,10 @@ def _environment(name: str, functions: Functions) -> Any:
 
 
 def _opened(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: unseal(value) for name, value in row.items()}
+    return {name: unwrap(value) for name, value in row.items()}
 
 
-def _snapshot(made: Any) -> Sealed:
+def _snapshot(made: Any) -> PickledValue:
     """Leave out what cannot be sent to another process, such as a connection."""
     twin = copy.copy(made)
     for name, value in list(getattr(twin, "__dict__", {}).items()):
@@ -170,7 +170,7 @@ def _snapshot(made: Any) -> Sealed:
             pickling.dumps(value)
         except Exception:
             del vars(twin)[name]
-    return Sealed(pickling.dumps(twin), f"<{type(made).__name__}>")
+    return PickledValue(pickling.dumps(twin), f"<{type(made).__name__}>")
 
 
 def _schema(name: str, function: Callable[..., Any]) -> Schema:

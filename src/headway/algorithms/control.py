@@ -38,19 +38,19 @@ def adapt_kl_coef(coef: float, observed: float, target: float, episodes: int, ho
 
 
 @dataclass(frozen=True, slots=True)
-class Moments:
+class RunningMoments:
     """The running mean and spread of all rewards so far."""
 
     count: int = 0
     mean: float = 0.0
     squares: float = 0.0  # summed squared distances from the mean
 
-    def including(self, values: Floats) -> Moments:
+    def including(self, values: Floats) -> RunningMoments:
         if not len(values):
             return self
         count, shift = self.count + len(values), float(values.mean()) - self.mean
         squares = self.squares + float(values.var()) * len(values) + shift**2 * self.count * len(values) / count
-        return Moments(count, self.mean + shift * len(values) / count, squares)
+        return RunningMoments(count, self.mean + shift * len(values) / count, squares)
 
     @property
     def deviation(self) -> float:

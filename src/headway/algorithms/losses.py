@@ -12,8 +12,8 @@ def ratio(logprobs: Tensor, old: Tensor, lengths: list[int], level: str) -> Tens
     """Return π/π_old for each token: its own, or its reply's geometric mean or product."""
     log_ratio = logprobs - old
     if level != "token":
-        replies = log_ratio.split(lengths)
-        log_ratio = torch.cat([(r.mean() if level == "sequence" else r.sum()).expand(len(r)) for r in replies])
+        completions = log_ratio.split(lengths)
+        log_ratio = torch.cat([(r.mean() if level == "sequence" else r.sum()).expand(len(r)) for r in completions])
     return log_ratio.clamp(-20, 20).exp()
 
 

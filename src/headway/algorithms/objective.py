@@ -14,7 +14,7 @@ from headway.config.algorithm import Algorithm
 from headway.config.functions import Function
 from headway.errors import InputError, summarize
 from headway.models.devices import upload
-from headway.protocol import Batch
+from headway.protocol import MicroBatch
 from headway.types import Floats
 
 
@@ -34,12 +34,12 @@ class Objective:
         return {name: float(total) for name, total in sums.items()}
 
     def policy(
-        self, batch: Batch, logprobs: Tensor, entropy: Tensor, kl_coef: float, *, compare_sampler: bool = True
+        self, batch: MicroBatch, logprobs: Tensor, entropy: Tensor, kl_coef: float, *, compare_sampler: bool = True
     ) -> Tensor:
-        algorithm, lengths = self._algorithm, [int(item.trained.sum()) for item in batch]
-        advantages = _join((item.advantages for item in batch), logprobs)
+        algorithm, lengths = self._algorithm, [int(sample.loss_mask.sum()) for sample in batch]
+        advantages = _join((sample.advantages for sample in batch), logprobs)
         on_policy = batch[0].estimates.old is None  # then this is the step's only update, and no extra pass was made
-        old = logprobs.detach() if on_policy else _join((item.estimates.old for item in batch), logprobs)
+        old = logprobs.detach() if on_policy else _join((sample.estimates.old for sample in batch), logprobs)
 
         if self._custom:
             loss = self._custom_loss(self._custom, logprobs, old, advantages, lengths)
@@ -47,22 +47,22 @@ class Objective:
             loss, clipped = losses.policy_loss(logprobs, old, advantages, lengths, algorithm)
             self._count(clip_fraction=clipped)
         if compare_sampler:
-            sampled = _join((item.sampler_logprobs for item in batch), logprobs)
+            sampled = _join((sample.sampler_logprobs for sample in batch), logprobs)
             self._count(sampler_gap=(old - sampled).abs())
             if algorithm.importance_cap:
                 loss = loss * losses.importance_weight(old, sampled, algorithm.importance_cap)
         if kl_coef:
-            reference = _join((item.estimates.reference for item in batch), logprobs)
+            reference = _join((sample.estimates.reference for sample in batch), logprobs)
             loss = loss + kl_coef * control.kl(logprobs - reference, self._kl_estimator, torch)
         if algorithm.entropy_bonus:
             loss = loss - algorithm.entropy_bonus * entropy
         self._count(entropy=entropy)
-        return (loss * _join((np.full(n, item.weight) for n, item in zip(lengths, batch, strict=True)), loss)).sum()
+        return (loss * _join((np.full(n, sample.weight) for n, sample in zip(lengths, batch, strict=True)), loss)).sum()
 
-    def value(self, batch: Batch, values: Tensor, clip: float) -> Tensor:
+    def value(self, batch: MicroBatch, values: Tensor, clip: float) -> Tensor:
         """Return the value loss, summed over tokens."""
-        old = _join((item.estimates.values for item in batch), values)
-        loss = losses.value_loss(values, old, _join((item.value_targets for item in batch), values), clip)
+        old = _join((sample.estimates.values for sample in batch), values)
+        loss = losses.value_loss(values, old, _join((sample.value_targets for sample in batch), values), clip)
         self._count(value_loss=loss)
         return loss.sum()
 

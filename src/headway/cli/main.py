@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import headway
 from headway.cli import doctor, flags, report
 from headway.errors import HeadwayError, InputError
-from headway.report.writer import Outlet
+from headway.report.writer import NonBlockingWriter
 from headway.utils.text import duration, safe, scrub
 
 _EXIT_CODES = "exit codes: 0 finished; 2 bad input; 3 gave up, with a diagnosis; 128 + n stopped by signal n, resumable"
@@ -30,7 +30,7 @@ def main() -> NoReturn:
     except BrokenPipeError:
         code, message, sys.stdout = 141, "", None
     if message:
-        outlet = Outlet(sys.stderr)
+        outlet = NonBlockingWriter(sys.stderr)
         outlet.write(f"headway: {safe(scrub(message))}\n")
         outlet.finish()
     sys.exit(code)

@@ -17,7 +17,7 @@ from headway.config.functions import Function
 from headway.errors import InputError, did_you_mean
 from headway.runtime.waiting import settle
 from headway.types import as_messages
-from headway.workers.calls import ForeignSpec, RewardCall
+from headway.workers.calls import DialectSpec, RewardCall
 from headway.workers.signatures import signature_of
 
 _SUPPLIED = {
@@ -38,8 +38,8 @@ class Log(Protocol):
     def extra(self, column: object, values: Iterable[Any]) -> None: ...
 
 
-class Foreign:
-    def __init__(self, spec: ForeignSpec) -> None:
+class DialectReward:
+    def __init__(self, spec: DialectSpec) -> None:
         self._spec = spec
         self._used_args: tuple[str, ...] = ()
         self.function = self._from_plugin(spec.function) if spec.dialect == "swift" else spec.function.load()

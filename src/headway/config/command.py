@@ -11,8 +11,8 @@ from headway.config.config import Config
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Order:
-    command: Literal["train", "eval", "export", "check", "replay"]
+class Command:
+    name: Literal["train", "eval", "export", "check", "replay"]
     config: Config
     search_path: list[str]  # where the user's modules are found
     checkpoint: Path | None = None  # the weights to evaluate or export, or for `replay` to make

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, fi
 from headway.config.functions import Function
 from headway.config.schema import Code, Count, Device, NonNegative, Positive, Share, Table, Text, Texts, Whole, listed
 from headway.errors import did_you_mean
-from headway.utils.pickled_value import seal
+from headway.utils.pickled_value import wrap
 
 BUILTIN_REWARDS = ("math", "format", "exact", "length")
 
@@ -35,7 +35,7 @@ def _as_data(value: object) -> object:
 
 def _records(rows: Any) -> list[object]:
     records = rows.to_dict("records") if hasattr(rows, "iterrows") else rows
-    return [{str(k): seal(v) for k, v in row.items()} if isinstance(row, Mapping) else seal(row) for row in records]
+    return [{str(k): wrap(v) for k, v in row.items()} if isinstance(row, Mapping) else wrap(row) for row in records]
 
 
 Data = Annotated[

@@ -10,10 +10,10 @@ from typing import TypeVar
 
 from headway import protocol
 from headway.config.config import Config
-from headway.controller.update import State
+from headway.controller.update import TrainingState
 from headway.errors import InputError
 from headway.events import Incident, Metrics
-from headway.learner.client.client import LearnerLink
+from headway.learner.client.client import LearnerClient
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import offload
 from headway.store import checkpoints, files, metrics
@@ -21,7 +21,7 @@ from headway.store.checkpoints import Checkpoints
 from headway.store.folder import RunFolder
 from headway.store.journal import Journal
 from headway.store.metrics import MetricsLog
-from headway.types import Group, Round
+from headway.types import Group, RolloutBatch
 
 T = TypeVar("T")
 
@@ -29,10 +29,10 @@ _SHARE_OF_TIME = 0.01
 _REPLAY_TOLERANCE = 0.2  # well above what rounding does in bfloat16
 
 
-class Books:
+class CheckpointManager:
     log: MetricsLog
 
-    def __init__(self, config: Config, learner: LearnerLink, reporter: Reporter) -> None:
+    def __init__(self, config: Config, learner: LearnerClient, reporter: Reporter) -> None:
         self._config, self._learner, self._reporter = config, learner, reporter
         self.folder, self._journal, self._checkpoints = (
             RunFolder(config.out),
@@ -68,10 +68,10 @@ class Books:
                 f'go on. Its result is intact. To train on from it, give a new run model = "{self.folder.final.path}".'
             )
 
-    async def restore(self, up_to: int | None = None) -> State:
+    async def restore(self, up_to: int | None = None) -> TrainingState:
         """Give a freshly loaded learner the newest sound checkpoint, and return the state that goes with it."""
         await self.on_disk(self.folder.remove_scratch, "the removal of half-written files")
-        state = State(kl_coef=self._config.kl.coef)
+        state = TrainingState(kl_coef=self._config.kl.coef)
         saved = await self.on_disk(self._checkpoints.steps, "the list of checkpoints")
         for step in reversed([step for step in saved if up_to is None or step <= up_to]):
             path = self._checkpoints.path(step)
@@ -83,7 +83,9 @@ class Books:
                 await self._damaged("checkpoint", f"The checkpoint of step {step} is damaged: {problem}.", action)
                 continue
             await self._learner.ask(functools.partial(protocol.Restore, path), f"the checkpoint of step {step}")
-            state = State.from_stored(await self.on_disk(functools.partial(checkpoints.state_of, path), str(path)))
+            state = TrainingState.from_stored(
+                await self.on_disk(functools.partial(checkpoints.state_of, path), str(path))
+            )
             break
         if self.log.last < state.step > 0:
             await self.record(state.line)
@@ -93,7 +95,7 @@ class Books:
         self._saved, self._saved_at = state.step, time.monotonic()
         return state
 
-    async def journalled(self, step: int) -> Round:
+    async def journalled(self, step: int) -> RolloutBatch:
         """Return a step from the journal. Raises InputError."""
         found = await self.on_disk(lambda: self._journal.replay(step), str(self._journal.path(step)))
         if found is None:
@@ -112,7 +114,7 @@ class Books:
             )
         return line
 
-    async def replay(self, step: int) -> Round | None:
+    async def replay(self, step: int) -> RolloutBatch | None:
         """Return the step from the journal. If it has to be sampled again, so have all that followed it."""
         path = self._journal.path(step)
         found, written = await self.on_disk(lambda: (self._journal.replay(step), path.exists()), str(path))
@@ -126,11 +128,11 @@ class Books:
             await self._damaged("journal", f"Step {step} is missing from the journal, or damaged.", action)
         return found
 
-    async def journal(self, round_: Round) -> None:
-        step = round_.plan.step
+    async def journal(self, batch: RolloutBatch) -> None:
+        step = batch.metadata.step
 
         def write() -> None:
-            self._journal.write(step, round_.groups, round_.plan)
+            self._journal.write(step, batch.groups, batch.metadata)
             self._journal.trim(self._config.checkpoint.journal_gb * 2**30, self._oldest_needed)
 
         await self._write(write, f"the write of {self._journal.path(step)}")
@@ -152,7 +154,7 @@ class Books:
         cheap = step % settings.every == 0 if settings.every else elapsed * _SHARE_OF_TIME >= self._save_seconds
         return cheap or step == self.log.best or elapsed >= settings.longest_interval
 
-    async def checkpoint(self, state: State, *, prune: bool = True) -> float:
+    async def checkpoint(self, state: TrainingState, *, prune: bool = True) -> float:
         """Save the state unless it is saved already, and return the seconds that took."""
         if state.step == self._saved:
             return 0.0

@@ -55,7 +55,7 @@ def accept_edit(before: DataRecord, now: DataRecord, rows: Rows, run: Path) -> D
     if not prompts or 2 * sum(rows.holds(prompts)) < len(prompts):
         return now
     last = next(filter(None, map(journal.replay, reversed(steps))), None)
-    drawn = last.plan.position.drawn if last else 0
+    drawn = last.metadata.position.drawn if last else 0
     layout = (before.layout or EpochLayout()).edited(drawn, before.rows or len(rows))
     return replace(now, layout=layout, edited_from=before.digest)
 

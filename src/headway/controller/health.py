@@ -9,7 +9,7 @@ from statistics import fmean, pstdev
 from headway.agents.worker_calls import is_observed_error
 from headway.config.config import Config
 from headway.events import Incident, Metrics
-from headway.rewards.manager import Scorer
+from headway.rewards.manager import RewardManager
 from headway.runtime.reporter import Reporter
 from headway.types import Group
 
@@ -34,9 +34,9 @@ _WARNINGS = {
 
 def summary(groups: Sequence[Group]) -> Metrics:
     scores = [score for group in groups for score in group.scores]
-    replies = [reply for group in groups for reply in group.replies]
+    completions = [completion for group in groups for completion in group.completions]
     rewards = [score.total for score in scores if score.total is not None]
-    lengths = [int(reply.sampled.sum()) for reply in replies]
+    lengths = [int(completion.sampled.sum()) for completion in completions]
     metrics: Metrics = {
         "reward": fmean(rewards) if rewards else None,
         "reward_std": pstdev(rewards) if rewards else None,
@@ -45,13 +45,15 @@ def summary(groups: Sequence[Group]) -> Metrics:
         "completion_tokens": sum(lengths),
         "length_mean": fmean(lengths),
         "length_max": max(lengths),
-        "cut_off": fmean(reply.finish == "length" for reply in replies),
+        "cut_off": fmean(completion.finish == "length" for completion in completions),
     }
     if len(scores) > len(groups):
         metrics["tied"] = fmean(group.tied for group in groups)
-    if any(reply.messages is not None for reply in replies):
-        results = [str(m["content"]) for reply in replies for m in reply.messages or [] if m["role"] == "tool"]
-        metrics["turns_mean"] = fmean(len(reply.turns) for reply in replies)
+    if any(completion.messages is not None for completion in completions):
+        results = [
+            str(m["content"]) for completion in completions for m in completion.messages or [] if m["role"] == "tool"
+        ]
+        metrics["turns_mean"] = fmean(len(completion.turns) for completion in completions)
         metrics |= {"tool_calls": len(results), "tool_errors": sum(map(is_observed_error, results))}
     for name in dict.fromkeys(name for score in scores for name in score.parts):
         parts = [part for score in scores if (part := score.parts.get(name)) is not None]
@@ -59,8 +61,8 @@ def summary(groups: Sequence[Group]) -> Metrics:
     return metrics
 
 
-class Health:
-    def __init__(self, config: Config, scorer: Scorer, reporter: Reporter) -> None:
+class HealthMonitor:
+    def __init__(self, config: Config, scorer: RewardManager, reporter: Reporter) -> None:
         self._config, self._scorer, self._reporter = config, scorer, reporter
         self._streaks = Counter[str]()
         self._steps = 0  # reviewed by this process

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from headway.config.command import Order
+from headway.config.command import Command
 from headway.controller.inputs import Inputs
 from headway.errors import InputError
-from headway.model_ref import Source, Sources
-from headway.rewards.manager import Scorer
+from headway.model_ref import ModelRef, ModelRefs
+from headway.rewards.manager import RewardManager
 from headway.runtime.reporter import Reporter
 
 
 def record_of(inputs: Inputs, code: str) -> dict[str, Any]:
     """Return run.json. Models and data are known by their content and functions by their name, so all may move."""
     config, sources = inputs.config, inputs.sources
-    held_out, parts = inputs.held_out_feed, {"advantage": config.algorithm.advantage, "loss": config.algorithm.loss}
+    held_out, parts = inputs.held_out_loader, {"advantage": config.algorithm.advantage, "loss": config.algorithm.loss}
     everything = [sources.policy, sources.tokenizer, *filter(None, [sources.critic]), *inputs.reward_models.values()]
     reward_models = {reward.title: inputs.reward_models[reward.model] for reward in config.rewards if reward.model}
     return {
@@ -29,7 +29,7 @@ def record_of(inputs: Inputs, code: str) -> dict[str, Any]:
             "model": sources.policy.identity,
             "tokenizer": sources.tokenizer.identity if config.tokenizer else None,
             "critic.model": sources.critic.identity if sources.critic else None,
-            "data": inputs.feed.rows.digest,
+            "data": inputs.loader.rows.digest,
             "eval.data": f"{held_out.rows.digest} up to row {config.eval.limit}" if held_out and config.eval else None,
             "rewards": [[reward.title, reward.weight] for reward in config.rewards],
             "tools": [tool.use.name for tool in config.tools],
@@ -42,7 +42,7 @@ def record_of(inputs: Inputs, code: str) -> dict[str, Any]:
     }
 
 
-def changed_files(record: Mapping[str, Any], sources: Sources) -> tuple[list[str], list[str]]:
+def changed_files(record: Mapping[str, Any], sources: ModelRefs) -> tuple[list[str], list[str]]:
     """Return the models whose weights are not those of the run, and the other files of theirs that have changed."""
     policy, critic, identity = sources.policy, sources.critic, record["identity"]
     models = ["model"] if policy.identity != identity["model"] else []
@@ -56,7 +56,7 @@ def changed_files(record: Mapping[str, Any], sources: Sources) -> tuple[list[str
     return list(dict.fromkeys(models)), list(dict.fromkeys(others))
 
 
-def changed_rewards(before: Mapping[str, Any], after: Mapping[str, Any], scorer: Scorer) -> list[str]:
+def changed_rewards(before: Mapping[str, Any], after: Mapping[str, Any], scorer: RewardManager) -> list[str]:
     """Say what would now score an episode otherwise than when `before` was recorded."""
     changed = [] if scorer.has_code(before["code"]) else ["the reward code has changed"]
     models = before.get("reward_models", {})
@@ -67,12 +67,12 @@ def changed_rewards(before: Mapping[str, Any], after: Mapping[str, Any], scorer:
     ]
 
 
-def require_same_model(order: Order, sources: Sources, reporter: Reporter) -> None:
+def require_same_model(command: Command, sources: ModelRefs, reporter: Reporter) -> None:
     """Raise InputError if a checkpoint would go onto another model than it was trained on, unless that was asked."""
-    if not order.record:
+    if not command.record:
         return
-    models, others = changed_files(order.record, sources)
-    if models and "model" not in order.given:
+    models, others = changed_files(command.record, sources)
+    if models and "model" not in command.given:
         raise InputError(
             f"The weights of {' and '.join(models)} ({sources.policy.root.name}) are not those that the run was "
             "trained on. Put them back, or say where they are with --model."
@@ -84,8 +84,8 @@ def require_same_model(order: Order, sources: Sources, reporter: Reporter) -> No
         reporter.warn_once("model", f"The model's files have changed since the run was trained: {', '.join(others)}.")
 
 
-def _files_of(sources: Sources) -> dict[str, dict[str, str]]:
-    named: dict[str, Source | None] = {
+def _files_of(sources: ModelRefs) -> dict[str, dict[str, str]]:
+    named: dict[str, ModelRef | None] = {
         "model": sources.policy,
         "the model's base": sources.policy.base,
         "tokenizer": sources.tokenizer,

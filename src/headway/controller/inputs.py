@@ -10,19 +10,19 @@ from typing import Any, TypeVar
 
 from headway import protocol
 from headway.agents.chat import Chat
-from headway.config.command import Order
+from headway.config.command import Command
 from headway.config.config import Config
 from headway.controller import data_edits
 from headway.controller.data_edits import DataRecord
 from headway.data import row_store
-from headway.data.loader import Feed
-from headway.data.renderer import Prompter
+from headway.data.loader import PromptLoader
+from headway.data.renderer import Renderer
 from headway.data.rows import Rows
-from headway.model_ref import Source, Sources, locate
-from headway.rewards.manager import Scorer
+from headway.model_ref import ModelRef, ModelRefs, locate
+from headway.rewards.manager import RewardManager
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import offload
-from headway.types import Position, Task
+from headway.types import DataCursor, Task
 
 T = TypeVar("T")
 
@@ -31,87 +31,94 @@ _SURVEYED = 64  # prompts tokenized up front, to try the template and size up me
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Inputs:
-    order: Order
-    sources: Sources
-    reward_models: Mapping[str, Source]
-    prompter: Prompter
+    command: Command
+    sources: ModelRefs
+    reward_models: Mapping[str, ModelRef]
+    renderer: Renderer
     chat: Chat | None  # for episodes with turns
-    feed: Feed
+    loader: PromptLoader
     data: DataRecord
     held_out: list[Task]
-    held_out_feed: Feed | None
+    held_out_loader: PromptLoader | None
     prompt_tokens: int  # the longest of those surveyed
     user_files: Mapping[str, bytes]  # the user's source files, as the run began with them
 
     @property
     def config(self) -> Config:
-        return self.order.config
+        return self.command.config
 
     @property
     def steps(self) -> int:
         config = self.config
-        return config.steps or math.ceil((config.epochs or 1) * len(self.feed.rows) / config.prompts_per_step)
+        return config.steps or math.ceil((config.epochs or 1) * len(self.loader.rows) / config.prompts_per_step)
 
     @property
     def load(self) -> protocol.Load:
-        load = load_for(self.order, self.sources, self.reward_models, self.prompt_tokens)
+        load = load_for(self.command, self.sources, self.reward_models, self.prompt_tokens)
         return replace(load, user_files=self.user_files)
 
 
-def load_for(order: Order, sources: Sources, reward_models: Mapping[str, Source], prompt_tokens: int) -> protocol.Load:
-    config = order.config
+def load_for(
+    command: Command, sources: ModelRefs, reward_models: Mapping[str, ModelRef], prompt_tokens: int
+) -> protocol.Load:
+    config = command.config
     beside = [] if config.cluster.ray else [reward for reward in config.rewards if reward.model in reward_models]
     return protocol.Load(
         config=config,
         sources=sources,
         prompt_tokens=prompt_tokens,
-        search_path=order.search_path,
+        search_path=command.search_path,
         reward_models=tuple((reward_models[str(reward.model)], reward.device or "auto") for reward in beside),
     )
 
 
 async def gather(
-    order: Order,
-    scorer: Scorer,
+    command: Command,
+    scorer: RewardManager,
     pinned: Mapping[str, str],
     reporter: Reporter,
     earlier: Mapping[str, Any] | None = None,
 ) -> Inputs:
     """Return the checked inputs, with the scorer started. `earlier` is the run's run.json. Raises InputError."""
-    config = order.config
+    config = command.config
 
     async def slowly(work: Callable[[], T], what: str, whom: str) -> T:
         return await offload(work, what=what, whom=whom, seconds=config.deadlines.startup)
 
     def survey() -> Inputs:
-        prompter = Prompter(config, sources)
-        feed, held_out_feed = Feed(rows, prompter, config, data.layout), held_out and Feed(held_out, prompter, config)
+        renderer = Renderer(config, sources)
+        loader, held_out_loader = (
+            PromptLoader(rows, renderer, config, data.layout),
+            held_out and PromptLoader(held_out, renderer, config),
+        )
         if config.long_prompts == "error":
-            _tokenize_all(feed, prompter, config)
+            _tokenize_all(loader, renderer, config)
         # A template that refuses one of the first rows is likely to refuse many, so a new run does not begin.
-        drawn, _ = feed.draw(Position(), min(_SURVEYED, len(rows)), strict=not earlier)
+        drawn, _ = loader.draw(DataCursor(), min(_SURVEYED, len(rows)), strict=not earlier)
         any_messages = any(each.store.summary.has_messages for each in (rows, held_out) if each)
-        warnings.extend(prompter.unread_arguments(any_messages=any_messages))
+        warnings.extend(renderer.unread_arguments(any_messages=any_messages))
         return Inputs(
-            order=order,
+            command=command,
             sources=sources,
             reward_models=reward_models,
-            prompter=prompter,
-            chat=Chat(prompter, config) if config.multi_turn else None,
-            feed=feed,
+            renderer=renderer,
+            chat=Chat(renderer, config) if config.multi_turn else None,
+            loader=loader,
             data=data,
-            held_out=held_out_feed.first(config.eval.limit) if held_out_feed and config.eval else [],
-            held_out_feed=held_out_feed or None,
+            held_out=held_out_loader.first(config.eval.limit) if held_out_loader and config.eval else [],
+            held_out_loader=held_out_loader or None,
             prompt_tokens=max(len(task.prompt_ids) for _, task in drawn),
             user_files=scorer.user_files,
         )
 
     warnings: list[str] = []
     try:
-        rows, held_out, data = await slowly(lambda: read_data(order, earlier, warnings.append), "the data", "the disk")
+        rows, held_out, data = await slowly(
+            lambda: read_data(command, earlier, warnings.append), "the data", "the disk"
+        )
         sources = await find_sources(config, pinned)
         reward_models = await find_reward_models(config, pinned)
-        await scorer.start(order.search_path, reward_models, sources.tokenizer)
+        await scorer.start(command.search_path, reward_models, sources.tokenizer)
         for checked in filter(None, (rows, held_out)):
             scorer.check(checked)
         return await slowly(survey, "the tokenizer", "the hub or the disk")
@@ -121,10 +128,10 @@ async def gather(
 
 
 def read_data(
-    order: Order, earlier: Mapping[str, Any] | None, warn: Callable[[str], None]
+    command: Command, earlier: Mapping[str, Any] | None, warn: Callable[[str], None]
 ) -> tuple[Rows, Rows | None, DataRecord]:
     """Return the rows to train on, those held out, and what run.json is to say of them. Raises InputError."""
-    config, training = order.config, order.command == "train"
+    config, training = command.config, command.name == "train"
     cache = config.out / "cache" if training else None
     before = DataRecord.of(earlier) if earlier else None
 
@@ -159,32 +166,32 @@ def read_data(
     return rows, held_out, data
 
 
-def _tokenize_all(feed: Feed, prompter: Prompter, config: Config) -> None:
+def _tokenize_all(loader: PromptLoader, renderer: Renderer, config: Config) -> None:
     """Try every row, unless the run has done so already with the same rows and settings. Raises InputError."""
-    tokenizer, store = prompter.tokenizer, feed.rows.store
-    settings = [config.system_prompt, config.chat, config.chat_template_args, prompter.limit, feed.rows.digest]
+    tokenizer, store = renderer.tokenizer, loader.rows.store
+    settings = [config.system_prompt, config.chat, config.chat_template_args, renderer.limit, loader.rows.digest]
     key = hashlib.sha256(repr([*settings, tokenizer.name_or_path, tokenizer.chat_template]).encode()).hexdigest()
     marker = store.path.with_suffix(f".fits-{key[:16]}") if store.path else None
     if marker and marker.exists():
         return
-    for row in range(len(feed.rows)):
-        feed.task(row)
+    for row in range(len(loader.rows)):
+        loader.task(row)
     if marker:
         marker.touch()
 
 
-async def find_sources(config: Config, pinned: Mapping[str, str]) -> Sources:
-    def find() -> Sources:
+async def find_sources(config: Config, pinned: Mapping[str, str]) -> ModelRefs:
+    def find() -> ModelRefs:
         policy = locate(config.model, "model", pinned)
         tokenizer = locate(config.tokenizer, "tokenizer", pinned) if config.tokenizer else policy.with_tokenizer
         critic = locate(config.critic.model, "critic.model", pinned) if config.critic and config.critic.model else None
-        return Sources(policy=policy, tokenizer=tokenizer, critic=critic)
+        return ModelRefs(policy=policy, tokenizer=tokenizer, critic=critic)
 
     return await offload(find, what="the model's config", whom="the hub or the disk", seconds=config.deadlines.startup)
 
 
-async def find_reward_models(config: Config, pinned: Mapping[str, str]) -> dict[str, Source]:
-    def find() -> dict[str, Source]:
+async def find_reward_models(config: Config, pinned: Mapping[str, str]) -> dict[str, ModelRef]:
+    def find() -> dict[str, ModelRef]:
         names = {name for reward in config.rewards for name in (reward.model, reward.tokenizer) if name}
         return {name: locate(name, "a reward model", pinned) for name in names}
 

@@ -9,30 +9,36 @@ import time
 from dataclasses import replace
 
 from headway.controller import health
-from headway.controller.checkpoints import Books
+from headway.controller.checkpoints import CheckpointManager
 from headway.controller.inputs import Inputs
-from headway.controller.prefetch import Ahead
-from headway.controller.rollouts import Collector
-from headway.controller.samplers.builtin import Source
-from headway.controller.update import State, Teacher
+from headway.controller.prefetch import RolloutPrefetcher
+from headway.controller.rollouts import RolloutCollector
+from headway.controller.samplers.builtin import InferenceBackend
+from headway.controller.update import PolicyUpdater, TrainingState
 from headway.errors import GaveUpError
 from headway.events import Metrics, Started, StepDone
-from headway.learner.client.client import LearnerLink
-from headway.rewards.manager import Scorer
+from headway.learner.client.client import LearnerClient
+from headway.rewards.manager import RewardManager
 from headway.runtime.reporter import Reporter
-from headway.types import Group, Position, Round
+from headway.types import DataCursor, Group, RolloutBatch
 
 
 class Controller:
     def __init__(
-        self, inputs: Inputs, books: Books, learner: LearnerLink, source: Source, scorer: Scorer, reporter: Reporter
+        self,
+        inputs: Inputs,
+        books: CheckpointManager,
+        learner: LearnerClient,
+        source: InferenceBackend,
+        scorer: RewardManager,
+        reporter: Reporter,
     ) -> None:
         self._eval, self._steps = inputs.config.eval, inputs.steps
         self._books, self._learner, self._reporter = books, learner, reporter
-        self._collector = Collector(inputs, source, scorer, reporter)
-        self._source, self._ahead = source, Ahead(self._collect, inputs.config.max_lag, inputs.steps)
-        self._teacher = Teacher(inputs.config, learner, scorer.advantages)
-        self._health = health.Health(inputs.config, scorer, reporter)
+        self._collector = RolloutCollector(inputs, source, scorer, reporter)
+        self._source, self._ahead = source, RolloutPrefetcher(self._collect, inputs.config.max_lag, inputs.steps)
+        self._updater = PolicyUpdater(inputs.config, learner, scorer.advantages)
+        self._health = health.HealthMonitor(inputs.config, scorer, reporter)
 
     async def train(self) -> None:
         """Take a freshly loaded learner to the last step. Called again whenever the learner is replaced."""
@@ -50,15 +56,15 @@ class Controller:
 
         began, saving = time.monotonic(), 0.0
         while state.step < self._steps:
-            round_ = await self._next_round(state)
-            state, learned = await self._teacher.teach(round_, state)
-            line = {"step": state.step, "seconds": time.monotonic() - began} | health.summary(round_.groups)
-            line |= {"lag": state.step - 1 - min(group.version for group in round_.groups)}
-            state = replace(state, line=line | learned | dict(round_.plan.metrics) | {"save_seconds": saving})
+            batch = await self._next_round(state)
+            state, learned = await self._updater.teach(batch, state)
+            line = {"step": state.step, "seconds": time.monotonic() - began} | health.summary(batch.groups)
+            line |= {"lag": state.step - 1 - min(group.version for group in batch.groups)}
+            state = replace(state, line=line | learned | dict(batch.metadata.metrics) | {"save_seconds": saving})
             if state.step > books.log.last:  # or else it was finished before a restart, and is only being replayed
-                state = replace(state, line=await self._record(state.line, round_.groups))
+                state = replace(state, line=await self._record(state.line, batch.groups))
                 self._learner.progressed()
-                await self._health.review(state.line, round_.groups, last=state.step == self._steps)
+                await self._health.review(state.line, batch.groups, last=state.step == self._steps)
             else:
                 books.compare(state.step, learned)
             began = time.monotonic()
@@ -67,7 +73,7 @@ class Controller:
         await books.checkpoint(state)
         await books.finish(state.step)
 
-    async def _next_round(self, state: State) -> Round:
+    async def _next_round(self, state: TrainingState) -> RolloutBatch:
         if not self._ahead.begun and (journalled := await self._books.replay(state.step + 1)):
             return journalled
         try:
@@ -77,10 +83,10 @@ class Controller:
             await self._books.checkpoint(state)  # so that what has been learned can be exported
             raise
 
-    async def _collect(self, step: int, position: Position) -> Round:
-        round_ = await self._collector.round(step, position)
-        await self._books.journal(round_)
-        return round_
+    async def _collect(self, step: int, position: DataCursor) -> RolloutBatch:
+        batch = await self._collector.round(step, position)
+        await self._books.journal(batch)
+        return batch
 
     async def _record(self, line: Metrics, groups: list[Group]) -> Metrics:
         """Evaluate if it is time to, then write the step's one line and show it."""

@@ -12,15 +12,15 @@ import traceback
 from collections.abc import Callable
 from dataclasses import replace
 
-from headway.config.command import Order
+from headway.config.command import Command
 from headway.controller.commands import check, saved, train
 from headway.errors import HeadwayError, summarize
 from headway.events import Incident, Job, Outcome
 from headway.learner.client import placing
-from headway.learner.client.client import LearnerLink
-from headway.rewards.manager import Scorer
+from headway.learner.client.client import LearnerClient
+from headway.rewards.manager import RewardManager
 from headway.runtime import waiting
-from headway.runtime.process.parent_connection import Uplink
+from headway.runtime.process.parent_connection import ParentConnection
 from headway.runtime.reporter import Reporter
 from headway.runtime.supervision.supervisor import stopped_by
 from headway.runtime.waiting import OverdueError, offload
@@ -44,58 +44,60 @@ def main(connection: socket.socket) -> None:
 
 
 async def _serve(connection: socket.socket) -> None:
-    uplink = Uplink(connection, "planning")
+    uplink = ParentConnection(connection, "planning")
     uplink.conclude(await run(await uplink.job(), uplink.send, uplink.stopped))
 
 
 async def run(job: Job, send: Callable[[object], None], stopped: asyncio.Future[int]) -> Outcome:
     """Carry out the job's order, until it ends or `stopped` gives a signal."""
     reporter = Reporter(job.folder, send)
-    order: Order = await offload(lambda: pickle.loads(job.order), what="the settings", seconds=job.patience.startup)
+    command: Command = await offload(
+        lambda: pickle.loads(job.command), what="the settings", seconds=job.patience.startup
+    )
     try:
-        crew = _crew(order, job, reporter)
+        context = _context(command, job, reporter)
     except HeadwayError as error:
         return Outcome(error.exit_code, str(error))
 
     this, serving = asyncio.current_task(), True
     stopped.add_done_callback(lambda _: this and serving and this.cancel())
     try:
-        outcome = await _carry_out(crew)
+        outcome = await _carry_out(context)
     except asyncio.CancelledError:
         if not stopped.done():
             raise
         outcome = stopped_by(stopped.result())  # nothing needs saving: the journal has it all
     serving = False
-    await crew.scorer.close()
-    await crew.learner.close()
+    await context.scorer.close()
+    await context.learner.close()
     return replace(outcome, message=scrub(outcome.message))
 
 
-def _crew(order: Order, job: Job, reporter: Reporter) -> train.Crew:
+def _context(command: Command, job: Job, reporter: Reporter) -> train.Context:
     """Only learning uses more than one learner or Ray, and a replay scores nothing."""
-    config = order.config if order.command in ("train", "replay") else order.config.alone()
+    config = command.config if command.name in ("train", "replay") else command.config.alone()
     launcher = placing.launcher_for(config, job.folder, reporter)
-    scoring = config.model_copy(update=_NO_SCORING) if order.command == "replay" else config
-    scorer = Scorer(scoring, reporter, launcher.any_site, placing.first_device(config), restarted=job.restarted)
-    shards = order.config.cluster.learners or 1 if order.config.cluster.shard else 1
-    return train.Crew(order, job, LearnerLink(job, config, launcher, reporter), scorer, reporter, shards)
+    scoring = config.model_copy(update=_NO_SCORING) if command.name == "replay" else config
+    scorer = RewardManager(scoring, reporter, launcher.any_site, placing.first_device(config), restarted=job.restarted)
+    shards = command.config.cluster.learners or 1 if command.config.cluster.shard else 1
+    return train.Context(command, job, LearnerClient(job, config, launcher, reporter), scorer, reporter, shards)
 
 
-async def _carry_out(crew: train.Crew) -> Outcome:
+async def _carry_out(context: train.Context) -> Outcome:
     try:
-        return await _COMMANDS[crew.order.command](crew)
+        return await _COMMANDS[context.command.name](context)
     except OverdueError as error:
         advice = (
             "Check that disk or server. If it is only slow, raise deadlines.stall (deadlines.startup, at the start)."
         )
         incident = Incident(kind="overdue", summary=str(error), action="Restarting the controller.", advice=advice)
-        await crew.reporter.incident(incident, every_time=True)
+        await context.reporter.incident(incident, every_time=True)
         print(error, file=sys.stderr)
         os._exit(1)  # only the end of the process stops the thread that is stuck, and might yet write
     except HeadwayError as error:
         return Outcome(error.exit_code, str(error))
     except OSError as error:
-        if folder := crew.reporter.folder:
+        if folder := context.reporter.folder:
             with contextlib.suppress(OSError, OverdueError):  # make room for the incident
                 await offload(RunFolder(folder).remove_scratch, what="the removal of half-written files", seconds=10)
         incident = Incident(
@@ -105,5 +107,5 @@ async def _carry_out(crew: train.Crew) -> Outcome:
             advice="Free space or mend the disk, and run the same command to resume.",
             evidence={"Stack": traceback.format_exc()},
         )
-        gave_up = await crew.reporter.giving_up(incident)
+        gave_up = await context.reporter.giving_up(incident)
         return Outcome(gave_up.exit_code, str(gave_up))

@@ -11,25 +11,25 @@ from dataclasses import replace
 from headway.algorithms.control import lr_factor
 from headway.controller import health
 from headway.controller.inputs import Inputs
-from headway.controller.samplers.builtin import Source
+from headway.controller.samplers.builtin import InferenceBackend
 from headway.data import loader
 from headway.data.raw_text import raw_text
 from headway.events import Incident, Metrics
-from headway.protocol import Query
-from headway.rewards.manager import Scorer
-from headway.rewards.runner import Attempt
+from headway.protocol import GenerationRequest
+from headway.rewards.manager import RewardManager
+from headway.rewards.runner import Rollout
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import offload
-from headway.types import Group, Plan, Position, Reply, Round, Task
+from headway.types import Completion, DataCursor, Group, RolloutBatch, StepMetadata, Task
 from headway.workers.calls import TrainerState
 
 
-class Collector:
-    def __init__(self, inputs: Inputs, source: Source, scorer: Scorer, reporter: Reporter) -> None:
+class RolloutCollector:
+    def __init__(self, inputs: Inputs, source: InferenceBackend, scorer: RewardManager, reporter: Reporter) -> None:
         self._inputs, self._config = inputs, inputs.config
         self._source, self._scorer, self._reporter = source, scorer, reporter
 
-    async def round(self, step: int, position: Position) -> Round:
+    async def round(self, step: int, position: DataCursor) -> RolloutBatch:
         """Return a step with something to learn from. Raises GaveUpError rather than sample for ever."""
         config, measured = self._config, Counter[str]()
         if not self._scorer.has_code(position.code):  # prompts that failed under other code get another chance
@@ -49,7 +49,7 @@ class Collector:
             rounds += 1
         position = await self._strike(step, position, groups)
         optimizer, critic, steps = config.optimizer, config.critic, self._inputs.steps
-        plan = Plan(
+        plan = StepMetadata(
             step=step,
             lr=(optimizer.lr or 0.0)
             * lr_factor(optimizer, step, steps, max(optimizer.warmup_steps, round(optimizer.warmup_share * steps))),
@@ -59,7 +59,7 @@ class Collector:
             metrics=dict(measured),
             renormalised=config.sampler_renormalises,
         )
-        return Round(plan, groups)
+        return RolloutBatch(plan, groups)
 
     async def held_out(self, step: int, baseline: list[Group]) -> tuple[list[Group], Metrics]:
         """Return the greedy replies and their measures. A judge compares them with those in `baseline`."""
@@ -81,25 +81,27 @@ class Collector:
         what = "the held-out replies" if greedy else f"the replies of step {done + 1}"
         version = await source.begin()
         if (stage := self._scorer.stage) and inputs.chat:
-            play = functools.partial(stage.play, tasks, seeds, inputs.prompter, inputs.chat)
-            attempts = await source.episodes(play, what, greedy=greedy)
+            play = functools.partial(stage.play, tasks, seeds, inputs.renderer, inputs.chat)
+            rollouts = await source.episodes(play, what, greedy=greedy)
         else:
-            queries = [Query(prompt_ids=task.prompt_ids, seeds=own) for task, own in zip(tasks, seeds, strict=True)]
-            replies = await source.replies(queries, what, greedy=greedy)
-            decode = functools.partial(self._attempts, tasks, replies)
-            attempts = await offload(
+            queries = [
+                GenerationRequest(prompt_ids=task.prompt_ids, seeds=own) for task, own in zip(tasks, seeds, strict=True)
+            ]
+            completions = await source.completions(queries, what, greedy=greedy)
+            decode = functools.partial(self._rollouts, tasks, completions)
+            rollouts = await offload(
                 decode, what="the replies' text", whom="the tokenizer", seconds=self._config.deadlines.stall
             )
         await source.rest()
         if any(reward.raw for reward in self._config.rewards):
-            decode = functools.partial(self._with_raw_texts, attempts)
-            attempts = await offload(
+            decode = functools.partial(self._with_raw_texts, rollouts)
+            rollouts = await offload(
                 decode, what="the replies' raw text", whom="the tokenizer", seconds=self._config.deadlines.stall
             )
         sampled_at = time.monotonic()
-        epoch = done * self._config.prompts_per_step / len(inputs.feed.rows)
+        epoch = done * self._config.prompts_per_step / len(inputs.loader.rows)
         state = TrainerState(global_step=done, max_steps=inputs.steps, epoch=epoch, evaluating=greedy)
-        groups, logged = await self._scorer.score(attempts, state, baseline)
+        groups, logged = await self._scorer.score(rollouts, state, baseline)
         measured.update({"sample_seconds": sampled_at - began, "score_seconds": time.monotonic() - sampled_at})
         for name, value in logged.items():  # a step of several rounds adds up counts, and keeps the last of the means
             if name.startswith("logged/"):
@@ -108,41 +110,46 @@ class Collector:
                 measured[name] += value  # type: ignore[assignment]
         return [replace(group, version=version) for group in groups]
 
-    def _attempts(self, tasks: Sequence[Task], replies: list[list[Reply]]) -> list[list[Attempt]]:
-        prompter = self._inputs.prompter
+    def _rollouts(self, tasks: Sequence[Task], completions: list[list[Completion]]) -> list[list[Rollout]]:
+        renderer = self._inputs.renderer
         return [
-            [Attempt(group=number, task=task, reply=reply, text=prompter.text(reply)) for reply in replies[number]]
+            [
+                Rollout(group=number, task=task, completion=completion, text=renderer.text(completion))
+                for completion in completions[number]
+            ]
             for number, task in enumerate(tasks)
         ]
 
-    def _with_raw_texts(self, groups: list[list[Attempt]]) -> list[list[Attempt]]:
-        tokenizer, stop = self._inputs.prompter.tokenizer, self._config.sampling.stop
-        return [[replace(a, raw_text=raw_text(tokenizer, a.task, a.reply, stop)) for a in group] for group in groups]
+    def _with_raw_texts(self, groups: list[list[Rollout]]) -> list[list[Rollout]]:
+        tokenizer, stop = self._inputs.renderer.tokenizer, self._config.sampling.stop
+        return [
+            [replace(a, raw_text=raw_text(tokenizer, a.task, a.completion, stop)) for a in group] for group in groups
+        ]
 
     def _usable(self, group: Group) -> bool:
         if self._config.algorithm.resample:
             return not group.tied
         return group.failed < len(group.scores)
 
-    async def _draw(self, position: Position, count: int) -> tuple[list[tuple[int, Task]], Position]:
-        source, stall = self._inputs.feed, self._config.deadlines.stall
+    async def _draw(self, position: DataCursor, count: int) -> tuple[list[tuple[int, Task]], DataCursor]:
+        source, stall = self._inputs.loader, self._config.deadlines.stall
         drawn = await offload(lambda: source.draw(position, count), what="the next prompts", seconds=stall)
         for incident in source.new_incidents():
             await self._reporter.incident(incident)
-        for skipping in filter(None, (source, self._inputs.held_out_feed)):
+        for skipping in filter(None, (source, self._inputs.held_out_loader)):
             if skipping.first_skipped is not None:
-                where, limit = skipping.rows.where(skipping.first_skipped), self._inputs.prompter.limit
+                where, limit = skipping.rows.where(skipping.first_skipped), self._inputs.renderer.limit
                 advice = 'Raise max_prompt_tokens, or set long_prompts = "truncate", to use them.'
                 self._reporter.warn_once(
                     skipping.rows.name, f"Skipping prompts over {limit} tokens, such as {where}. {advice}"
                 )
         return drawn
 
-    async def _strike(self, step: int, position: Position, groups: list[Group]) -> Position:
+    async def _strike(self, step: int, position: DataCursor, groups: list[Group]) -> DataCursor:
         after = loader.strike(position, groups)
         for row, strikes in after.strikes.items():
             if strikes >= loader.STRIKES > position.strikes.get(row, 0):
-                where = self._inputs.feed.rows.where(int(row))
+                where = self._inputs.loader.rows.where(int(row))
                 incident = Incident(
                     kind="prompt-set-aside",
                     summary=f"Scoring failed for {strikes} replies in a row to {where}.",

@@ -17,84 +17,89 @@ from headway.config.config import Config
 from headway.data.loader import seed_of
 from headway.events import Metrics
 from headway.learner import packing
-from headway.learner.client.client import LearnerLink
-from headway.protocol import Batch, Estimate, Estimates, Item, Update, Updated
-from headway.types import Plan, Position, Round, Score
+from headway.learner.client.client import LearnerClient
+from headway.protocol import ComputeLogprobs, MicroBatch, ModelOutputs, TrainingSample, Update, UpdateResult
+from headway.types import DataCursor, RolloutBatch, Score, StepMetadata
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class State:
+class TrainingState:
     """All that a run carries from step to step, beside weights and optimizer."""
 
     step: int = 0
-    position: Position = Position()
+    position: DataCursor = DataCursor()
     kl_coef: float
-    rewards: control.Moments = control.Moments()
+    rewards: control.RunningMoments = control.RunningMoments()
     line: Metrics = field(default_factory=dict)  # this step's metrics, in case that line is ever torn
 
     def stored(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
-    def from_stored(cls, stored: dict[str, Any]) -> State:
+    def from_stored(cls, stored: dict[str, Any]) -> TrainingState:
         parts: dict[str, Any] = {
-            "position": Position(**stored["position"]),
-            "rewards": control.Moments(**stored["rewards"]),
+            "position": DataCursor(**stored["position"]),
+            "rewards": control.RunningMoments(**stored["rewards"]),
         }
         return cls(**stored | parts)
 
 
-class Teacher:
-    def __init__(self, config: Config, learner: LearnerLink, custom_advantage: credit.Custom) -> None:
+class PolicyUpdater:
+    def __init__(self, config: Config, learner: LearnerClient, custom_advantage: credit.Custom) -> None:
         self._config, self._learner, self._custom_advantage = config, learner, custom_advantage
 
-    async def teach(self, round_: Round, state: State) -> tuple[State, Metrics]:
+    async def teach(self, batch: RolloutBatch, state: TrainingState) -> tuple[TrainingState, Metrics]:
         """Learn from a round, and return the state after it and what was measured."""
-        config, plan, began = self._config, round_.plan, time.monotonic()
-        items, scores = self._items(round_)
+        config, plan, began = self._config, batch.metadata, time.monotonic()
+        samples, scores = self._items(batch)
         kl_coef = state.kl_coef if config.kl.target else config.kl.coef
         moments = state.rewards.including(np.array([credit.clipped(score, config) for score in scores]))
         metrics: Metrics = {"lr": plan.lr, "loss": 0.0, "grad_norm": 0.0}
-        if items:
-            items = await self._estimate(items, plan)
+        if samples:
+            samples = await self._estimate(samples, plan)
             scale = config.algorithm.reward_scale
             divisor = moments.deviation if isinstance(scale, str) else scale
             earned = [
-                credit.earned(item, score, config, divisor, kl_coef) for item, score in zip(items, scores, strict=True)
+                credit.earned(sample, score, config, divisor, kl_coef)
+                for sample, score in zip(samples, scores, strict=True)
             ]
-            gains, targets = await credit.assign(items, earned, config, self._custom_advantage)
-            items = [replace(i, advantages=a, value_targets=t) for i, a, t in zip(items, gains, targets, strict=True)]
-            updates = [await self._update(part, plan, kl_coef) for part in self._minibatches(items, plan.step)]
-            metrics |= _summary([update for update in updates if update]) | _before_updates(items, kl_coef)
+            gains, targets = await credit.assign(samples, earned, config, self._custom_advantage)
+            samples = [
+                replace(i, advantages=a, value_targets=t) for i, a, t in zip(samples, gains, targets, strict=True)
+            ]
+            updates = [await self._update(part, plan, kl_coef) for part in self._minibatches(samples, plan.step)]
+            metrics |= _summary([update for update in updates if update]) | _before_updates(samples, kl_coef)
         if config.kl.target and "kl_per_reply" in metrics:
             kl_coef = control.adapt_kl_coef(
-                kl_coef, metrics["kl_per_reply"], config.kl.target, len(items), config.kl.horizon
+                kl_coef, metrics["kl_per_reply"], config.kl.target, len(samples), config.kl.horizon
             )
         metrics["learn_seconds"] = time.monotonic() - began
-        return State(step=plan.step, position=plan.position, kl_coef=kl_coef, rewards=moments), metrics
+        return TrainingState(step=plan.step, position=plan.position, kl_coef=kl_coef, rewards=moments), metrics
 
-    def _items(self, round_: Round) -> tuple[list[Item], list[Score]]:
+    def _items(self, batch: RolloutBatch) -> tuple[list[TrainingSample], list[Score]]:
         """An episode with no reward is outside the baseline and the loss. A filtered one is only masked."""
-        items, scores = [], []
-        for number, group in enumerate(round_.groups):
-            for reply, score in zip(group.replies, group.scores, strict=True):
+        samples, scores = [], []
+        for number, group in enumerate(batch.groups):
+            for completion, score in zip(group.completions, group.scores, strict=True):
                 if group.used and score.total is not None:
-                    trained = reply.sampled & (reply.finish != "length" or not self._config.algorithm.overlong_filter)
-                    item = Item(
+                    trained = completion.sampled & (
+                        completion.finish != "length" or not self._config.algorithm.overlong_filter
+                    )
+                    sample = TrainingSample(
                         group=number,
                         prompt_ids=group.task.prompt_ids,
-                        ids=reply.ids,
-                        trained=trained,
-                        sampler_logprobs=reply.logprobs[trained],
-                        parts=reply.parts,
+                        ids=completion.ids,
+                        loss_mask=trained,
+                        sampler_logprobs=completion.logprobs[trained],
+                        parts=completion.parts,
                     )
-                    items.append(item)
+                    samples.append(sample)
                     scores.append(score)
-        return items, scores
+        return samples, scores
 
-    async def _estimate(self, items: list[Item], plan: Plan) -> list[Item]:
+    async def _estimate(self, samples: list[TrainingSample], plan: StepMetadata) -> list[TrainingSample]:
         """Add what must be known before the first update. With one update and no KL or critic, that is nothing."""
-        config, live = self._config, [item for item in items if item.trained.any()]
+        config, live = self._config, [sample for sample in samples if sample.loss_mask.any()]
         reference, values = bool(config.kl.coef), config.critic is not None
         old = (
             config.algorithm.epochs * config.algorithm.minibatches > 1
@@ -102,36 +107,36 @@ class Teacher:
             or (reference and (config.kl.place == "reward" or plan.renormalised))
         )
         if not (live and (old or reference)):
-            return items
-        pieces = _sequences(items)
+            return samples
+        pieces = _sequences(samples)
         flat = [piece for own in pieces for piece in own]
         options = {"old": old, "reference": reference, "values": values}
         estimates = await estimate(self._learner, flat, config.sampling.temperature, options, f"of step {plan.step}")
         return [
-            replace(item, estimates=packing.joined([estimates[piece] for piece in own]))
-            for item, own in zip(items, pieces, strict=True)
+            replace(sample, estimates=packing.joined([estimates[piece] for piece in own]))
+            for sample, own in zip(samples, pieces, strict=True)
         ]
 
-    def _minibatches(self, items: list[Item], step: int) -> list[list[Item]]:
+    def _minibatches(self, samples: list[TrainingSample], step: int) -> list[list[TrainingSample]]:
         """Shuffle whole groups, so that a minibatch still shares its prompts."""
         algorithm, parts = self._config.algorithm, []
         for epoch in range(algorithm.epochs):
             key = functools.cache(functools.partial(seed_of, self._config.seed, step, epoch))
-            order = sorted(items, key=lambda item: key(item.group)) if algorithm.minibatches > 1 else items
+            order = sorted(samples, key=lambda sample: key(sample.group)) if algorithm.minibatches > 1 else samples
             parts += [[order[n] for n in part] for part in np.array_split(range(len(order)), algorithm.minibatches)]
         return parts
 
-    async def _update(self, items: list[Item], plan: Plan, kl_coef: float) -> Updated | None:
-        config, lengths = self._config, [int(item.trained.sum()) for item in items]
+    async def _update(self, samples: list[TrainingSample], plan: StepMetadata, kl_coef: float) -> UpdateResult | None:
+        config, lengths = self._config, [int(sample.loss_mask.sum()) for sample in samples]
         weights = advantages.token_weights(lengths, config.algorithm.aggregation, plan.max_new_tokens)
         kl_coef = kl_coef if config.kl.place == "loss" else 0.0
         only_advantage = not (kl_coef or config.critic or config.algorithm.entropy_bonus) and isinstance(
             config.algorithm.loss, str
         )
         needed = [  # the others have no gradient, but have been counted in the weights
-            replace(item, weight=weight)
-            for item, weight in zip(items, weights, strict=True)
-            if item.trained.any() and not (only_advantage and not np.any(item.advantages))
+            replace(sample, weight=weight)
+            for sample, weight in zip(samples, weights, strict=True)
+            if sample.loss_mask.any() and not (only_advantage and not np.any(sample.advantages))
         ]
         if not needed:
             return None
@@ -156,33 +161,34 @@ class Teacher:
 
 
 async def estimate(
-    learner: LearnerLink, items: list[Item], temperature: float, wanted: dict[str, bool], when: str
-) -> dict[Item, Estimates]:
-    def requests() -> dict[int, Estimate]:
-        dealt[:] = _deal(learner, items)
+    learner: LearnerClient, samples: list[TrainingSample], temperature: float, wanted: dict[str, bool], when: str
+) -> dict[TrainingSample, ModelOutputs]:
+    def requests() -> dict[int, ComputeLogprobs]:
+        dealt[:] = _deal(learner, samples)
         return {
-            rank: Estimate(batches=own, limits=learner.limits, temperature=temperature, **wanted) for rank, own in dealt
+            rank: ComputeLogprobs(batches=own, limits=learner.limits, temperature=temperature, **wanted)
+            for rank, own in dealt
         }
 
-    dealt: list[tuple[int, list[Batch]]] = []
+    dealt: list[tuple[int, list[MicroBatch]]] = []
     found = await learner.ask_each(requests, f"the log-probs and values {when}")
-    return {item: x for rank, own in dealt for item, x in zip(itertools.chain(*own), found[rank], strict=True)}
+    return {sample: x for rank, own in dealt for sample, x in zip(itertools.chain(*own), found[rank], strict=True)}
 
 
-def _deal(learner: LearnerLink, items: list[Item]) -> list[tuple[int, list[Batch]]]:
+def _deal(learner: LearnerClient, samples: list[TrainingSample]) -> list[tuple[int, list[MicroBatch]]]:
     """Sharded learners enter collectives in every pass, so they all get the same number of batches."""
     limit, shared = learner.limits.micro_batch_tokens, learner.loaded.shared
     if learner.limits.sequence_parallel:
-        return list(enumerate([packing.pack(items, limit, shared=shared)] * learner.count))
-    return list(enumerate(packing.deal(items, limit, learner.count, shared=shared, level=learner.sharded)))
+        return list(enumerate([packing.pack(samples, limit, shared=shared)] * learner.count))
+    return list(enumerate(packing.deal(samples, limit, learner.count, shared=shared, level=learner.sharded)))
 
 
-def _sequences(items: list[Item]) -> list[list[Item]]:
+def _sequences(samples: list[TrainingSample]) -> list[list[TrainingSample]]:
     spare_groups = itertools.count(-1, -1)
-    return [packing.sequences(item, spare_groups) for item in items]
+    return [packing.sequences(sample, spare_groups) for sample in samples]
 
 
-def _summary(updates: list[Updated]) -> Metrics:
+def _summary(updates: list[UpdateResult]) -> Metrics:
     applied = [update for update in updates if update.applied]
     metrics: Metrics = {"updates": len(applied), "skipped_updates": len(updates) - len(applied)}
     if applied:
@@ -196,16 +202,16 @@ def _summary(updates: list[Updated]) -> Metrics:
     return metrics
 
 
-def _before_updates(items: list[Item], kl_coef: float) -> Metrics:
+def _before_updates(samples: list[TrainingSample], kl_coef: float) -> Metrics:
     """Return how far the sampled policy was from the reference, and how well the critic foresaw the returns."""
     metrics: Metrics = {}
     gaps = [
-        (item.sampler_logprobs if item.estimates.old is None else item.estimates.old) - item.estimates.reference
-        for item in items
-        if item.estimates.reference is not None
+        (sample.sampler_logprobs if sample.estimates.old is None else sample.estimates.old) - sample.estimates.reference
+        for sample in samples
+        if sample.estimates.reference is not None
     ]
     if gaps and np.isfinite(total := float(np.concatenate(gaps).sum(dtype=float))):
         metrics |= {"kl": total / sum(map(len, gaps)), "kl_per_reply": total / len(gaps), "kl_coef": kl_coef}
-    if pairs := [(i.estimates.values, i.value_targets) for i in items if i.estimates.values is not None]:
+    if pairs := [(i.estimates.values, i.value_targets) for i in samples if i.estimates.values is not None]:
         metrics["explained_variance"] = advantages.explained_variance(*map(np.concatenate, zip(*pairs, strict=True)))
     return metrics

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from headway.config.config import Config
-from headway.data.renderer import Prompter, UnusablePromptError
+from headway.data.renderer import Renderer, UnusablePromptError
 from headway.data.rows import Rows
 from headway.errors import GaveUpError, InputError
 from headway.events import Incident
-from headway.types import Group, Position, Task
+from headway.types import DataCursor, Group, Task
 
 STRIKES = 4  # failed episodes in a row, with no success in their groups, after which a prompt is set aside
 
@@ -55,15 +55,17 @@ class EpochLayout:
         return EpochLayout(epoch=epoch, start=place - offset, ends=[*ends, max([rows_before, *ends])], edited_at=drawn)
 
 
-class Feed:
-    def __init__(self, rows: Rows, prompter: Prompter, config: Config, layout: EpochLayout | None = None) -> None:
-        self.rows, self._prompter, self._config = rows, prompter, config
+class PromptLoader:
+    def __init__(self, rows: Rows, renderer: Renderer, config: Config, layout: EpochLayout | None = None) -> None:
+        self.rows, self._renderer, self._config = rows, renderer, config
         self._layout = layout or EpochLayout()
         self.first_skipped: int | None = None  # the first row found too long
         self._unusable: dict[int, str] = {}  # why each row that was skipped cannot be used
         self._reported = 0
 
-    def draw(self, position: Position, count: int, *, strict: bool = False) -> tuple[list[tuple[int, Task]], Position]:
+    def draw(
+        self, position: DataCursor, count: int, *, strict: bool = False
+    ) -> tuple[list[tuple[int, Task]], DataCursor]:
         """Return the next usable tasks, each with its place in the whole run's order, and the position after them.
 
         A row that cannot be tokenized is skipped, or with `strict` raises InputError.
@@ -107,7 +109,7 @@ class Feed:
             return None
 
     def task(self, row: int) -> Task | None:
-        task = self._prompter.task(self.rows, row)
+        task = self._renderer.task(self.rows, row)
         if task is None and self.first_skipped is None:
             self.first_skipped = row
         return task
@@ -120,12 +122,12 @@ class Feed:
 
     def all_too_long(self) -> InputError:
         return InputError(
-            f"Every prompt in {self.rows.name} is over the limit of {self._prompter.limit} tokens. "
+            f"Every prompt in {self.rows.name} is over the limit of {self._renderer.limit} tokens. "
             'Raise max_prompt_tokens, or set long_prompts = "truncate".'
         )
 
 
-def strike(position: Position, groups: Sequence[Group]) -> Position:
+def strike(position: DataCursor, groups: Sequence[Group]) -> DataCursor:
     """Count wholly failed groups against their prompts. One success clears a prompt's record."""
     strikes = dict(position.strikes)
     for group in groups:

@@ -12,8 +12,8 @@ import numpy as np
 from headway.config.config import Config
 from headway.data.rows import Rows
 from headway.errors import InputError, did_you_mean, summarize
-from headway.model_ref import Source, Sources
-from headway.types import Message, Prompt, Reply, Task, as_messages
+from headway.model_ref import ModelRef, ModelRefs
+from headway.types import Completion, Message, Prompt, Task, as_messages
 from headway.utils.progress import tick
 
 
@@ -21,8 +21,8 @@ class UnusablePromptError(InputError):
     """One row cannot be turned into tokens. Others may be fine."""
 
 
-class Prompter:
-    def __init__(self, config: Config, sources: Sources) -> None:
+class Renderer:
+    def __init__(self, config: Config, sources: ModelRefs) -> None:
         """Load the tokenizer and read the model's limits. Raises InputError."""
         from transformers import GenerationConfig
 
@@ -76,9 +76,9 @@ class Prompter:
         tick()
         return Task(row=index, prompt=prompt, prompt_ids=np.array(ids, np.int32), columns=columns)
 
-    def text(self, reply: Reply) -> str:
+    def text(self, completion: Completion) -> str:
         """Return a reply without its end token or special tokens, cut before any stop string."""
-        ids = reply.ids[: -1 if reply.finish == "eos" else None].tolist()
+        ids = completion.ids[: -1 if completion.finish == "eos" else None].tolist()
         tick()
         text: str = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return text[: min((at for stop in self._config.sampling.stop if (at := text.find(stop)) >= 0), default=None)]
@@ -169,7 +169,7 @@ class Prompter:
         return not shows("A trial") and shows([{"type": "text", "text": "A trial"}])
 
 
-def _load(kind: str, source: Source, config: Config) -> Any:
+def _load(kind: str, source: ModelRef, config: Config) -> Any:
     import transformers
 
     try:

@@ -6,7 +6,7 @@ import re
 
 from headway.doctor.case import Case, Collective, Process, Sign
 from headway.stacks import read
-from headway.stacks.normalized_log import Passage, pattern
+from headway.stacks.normalized_log import NormalizedLog, pattern
 
 _DEMAND = r"(?P<demand>(?:defaultdict\([^{]{0,40})?\[?\{[^}]{0,200}\})?"
 # Each starts with plain text, by which a large log is sifted.
@@ -110,7 +110,7 @@ def note_frameworks(case: Case, text: str) -> None:
 
 def scan(case: Case, text: str, file: str, first_line: int, file_rank: int | None) -> None:
     """Add the signs and stacks in this text to the case."""
-    for passage in Passage.split(text, first_line):
+    for passage in NormalizedLog.split(text, first_line):
         rank = file_rank if passage.rank is None else passage.rank
         case.ranks |= {rank} if rank is not None and passage.text else set()
         note_frameworks(case, passage.text)
@@ -123,7 +123,9 @@ def scan(case: Case, text: str, file: str, first_line: int, file_rank: int | Non
         _note_stacks(case, passage, file, rank)
 
 
-def _note(case: Case, kind: str, match: re.Match[str], passage: Passage, file: str, file_rank: int | None) -> None:
+def _note(
+    case: Case, kind: str, match: re.Match[str], passage: NormalizedLog, file: str, file_rank: int | None
+) -> None:
     fields, start = {name: value for name, value in match.groupdict().items() if value}, match.start()
     before = passage.text[max(0, start - 160) : start]
     if match[0].startswith("Workers(") and re.search(
@@ -157,7 +159,7 @@ def _note(case: Case, kind: str, match: re.Match[str], passage: Passage, file: s
         case.collectives.append(wait)
 
 
-def _note_stacks(case: Case, passage: Passage, file: str, rank: int | None) -> None:
+def _note_stacks(case: Case, passage: NormalizedLog, file: str, rank: int | None) -> None:
     """A second main thread starts another process; or, under the same pid, a later sample of that one."""
     current: Process | None = None
     last_pid = None

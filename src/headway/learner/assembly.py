@@ -12,7 +12,7 @@ from headway import protocol
 from headway.distributed.process_group import ProcessGroup
 from headway.learner.memory import Planner
 from headway.learner.model_size import ModelSize
-from headway.model_ref import Source
+from headway.model_ref import ModelRef
 from headway.models import devices, loading
 from headway.models.policy import PolicyModel
 
@@ -85,7 +85,7 @@ def plan_from_shapes(request: protocol.PlanMemory, ranks: ProcessGroup) -> proto
     return planner_for(load, models, homes, ranks, shards=request.shards, card_bytes=request.card_bytes).plan()
 
 
-def _reward_model_bytes(source: Source, device: str, trust_remote_code: bool) -> int:
+def _reward_model_bytes(source: ModelRef, device: str, trust_remote_code: bool) -> int:
     shape = source.load(AutoConfig, trust_remote_code=trust_remote_code)
     with torch.device("meta"):
         model = AutoModelForSequenceClassification.from_config(shape, trust_remote_code=trust_remote_code)

@@ -13,13 +13,13 @@ from transformers.core_model_loading import revert_weight_conversion
 from headway.distributed.fsdp import local
 from headway.distributed.process_group import ProcessGroup
 from headway.learner import tensors
-from headway.learner.tensors import Held
+from headway.learner.tensors import LocalTensor
 from headway.models.policy import PolicyModel
 from headway.store import files
 
 
-def held(tensor: torch.Tensor) -> Held:
-    return Held(local(tensor), len(tensor) if hasattr(tensor, "to_local") else None)
+def held(tensor: torch.Tensor) -> LocalTensor:
+    return LocalTensor(local(tensor), len(tensor) if hasattr(tensor, "to_local") else None)
 
 
 def write(policy: PolicyModel, folder: Path, ranks: ProcessGroup, dtype: torch.dtype) -> None:

@@ -17,16 +17,26 @@ from headway.distributed.process_group import ProcessGroup
 from headway.errors import InputError
 from headway.learner import tensors
 from headway.learner.optimizer import Optimizer
-from headway.learner.tensors import Held
+from headway.learner.tensors import LocalTensor
 from headway.models.head import ValueHead
 from headway.models.policy import PolicyModel
-from headway.protocol import LONG_PROMPT, Batch, Estimate, Estimates, Item, Limits, Sample, Update, Updated
+from headway.protocol import (
+    LONG_PROMPT,
+    ComputeLogprobs,
+    Limits,
+    MicroBatch,
+    ModelOutputs,
+    Sample,
+    TrainingSample,
+    Update,
+    UpdateResult,
+)
 
-_FILLER = Item(
+_FILLER = TrainingSample(
     group=0,
     prompt_ids=np.zeros(1, np.int32),
     ids=np.zeros(1, np.int32),
-    trained=np.ones(1, np.bool_),
+    loss_mask=np.ones(1, np.bool_),
     sampler_logprobs=np.zeros(1),
 )
 
@@ -68,12 +78,14 @@ class Learner:
                 room -= len(prompt)
 
     @torch.no_grad()
-    def estimate(self, request: Estimate) -> list[Estimates]:
+    def estimate(self, request: ComputeLogprobs) -> list[ModelOutputs]:
         self._apply_limits(request.limits)
         found = [self._estimate(batch or [_FILLER], request) for batch in request.batches]  # read once all are launched
-        return [own for batch, columns in zip(request.batches, found, strict=True) for own in _by_item(batch, columns)]
+        return [
+            own for batch, columns in zip(request.batches, found, strict=True) for own in _by_sample(batch, columns)
+        ]
 
-    def update(self, request: Update) -> Updated:
+    def update(self, request: Update) -> UpdateResult:
         """Take one optimizer step, unless its loss or a gradient is not finite."""
         self._apply_limits(request.limits)
         try:
@@ -86,14 +98,14 @@ class Learner:
                     break
         finally:
             self._optimizer.zero_grad()
-        tokens = sum(int(item.trained.sum()) for batch in request.batches for item in batch)
-        return Updated(loss=loss, grad_norm=norm, applied=applied, tokens=tokens, sums=self._objective.take_sums())
+        tokens = sum(int(sample.loss_mask.sum()) for batch in request.batches for sample in batch)
+        return UpdateResult(loss=loss, grad_norm=norm, applied=applied, tokens=tokens, sums=self._objective.take_sums())
 
     def gradient(self, request: Update) -> float:
         """Leave the update's gradient, times the loss scale, in the parameters, and return its loss."""
         self._optimizer.zero_grad()
         self._objective.take_sums()
-        shares: list[Callable[[Batch, Update], Tensor]] = []
+        shares: list[Callable[[MicroBatch, Update], Tensor]] = []
         if request.policy or not self._critic:
             shares.append(self._policy_share)
         if self._critic:
@@ -127,8 +139,8 @@ class Learner:
         for stem, held in self._state().items():
             tensors.load_into(held, folder, stem, self._ranks)
 
-    def _state(self) -> dict[str, dict[str, Held]]:
-        weights = {name: Held(parameter, self._rows.get(name)) for name, parameter in self.parameters.items()}
+    def _state(self) -> dict[str, dict[str, LocalTensor]]:
+        weights = {name: LocalTensor(parameter, self._rows.get(name)) for name, parameter in self.parameters.items()}
         return {"weights": weights, "optimizer": self._optimizer.state()}
 
     def _apply_limits(self, limits: Limits) -> None:
@@ -143,7 +155,7 @@ class Learner:
                     "Sequence parallelism needs the fast path, which this model cannot use. Use shorter sequences."
                 )
 
-    def _policy_share(self, batch: Batch, request: Update) -> Tensor:
+    def _policy_share(self, batch: MicroBatch, request: Update) -> Tensor:
         with torch.set_grad_enabled(request.policy):
             features = self.policy.features(batch or [_FILLER])
         if not batch:
@@ -159,12 +171,12 @@ class Learner:
             loss if self._critic or not self._value_head else loss + self._value_loss(batch, features.hidden, request)
         )
 
-    def _critic_share(self, batch: Batch, request: Update) -> Tensor:
+    def _critic_share(self, batch: MicroBatch, request: Update) -> Tensor:
         assert self._critic
         hidden = self._critic.features(batch or [_FILLER]).hidden
         return self._value_loss(batch, hidden, request) if batch else hidden.sum() * 0
 
-    def _value_loss(self, batch: Batch, hidden: Tensor, request: Update) -> Tensor:
+    def _value_loss(self, batch: MicroBatch, hidden: Tensor, request: Update) -> Tensor:
         settings = self._config.critic
         assert self._value_head and settings
         return (
@@ -173,7 +185,7 @@ class Learner:
             * self._objective.value(batch, self._value_head(hidden), settings.clip)
         )
 
-    def _estimate(self, batch: Batch, request: Estimate) -> dict[str, Tensor]:
+    def _estimate(self, batch: MicroBatch, request: ComputeLogprobs) -> dict[str, Tensor]:
         policy, temperature = self.policy, request.temperature
         found: dict[str, Tensor] = {}
         if request.old or request.values:
@@ -187,7 +199,7 @@ class Learner:
         return found
 
 
-def _by_item(batch: Batch, columns: dict[str, Tensor]) -> list[Estimates]:
-    ends = np.cumsum([item.trained.sum() for item in batch], dtype=int)[:-1]
+def _by_sample(batch: MicroBatch, columns: dict[str, Tensor]) -> list[ModelOutputs]:
+    ends = np.cumsum([sample.loss_mask.sum() for sample in batch], dtype=int)[:-1]
     pieces = {name: np.split(values.cpu().numpy(), ends) for name, values in columns.items()}
-    return [Estimates(**{name: parts[number] for name, parts in pieces.items()}) for number in range(len(batch))]
+    return [ModelOutputs(**{name: parts[number] for name, parts in pieces.items()}) for number in range(len(batch))]

@@ -121,7 +121,7 @@ class Planner:
         sizes, sharded = self._on(device).values(), self._shards > 1
         trained = sum(size.trained for size in sizes)
         config, policy = self._config, self._policy
-        replies = config.group_size * tokens / self._group  # in the micro-batch
+        completions = config.group_size * tokens / self._group  # in the micro-batch
         parts = {
             "gradients": int(trained * self._on_device) + trained * reduce_once,
             "activations": tokens * max(size.kept_per_token(checkpointing) for size in sizes),
@@ -132,7 +132,7 @@ class Planner:
             short_group = self._prompt + config.group_size * config.reply_tokens / 8  # short replies make more copies
             copies = int(config.group_size * tokens / short_group * self._prompt)
             backward += copies * max(size.attention_per_key for size in sizes)
-        logits = min(CHUNK_LOGITS[self._kind], int(replies * config.reply_tokens) * policy.vocabulary)
+        logits = min(CHUNK_LOGITS[self._kind], int(completions * config.reply_tokens) * policy.vocabulary)
         head = (_BYTES_PER_LOGIT * logits + policy.trained_head) * (device == self._home)
         parts["logits" if head > backward else "backward pass"] = max(head, backward)
         if sharded:

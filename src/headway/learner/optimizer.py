@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from headway.config import tables
 from headway.distributed.process_group import ProcessGroup
-from headway.learner.tensors import Held
+from headway.learner.tensors import LocalTensor
 
 _FIRST_SCALE, _GROWTH_INTERVAL = 2.0**14, 200
 
@@ -50,14 +50,14 @@ class Optimizer:
             }
         self._scaling = torch.tensor([_FIRST_SCALE, 0.0])  # the scale, and updates since it last changed
 
-    def state(self) -> dict[str, Held]:
+    def state(self) -> dict[str, LocalTensor]:
         """Return the live tensors, by parameter name."""
         moments = {
-            f"{name}.{key}": Held(x, self._sharded.get(name) if x.ndim else None)
+            f"{name}.{key}": LocalTensor(x, self._sharded.get(name) if x.ndim else None)
             for name, p in self._parameters.items()
             for key, x in self._adam.state[p].items()
         }
-        return moments | {"loss_scaling": Held(self._scaling)}
+        return moments | {"loss_scaling": LocalTensor(self._scaling)}
 
     @property
     def loss_scale(self) -> float:

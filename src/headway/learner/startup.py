@@ -45,7 +45,7 @@ class Startup:
             shards = ranks.size if load.shard else 1
             self._planner = assembly.planner_for(load, self._models, self.homes, ranks, shards=shards)
 
-    def begin_check(self) -> protocol.Untried:
+    def begin_check(self) -> protocol.PendingFeatures:
         """Run the plain path, against which each feature will be tried. An export runs no model, and tries none."""
         load, policy = self._load, self.policy
         with phase("checking the plain path", Pace.OPAQUE):
@@ -58,7 +58,7 @@ class Startup:
             )
         versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
         platform = f"{devices.describe(policy.device)}, {policy.dtype}, {versions}"
-        return protocol.Untried(self.check.features, self.check.unwanted, platform)
+        return protocol.PendingFeatures(self.check.features, self.check.unwanted, platform)
 
     def finish(self) -> tuple[protocol.Loaded, Learner | None]:
         load, policy, learner = self._load, self.policy, None

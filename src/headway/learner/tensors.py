@@ -22,7 +22,7 @@ from headway.utils.progress import tick
 _FILE_BYTES = 256 << 20
 
 
-class Held(NamedTuple):
+class LocalTensor(NamedTuple):
     """A tensor, or this learner's rows of one that has `rows` in all."""
 
     tensor: Tensor
@@ -35,7 +35,7 @@ class Held(NamedTuple):
 
 
 def layout(
-    tensors: Mapping[str, Held], stem: str, together: Callable[[str], str] = lambda name: name
+    tensors: Mapping[str, LocalTensor], stem: str, together: Callable[[str], str] = lambda name: name
 ) -> dict[str, list[str]]:
     """Return each file's tensors. It is the same on every learner. Neighbours with one `together` share a file."""
     files: list[list[str]] = []
@@ -53,7 +53,7 @@ def layout(
 
 @torch.no_grad()
 def save(
-    tensors: Mapping[str, Held],
+    tensors: Mapping[str, LocalTensor],
     folder: Path,
     files: Mapping[str, list[str]],
     ranks: ProcessGroup,
@@ -79,7 +79,7 @@ def save(
 
 
 @torch.no_grad()
-def load_into(tensors: Mapping[str, Held], folder: Path, stem: str, ranks: ProcessGroup) -> None:
+def load_into(tensors: Mapping[str, LocalTensor], folder: Path, stem: str, ranks: ProcessGroup) -> None:
     """Fill every one of the tensors. Raises InputError rather than leave any as it was."""
     missing = set(tensors)
     for path in sorted(folder.glob(f"{stem}-*.safetensors")):

@@ -41,11 +41,11 @@ def main(connection: socket.socket) -> None:
     loading.stay_quiet()
     torch.set_num_threads(min(torch.get_num_threads(), machine.cores()))  # torch does not know of a CPU quota
     watched = "HEADWAY_RANK" in os.environ or torch.cuda.is_available()
-    host = Host(watched=watched)
+    host = LearnerWorker(watched=watched)
     worker.serve(connection, host.answer, host.heartbeat if watched else None)
 
 
-class Host:
+class LearnerWorker:
     _policy: PolicyModel
     _tokenizer: Any
     _startup: Startup
@@ -82,25 +82,25 @@ class Host:
         return refusal
 
     def _carry_out(self, request: protocol.Request[Any]) -> object:
-        if not isinstance(request, protocol.Advance) or request.anew:
+        if not isinstance(request, protocol.SampleTurns) or request.anew:
             self._end_session()
-        if not isinstance(request, protocol.Estimate | protocol.Update):
+        if not isinstance(request, protocol.ComputeLogprobs | protocol.Update):
             self._forget_prompts()
-        if self._learner and not isinstance(request, protocol.Sample | protocol.Advance):
+        if self._learner and not isinstance(request, protocol.Sample | protocol.SampleTurns):
             self._learner.release()
         match request:
             case protocol.Listen():
                 return self.ranks.listen(request.host)
             case protocol.Join():
                 self._join(request)
-            case protocol.Gather() if self._policy.shards:
+            case protocol.GatherWeights() if self._policy.shards:
                 with phase("gathering the weights"):
                     self._policy.shards.gather()
-            case protocol.Publish():
+            case protocol.PublishWeights():
                 with phase("writing the weights for the sampler"):
                     export.write(self._policy, request.folder, self.ranks, self._policy.dtype)
                 devices.release_memory()  # vLLM may share this GPU
-            case protocol.Advance():
+            case protocol.SampleTurns():
                 with phase("sampling"):
                     self._session = self._session or session.Session(self._policy, request, self._decode)
                     return self._session.advance(request)
@@ -122,7 +122,7 @@ class Host:
                     if self._learner:
                         self._learner.prefill(request)
                     return session.sample(self._policy, request, self._decode)
-            case protocol.Estimate() if self._learner:
+            case protocol.ComputeLogprobs() if self._learner:
                 with phase("computing log-probs and values"):
                     return self._learner.estimate(request)
             case protocol.Update() if self._learner:
@@ -148,7 +148,7 @@ class Host:
         with phase("trying a first collective", Pace.PATIENT if device.type == "cuda" else Pace.STEADY):
             self.ranks.join(request.rank, request.size, (request.host, request.port), device)
 
-    def _load(self, request: protocol.Load) -> protocol.Untried:
+    def _load(self, request: protocol.Load) -> protocol.PendingFeatures:
         startup = self._startup = Startup(request, self.ranks)
         self._policy, self._tokenizer = startup.policy, startup.tokenizer
         gpus = [device for device in set(startup.homes.values()) if device.type == "cuda"]
@@ -173,7 +173,7 @@ class Host:
         if self._learner:
             self._learner.restore(request.folder)
         else:
-            weights = {f"policy.{name}": tensors.Held(p) for name, p in self._policy.trained.items()}
+            weights = {f"policy.{name}": tensors.LocalTensor(p) for name, p in self._policy.trained.items()}
             tensors.load_into(weights, request.folder, "weights", self.ranks)
 
     def _export(self, request: protocol.Export) -> None:

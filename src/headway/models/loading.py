@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from headway.config.config import Config
 from headway.errors import InputError, summarize
-from headway.model_ref import Source
+from headway.model_ref import ModelRef
 from headway.models import adapters, hub_kernels
 from headway.models.devices import is_out_of_memory
 from headway.models.policy import PolicyModel, blocks_of
@@ -25,7 +25,7 @@ def stay_quiet() -> None:
 
 
 def load(
-    source: Source, config: Config, device: torch.device, dtype: torch.dtype | None, *, trunk: bool = False
+    source: ModelRef, config: Config, device: torch.device, dtype: torch.dtype | None, *, trunk: bool = False
 ) -> PolicyModel:
     """Load a model for training. On the meta device only its shape is read. A `trunk` needs no output layer.
 
@@ -52,7 +52,7 @@ def load(
     return PolicyModel(model, adapter, dtype or model.dtype)
 
 
-def load_frozen(source: Source, config: Config, device: torch.device, dtype: torch.dtype) -> PolicyModel:
+def load_frozen(source: ModelRef, config: Config, device: torch.device, dtype: torch.dtype) -> PolicyModel:
     """Load a model, or an adapter on its base, only to sample from it."""
     model = _load_base(source.root, config, device, dtype, trunk=False)
     adapter = _continue_adapter(model, source, config) if source.base else None
@@ -60,7 +60,7 @@ def load_frozen(source: Source, config: Config, device: torch.device, dtype: tor
     return PolicyModel(model.requires_grad_(False), adapter, dtype)
 
 
-def _load_base(source: Source, config: Config, device: torch.device, dtype: torch.dtype | None, trunk: bool) -> Any:
+def _load_base(source: ModelRef, config: Config, device: torch.device, dtype: torch.dtype | None, trunk: bool) -> Any:
     hub_kernels.switch_off()
     options: dict[str, Any] = {"dtype": dtype or "auto", "trust_remote_code": config.trust_remote_code}
     if config.quantize and device.type != "meta":
@@ -143,7 +143,7 @@ def _new_adapter(model: Any, config: Config, first: int) -> Any:
 
 
 @hub_kernels.hidden()
-def _continue_adapter(model: Any, source: Source, config: Config) -> Any:
+def _continue_adapter(model: Any, source: ModelRef, config: Config) -> Any:
     if not config.lora.rank or config.train_layers:
         raise InputError(
             f"{source.name} is an adapter, which can only be trained on as it is. For lora.rank = 0 or train_layers, "

@@ -22,7 +22,7 @@ from headway.models.kernels import paged
 from headway.models.kernels.cpu.native import Native
 from headway.models.layouts import KeySource, TreeLayout
 from headway.models.prefix_tree import Branch, PrefixTree, within
-from headway.protocol import LONG_PROMPT, Batch
+from headway.protocol import LONG_PROMPT, MicroBatch
 from headway.types import Ids
 from headway.utils.progress import tick
 
@@ -108,18 +108,18 @@ class PolicyModel:
         self.fast.prefix_tree = on
         self.model.config._attn_implementation = attention.NAME if on else self._own_attention
 
-    def features(self, batch: Batch) -> Features:
+    def features(self, batch: MicroBatch) -> Features:
         """Run a micro-batch, and return the positions that predict its trained tokens, in order."""
         if not self.fast.prefix_tree:
             inputs, index = self.padded(batch)
             return self._forward(index, **inputs)
         sequences, prompt = [np.concatenate([x.prompt_ids, x.ids[:-1]]) for x in batch], batch[0].prompt_ids
         apart = self.prompts_apart and torch.is_grad_enabled() and len(prompt) >= LONG_PROMPT
-        apart = apart and all(np.array_equal(item.prompt_ids, prompt) for item in batch)
+        apart = apart and all(np.array_equal(sample.prompt_ids, prompt) for sample in batch)
         tree = PrefixTree.of([*sequences, prompt] if apart else sequences)
         wanted = [
-            path[len(item.prompt_ids) - 1 :][: len(item.ids)][item.trained]
-            for item, path in zip(batch, tree.paths, strict=False)
+            path[len(sample.prompt_ids) - 1 :][: len(sample.ids)][sample.loss_mask]
+            for sample, path in zip(batch, tree.paths, strict=False)
         ]
         index = self.tensor(np.concatenate(wanted))
         if apart:
@@ -130,16 +130,18 @@ class PolicyModel:
             return self.run_branches(tree.ids, tree.positions, tree.branches, index)
         return Features(hidden, hidden)
 
-    def padded(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+    def padded(self, batch: MicroBatch) -> tuple[dict[str, Tensor], Tensor]:
         """Return the plain path's inputs, and where in them the trained tokens are predicted.
 
         Every reply has its own copy of the prompt, and is padded on the right.
         """
-        rows = [np.concatenate([item.prompt_ids, item.ids[:-1]]) for item in batch]
+        rows = [np.concatenate([sample.prompt_ids, sample.ids[:-1]]) for sample in batch]
         width = max(map(len, rows))
         ids = np.stack([np.pad(row, (0, width - len(row))) for row in rows])
         mask = np.arange(width) < np.array([[len(row)] for row in rows])
-        wanted = [n * width + len(item.prompt_ids) - 1 + np.flatnonzero(item.trained) for n, item in enumerate(batch)]
+        wanted = [
+            n * width + len(sample.prompt_ids) - 1 + np.flatnonzero(sample.loss_mask) for n, sample in enumerate(batch)
+        ]
         return {"input_ids": self.tensor(ids), "attention_mask": self.tensor(mask)}, self.tensor(np.concatenate(wanted))
 
     def prefill(self, prompt: Ids) -> Prefilled:
@@ -170,9 +172,9 @@ class PolicyModel:
             return self._head.logits(head_input)
 
     def logprobs(
-        self, features: Features, batch: Batch, temperature: float, *, entropy_gradient: bool = False
+        self, features: Features, batch: MicroBatch, temperature: float, *, entropy_gradient: bool = False
     ) -> tuple[Tensor, Tensor]:
-        targets = self.tensor(np.concatenate([item.ids[item.trained] for item in batch]))
+        targets = self.tensor(np.concatenate([sample.ids[sample.loss_mask] for sample in batch]))
         with self.autocast():
             return self._head.logprobs(features.head_input, targets, temperature, entropy_gradient=entropy_gradient)
 

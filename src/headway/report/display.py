@@ -7,9 +7,9 @@ from collections import deque
 from statistics import median
 from typing import Any, TextIO, cast
 
-from headway.events import Metrics, Notice, Pulse, Started, StepDone
+from headway.events import Metrics, Notice, ProgressReport, Started, StepDone
 from headway.report import notebook
-from headway.report.writer import Outlet
+from headway.report.writer import NonBlockingWriter
 from headway.utils.text import duration, safe
 
 _QUIET_SECONDS = 60.0  # after which plain output says what is being waited for
@@ -27,7 +27,7 @@ _SHOWN = {
 class Display:
     def __init__(self, stream: TextIO | None, *, quiet: bool = False) -> None:
         """quiet: show only warnings."""
-        self._outlet, self._quiet = Outlet(stream), quiet
+        self._outlet, self._quiet = NonBlockingWriter(stream), quiet
         self._step, self._steps, self._latest = 0, 0, StepDone(metrics={}, steps=0)
         self._seconds, self._rewards = deque[float](maxlen=10), deque[float](maxlen=40)
         self._doing, self._since, self._printed_at = "starting", time.time(), time.monotonic()
@@ -54,7 +54,7 @@ class Display:
             self._note(message)
             if not (self._live or self._cell) or "eval_reward" in message.metrics or self._step == self._steps:
                 self.say(self._line(message.metrics))
-        elif isinstance(message, Pulse):
+        elif isinstance(message, ProgressReport):
             for process in message.below:
                 if process.role == "controller":
                     self._doing, self._since = process.doing, process.since

@@ -16,7 +16,7 @@ _BACKLOG = 10_000  # writes; older ones are dropped
 _LAST_WORDS_SECONDS = 1.0
 
 
-class Outlet(io.TextIOBase):
+class NonBlockingWriter(io.TextIOBase):
     def __init__(self, stream: TextIO | None) -> None:
         self._stream, self._pending = stream, deque[str](maxlen=_BACKLOG)
         self._descriptor, self._written_at = None, now()

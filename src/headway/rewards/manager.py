@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from headway.agents import worker_calls
-from headway.agents.runner import Stage
+from headway.agents.runner import EpisodeRunner
 from headway.algorithms.advantages import overlong_penalty
 from headway.config.config import Config
 from headway.config.functions import Function
@@ -21,9 +21,9 @@ from headway.config.tables import Reward
 from headway.data.rows import Rows
 from headway.errors import GaveUpError, InputError
 from headway.events import Incident
-from headway.model_ref import Source, no_hub_kernels
-from headway.rewards.runner import Attempt, RewardRunner, Verdicts
-from headway.runtime.launch.launcher import Here, Site
+from headway.model_ref import ModelRef, no_hub_kernels
+from headway.rewards.runner import RewardResults, RewardRunner, Rollout
+from headway.runtime.launch.launcher import LocalSite, Site
 from headway.runtime.process.supervised import Launch
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import together
@@ -32,8 +32,8 @@ from headway.utils import machine
 from headway.workers.calls import (
     LARGEST_REWARD,
     AdvantageCall,
+    DialectSpec,
     Failure,
-    ForeignSpec,
     RewardModelSpec,
     RewardSpec,
     Scores,
@@ -55,7 +55,7 @@ _OVERFLOW = Incident(
 _ADVANTAGE, _LOSS = "algorithm.advantage", "algorithm.loss"
 
 
-class Scorer:
+class RewardManager:
     def __init__(
         self, config: Config, reporter: Reporter, site: Callable[[], Site], device: str, *, restarted: bool
     ) -> None:
@@ -66,7 +66,7 @@ class Scorer:
         self._site, self._device = site, device
         self._config, self._reporter, self._restarted = config, reporter, restarted
         self._judge: JudgeRunner | None = None
-        self.stage: Stage | None = None
+        self.stage: EpisodeRunner | None = None
         self._pools: dict[str, Pool] = {}  # by function name; several may share one
         self.runners: list[RewardRunner] = []
         self.outages = Outages(config.deadlines, reporter)
@@ -86,7 +86,7 @@ class Scorer:
         """Return whether a hash in a run folder, of any format, is that of this code."""
         return self._code.matches(stored)
 
-    async def start(self, search_path: list[str], models: Mapping[str, Source], tokenizer: Source) -> None:
+    async def start(self, search_path: list[str], models: Mapping[str, ModelRef], tokenizer: ModelRef) -> None:
         """Import every function, load every reward model and try every remote. Raises InputError."""
         config = self._config
         limit = config.user_code.memory_gb * 2**30 if config.user_code.memory_gb else machine.memory_bytes() / 4
@@ -101,7 +101,9 @@ class Scorer:
         shared: dict[str, Spec] = {name: part for name, part in parts.items() if isinstance(part, Function)}
         classes = {worker_calls.environment_key(name): factory for name, factory in config.factories.items()}
 
-        def pool(launch: Launch, functions: Mapping[str, Spec], size: int, site: Callable[[], Site] = Here) -> Pool:
+        def pool(
+            launch: Launch, functions: Mapping[str, Spec], size: int, site: Callable[[], Site] = LocalSite
+        ) -> Pool:
             setup = Setup(functions, search_path, self._code.began, classes)
             return Pool(launch, setup, size, self._reporter, site, user_files=self._code.files)
 
@@ -109,7 +111,7 @@ class Scorer:
             function: Spec | None = RewardSpec(reward.use, reward.args) if reward.use else None
             if reward.use and reward.dialect != "trl":
                 trusted = config.trust_remote_code
-                function = ForeignSpec(
+                function = DialectSpec(
                     function=reward.use,
                     dialect=reward.dialect,
                     args=reward.args,
@@ -144,7 +146,7 @@ class Scorer:
             await self._judge.client.remote.try_first(patiently=self._restarted)
         episodes: Mapping[str, Signature] = {}
         if config.multi_turn:
-            self.stage = Stage(config, launch, self._reporter, self._site, self.outages)
+            self.stage = EpisodeRunner(config, launch, self._reporter, self._site, self.outages)
             snapshots = any(runner.wants_environments for runner in self.runners)
             episodes = await self.stage.start(search_path, self._code, patiently=self._restarted, snapshots=snapshots)
         await self._code.identify(config.rewards, signatures, episodes)
@@ -154,31 +156,31 @@ class Scorer:
             runner.check(rows.columns, rows.name)
 
     async def score(
-        self, sampled: list[list[Attempt]], state: TrainerState, baseline: list[Group] | None
+        self, sampled: list[list[Rollout]], state: TrainerState, baseline: list[Group] | None
     ) -> tuple[list[Group], dict[str, float]]:
         """Return the scored groups, and what the rewards measured. An evaluation has a baseline, for the judge."""
-        held_out, attempts = (
+        held_out, rollouts = (
             baseline is not None,
-            [attempt for group in sampled for attempt in group if not attempt.lost],
+            [rollout for group in sampled for rollout in group if not rollout.lost],
         )
         await self._code.warn_of_edits()
         when = "of the held-out data" if held_out else f"at step {state.global_step + 1}"
         sources = [(runner.reward.title, runner.reward.weight) for runner in self.runners]
-        work = [runner.score(attempts, state, when) for runner in self.runners]
+        work = [runner.score(rollouts, state, when) for runner in self.runners]
         if self._judge and self._config.judge:
             sources.append(("judge", self._config.judge.weight))
-            work.append(self._judge.score(attempts, when, baseline))
+            work.append(self._judge.score(rollouts, when, baseline))
         verdicts = await together(work)
-        if any(attempt.own_reward is not None for attempt in attempts):
+        if any(rollout.own_reward is not None for rollout in rollouts):
             sources.append(("agent" if self._config.agent else "environment", 1.0))
-            verdicts.append(Verdicts(values={n: attempt.own_reward for n, attempt in enumerate(attempts)}))
-        scores = {a: self._combine(sources, verdicts, index, a, held_out) for index, a in enumerate(attempts)}
+            verdicts.append(RewardResults(values={n: rollout.own_reward for n, rollout in enumerate(rollouts)}))
+        scores = {a: self._combine(sources, verdicts, index, a, held_out) for index, a in enumerate(rollouts)}
         nothing = self._config.recovery.failed_score
         groups = [
             Group(
                 task=group[0].task,
-                replies=[attempt.reply for attempt in group],
-                texts=[attempt.text for attempt in group],
+                completions=[rollout.completion for rollout in group],
+                texts=[rollout.text for rollout in group],
                 scores=[
                     Score(total=nothing, failure=a.lost.what, remote=a.lost.remote) if a.lost else scores[a]
                     for a in group
@@ -218,7 +220,7 @@ class Scorer:
 
     async def give_up(self, why: str, step: int | None = None) -> GaveUpError:
         """Return the error that ends a run whose rewards keep failing, with the latest failure as its example."""
-        example = self._reporter.last_loss or _OVERFLOW
+        example = self._reporter.last_failure or _OVERFLOW
         incident = replace(example, kind="gave-up-rewards", action=f"Gave up, because {why}.", step=step)
         return await self._reporter.giving_up(incident)
 
@@ -227,11 +229,16 @@ class Scorer:
         await together(part.close() for part in parts if part)
 
     def _combine(
-        self, sources: list[tuple[str, float]], verdicts: list[Verdicts], index: int, attempt: Attempt, held_out: bool
+        self,
+        sources: list[tuple[str, float]],
+        verdicts: list[RewardResults],
+        index: int,
+        rollout: Rollout,
+        held_out: bool,
     ) -> Score:
         parts: dict[str, float | None] = {}
         extras: dict[str, Any] = {}
-        total, per_token, failures, remote, reply = 0.0, None, [], False, attempt.reply
+        total, per_token, failures, remote, completion = 0.0, None, [], False, rollout.completion
         for (name, weight), verdict in zip(sources, verdicts, strict=True):
             value = verdict.values[index]
             extras |= verdict.extras.get(index, {})
@@ -239,7 +246,7 @@ class Scorer:
                 failures.append(value.describe(name))
                 remote, value = remote or value.remote, None
             elif isinstance(value, list):
-                tokens = np.array(value)[reply.sampled]
+                tokens = np.array(value)[completion.sampled]
                 per_token = weight * tokens + (0.0 if per_token is None else per_token)
                 value = float(tokens.sum())
             parts[name] = value
@@ -255,7 +262,7 @@ class Scorer:
         if algorithm.overlong_penalty and not held_out:
             buffer = algorithm.overlong_buffer or max(1, limit // 5)
             parts["overlong"] = penalty = overlong_penalty(
-                max(reply.turns, default=0), limit, buffer, algorithm.overlong_penalty
+                max(completion.turns, default=0), limit, buffer, algorithm.overlong_penalty
             )
             total += penalty
         return Score(total=total, parts=parts, per_token=per_token, extras=extras)
@@ -266,7 +273,7 @@ class Scorer:
         # A GPU that torch cannot use is no error unless it was asked for, and `auto` means the first anyway.
         return "auto" if self._device == "cuda:0" and self._config.device == "auto" else self._device
 
-    def _model_spec(self, reward: Reward, models: Mapping[str, Source]) -> RewardModelSpec:
+    def _model_spec(self, reward: Reward, models: Mapping[str, ModelRef]) -> RewardModelSpec:
         assert reward.model
         return RewardModelSpec(
             model=models[reward.model],

@@ -15,8 +15,8 @@ from headway.events import Incident
 from headway.rewards import builtins
 from headway.rewards.server_outages import RewardServer, suggests_outage
 from headway.runtime.reporter import Reporter
-from headway.types import Message, Reply, Task, as_messages
-from headway.utils.pickled_value import Sealed
+from headway.types import Completion, Message, Task, as_messages
+from headway.utils.pickled_value import PickledValue
 from headway.utils.text import shorten
 from headway.workers import signatures
 from headway.workers.calls import Failure, RewardCall, Scores, Signature, TrainerState, Value
@@ -36,24 +36,28 @@ _OTHERWISE = "If the signal did not come from outside, the last output shows whe
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
-class Attempt:
+class Rollout:
     """One reply to be scored."""
 
     group: int
     task: Task
-    reply: Reply
+    completion: Completion
     text: str
     raw_text: str = ""  # with special tokens and what the template wrote of it, if a reward wants that
     history: list[Message] | None = None  # these four are for an episode with turns
     own_reward: float | None = None
-    environment: Sealed | None = None
+    environment: PickledValue | None = None
     lost: Failure | None = None
 
     @property
     def messages(self) -> list[Message]:
-        return [{"role": "assistant", "content": self.text}] if self.reply.messages is None else self.reply.messages
+        return (
+            [{"role": "assistant", "content": self.text}]
+            if self.completion.messages is None
+            else self.completion.messages
+        )
 
-    def completion(self, *, raw: bool) -> str | list[Message]:
+    def for_reward(self, *, raw: bool) -> str | list[Message]:
         """Return the reply as a reward gets it: text for a text prompt, and otherwise messages."""
         if isinstance(self.task.prompt, str) and not self.history:
             return self.raw_text if raw else self.text
@@ -65,7 +69,7 @@ class Attempt:
 
 
 @dataclass(slots=True)
-class Verdicts:
+class RewardResults:
     """One reward's results, by the attempt's index."""
 
     values: dict[int, Value] = field(default_factory=dict)
@@ -85,15 +89,15 @@ class Verdicts:
 class _Scoring:
     """One reward's work on one list of attempts."""
 
-    attempts: Sequence[Attempt]
+    rollouts: Sequence[Rollout]
     state: TrainerState
     when: str
-    verdicts: Verdicts = field(default_factory=Verdicts)
+    verdicts: RewardResults = field(default_factory=RewardResults)
     outages: int = 0  # waited out so far
     timeouts: int = 0  # of single samples, since the last success
 
-    def of(self, members: list[int]) -> list[Attempt]:
-        return [self.attempts[member] for member in members]
+    def of(self, members: list[int]) -> list[Rollout]:
+        return [self.rollouts[member] for member in members]
 
 
 Failed = list[tuple[list[int], Failure]]  # each call's attempts, by index, and how it failed
@@ -130,12 +134,12 @@ class RewardRunner:
         for warning in signatures.check(reward, self._signature, names + ["environments"] * self._environments, data):
             self._reporter.warn_once(warning, warning)
 
-    async def score(self, attempts: Sequence[Attempt], state: TrainerState, when: str) -> Verdicts:
+    async def score(self, rollouts: Sequence[Rollout], state: TrainerState, when: str) -> RewardResults:
         """Give every attempt a value or a Failure."""
-        work, batches = _Scoring(attempts, state, when), defaultdict[int, list[int]](list)
+        work, batches = _Scoring(rollouts, state, when), defaultdict[int, list[int]](list)
         values = work.verdicts.values
-        for index, attempt in enumerate(attempts):
-            batches[{"sample": index, "group": attempt.group, "step": 0}[self.reward.batch]].append(index)
+        for index, rollout in enumerate(rollouts):
+            batches[{"sample": index, "group": rollout.group, "step": 0}[self.reward.batch]].append(index)
 
         failed = await self._run(work, list(batches.values()))
         self._check_shape([*values.values(), *(failure for _, failure in failed)])
@@ -167,8 +171,8 @@ class RewardRunner:
     async def _spare_prompts(self, work: _Scoring) -> None:
         """Hold a wholly failed group against its prompt only if the reward still works on other input."""
         values = work.verdicts.values
-        scored = {a.group for n, a in enumerate(work.attempts) if not isinstance(values[n], Failure)}
-        lost = [n for n, attempt in enumerate(work.attempts) if attempt.group not in scored]
+        scored = {a.group for n, a in enumerate(work.rollouts) if not isinstance(values[n], Failure)}
+        lost = [n for n, rollout in enumerate(work.rollouts) if rollout.group not in scored]
         if lost and not work.state.evaluating and not await self._server.works(work.state):
             values |= {n: replace(value, remote=True) for n in lost if isinstance(value := values[n], Failure)}
 
@@ -185,7 +189,7 @@ class RewardRunner:
             failed += fresh
             # Slow samples end last, and together. So where others may be fine, it takes more than a pool's worth.
             limit = _HOPELESS + 2 * self._pool.size * self._server.has_answered
-            if calls and suspect and work.timeouts >= limit and len({a.group for a in work.attempts}) > 1:
+            if calls and suspect and work.timeouts >= limit and len({a.group for a in work.rollouts}) > 1:
                 raise await self._give_up(work, *suspect[-1])
         return failed
 
@@ -228,20 +232,20 @@ class RewardRunner:
         return kept | {new: columns[old] for old, new in new_names.items() if old in columns}
 
     def _request(self, work: _Scoring, members: list[int]) -> RewardCall:
-        attempts, signature = work.of(members), self._signature
-        rows = [self._renamed(attempt.task.columns) for attempt in attempts]
+        rollouts, signature = work.of(members), self._signature
+        rows = [self._renamed(rollout.task.columns) for rollout in rollouts]
         everything = self.reward.dialect != "trl"
         columns = {name: [row[name] for row in rows] for name in rows[0] if everything or signature.takes(name)}
         if self.wants_environments:
-            columns["environments"] = [attempt.environment for attempt in attempts]
+            columns["environments"] = [rollout.environment for rollout in rollouts]
         return RewardCall(
             name=self.reward.title,
-            prompts=[attempt.task.prompt for attempt in attempts],
-            completions=[attempt.completion(raw=self.reward.raw) for attempt in attempts],
-            completion_ids=[attempt.reply.ids for attempt in attempts],
-            prompt_ids=[attempt.task.prompt_ids for attempt in attempts],
-            finishes=[attempt.reply.finish for attempt in attempts],
-            groups=[attempt.group for attempt in attempts],
+            prompts=[rollout.task.prompt for rollout in rollouts],
+            completions=[rollout.for_reward(raw=self.reward.raw) for rollout in rollouts],
+            completion_ids=[rollout.completion.ids for rollout in rollouts],
+            prompt_ids=[rollout.task.prompt_ids for rollout in rollouts],
+            finishes=[rollout.completion.finish for rollout in rollouts],
+            groups=[rollout.group for rollout in rollouts],
             columns=columns,
             args=self.reward.args,
             state=work.state,
@@ -263,7 +267,7 @@ class RewardRunner:
             await self._reporter.incident(incident, every_time=every_time)
         else:
             incident = replace(incident, action=f"That episode {self._consequence}.")
-            await self._reporter.loss(incident, every_time=every_time)
+            await self._reporter.episode_failed(incident, every_time=every_time)
 
     async def _give_up(self, work: _Scoring, members: list[int], failure: Failure) -> Exception:
         action = f"Gave up, because {work.timeouts} single samples timed out with no success between them."
@@ -271,15 +275,15 @@ class RewardRunner:
         return await self._reporter.giving_up(replace(incident, kind="gave-up-rewards", action=action))
 
     def _incident(self, work: _Scoring, members: list[int], failure: Failure) -> Incident:
-        attempts, name = work.of(members), self.reward.title
-        first, texts = attempts[0].task, [attempt.text for attempt in attempts[:16]]
+        rollouts, name = work.of(members), self.reward.title
+        first, texts = rollouts[0].task, [rollout.text for rollout in rollouts[:16]]
         inputs = {"prompt": first.prompt, "columns": first.columns, "completions": texts}
-        replies = "a reply" if len(attempts) == 1 else f"{len(attempts)} replies"
+        completions = "a reply" if len(rollouts) == 1 else f"{len(rollouts)} replies"
         process = f" (pid {failure.pid})" if failure.pid else ""
         what = shorten(failure.what, 300)
         return Incident(
             kind=f"reward-{name}-{failure.kind}",
-            summary=f"The reward {name}{process} {what}, on {replies} to row {first.row} {work.when}.",
+            summary=f"The reward {name}{process} {what}, on {completions} to row {first.row} {work.when}.",
             action="",
             advice=failure.advice or _ADVICE.get(failure.kind, _OTHERWISE),
             evidence={**failure.evidence, "Input": json.dumps(inputs, indent=1, ensure_ascii=False, default=str)},

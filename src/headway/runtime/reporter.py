@@ -22,7 +22,7 @@ class Reporter:
     def __init__(self, folder: Path | None, send: Callable[[object], None]) -> None:
         self.folder, self.send = folder, send
         self._told: set[str] = set()
-        self.last_loss: Incident | None = None  # the latest fault that cost an episode
+        self.last_failure: Incident | None = None  # the latest fault that cost an episode
 
     def notice(self, text: str) -> None:
         self.send(Notice(scrub(text)))
@@ -41,8 +41,8 @@ class Reporter:
         )
         await self._write(incident)
 
-    async def loss(self, incident: Incident, *, every_time: bool = False) -> None:
-        self.last_loss = incident
+    async def episode_failed(self, incident: Incident, *, every_time: bool = False) -> None:
+        self.last_failure = incident
         await self.incident(incident, every_time=every_time)
 
     async def giving_up(self, incident: Incident) -> GaveUpError:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from headway.stacks import read
-from headway.stacks.normalized_log import Passage
+from headway.stacks.normalized_log import NormalizedLog
 from headway.stacks.read import Frame, Thread
 
 
@@ -142,7 +142,7 @@ def of_process(threads: Sequence[Thread]) -> Reading | None:
 
 
 def of_dump(text: str) -> Reading | None:
-    return of_process([thread for passage in Passage.split(text) for _, thread in read.threads(passage)])
+    return of_process([thread for passage in NormalizedLog.split(text) for _, thread in read.threads(passage)])
 
 
 def _classify(frames: Sequence[Frame]) -> tuple[Doing, Frame]:

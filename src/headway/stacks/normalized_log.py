@@ -31,7 +31,7 @@ def pattern(text: str) -> re.Pattern[str]:
     return re.compile(text.replace(" ", ""))
 
 
-class Passage:
+class NormalizedLog:
     """The lines of one process, as far as prefixes tell them apart."""
 
     def __init__(self, process: str, rank: int | None) -> None:
@@ -43,7 +43,7 @@ class Passage:
         self.text = ""
 
     @classmethod
-    def split(cls, text: str, first_line: int = 1) -> Iterator[Passage]:
+    def split(cls, text: str, first_line: int = 1) -> Iterator[NormalizedLog]:
         """A line with no prefix may be the rest of the one before it, so it stays with that."""
         text = _LINK.sub(r"\1", _COLOUR.sub("", html.unescape(text) if ";" in text else text))
         lines = [
@@ -53,8 +53,8 @@ class Passage:
         # The same few numbers on most lines are tasks. Ever new ones are line numbers, and a stray one is just text.
         labelled = 2 * sum(map(bool, tasks)) >= len(tasks)
         distinct = labelled and 2 * len({task[1] for task in tasks if task}) <= len(tasks)
-        found: dict[str, Passage] = {}
-        latest: dict[str, Passage] = {}  # by task
+        found: dict[str, NormalizedLog] = {}
+        latest: dict[str, NormalizedLog] = {}  # by task
         for (number, line), label in zip(lines, tasks, strict=True):
             at, owner, rank = label.end() if label and labelled else 0, "", None
             task = f"task {label[1]}" if label and distinct else ""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from headway.stacks.normalized_log import Passage, pattern
+from headway.stacks.normalized_log import NormalizedLog, pattern
 
 _HEADER = pattern(
     r"(?<!Parent)Process (?P<pid>\d{1,8}):"
@@ -48,7 +48,7 @@ class Thread:
         return self.name == "MainThread" or outermost in ("<module>", "_run_module_as_main")
 
 
-def threads(passage: Passage) -> Iterator[tuple[int | None, Thread]]:
+def threads(passage: NormalizedLog) -> Iterator[tuple[int | None, Thread]]:
     """Yield each thread, with its pid where the dump names one."""
     headers, pid = list(_HEADER.finditer(passage.text)), None
     for header, end in zip(headers, [*(later.start() for later in headers[1:]), len(passage.text)], strict=False):
@@ -79,7 +79,7 @@ def from_json(dump: list[dict[str, Any]]) -> list[Thread]:
     ]
 
 
-def _spy_frames(passage: Passage, at: int, end: int) -> Iterator[Frame]:
+def _spy_frames(passage: NormalizedLog, at: int, end: int) -> Iterator[Frame]:
     while found := _SPY_FRAME.search(passage.text, at, min(end, at + _LONGEST_LOCALS)):
         name = passage.text[at : found.start()]
         if name.startswith(("Arguments:", "Locals:")):

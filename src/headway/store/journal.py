@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 from headway.store import files, journal_rows
 from headway.store.causes import without_values
-from headway.types import Group, Plan, Position, Round
+from headway.types import DataCursor, Group, RolloutBatch, StepMetadata
 from headway.utils.progress import tick
 
 DAMAGE = (OSError, ValueError, KeyError, TypeError, pa.ArrowException)  # what reading a bad file may raise
@@ -50,7 +50,7 @@ class Journal:
         pattern = re.compile(rf"{'eval' if held_out else 'step'}-(\d+)\.parquet")
         return sorted(int(found[1]) for found in map(pattern.fullmatch, names) if found)
 
-    def write(self, step: int, groups: list[Group], plan: Plan | None = None) -> None:
+    def write(self, step: int, groups: list[Group], plan: StepMetadata | None = None) -> None:
         """Write a step's groups whole. Without a plan they are an evaluation's."""
         table = journal_rows.table_of(step, groups)
         if plan is not None:
@@ -86,7 +86,7 @@ class Journal:
                 return self.groups(step, held_out=True) if step < before else []
         return []
 
-    def replay(self, step: int) -> Round | None:
+    def replay(self, step: int) -> RolloutBatch | None:
         """Return a step as it was written, or None if it is missing, thinned or damaged."""
         try:
             table = _load(self.path(step))
@@ -94,8 +94,8 @@ class Journal:
             if zlib.crc32(text) != int(table.schema.metadata[b"plan_crc"]):
                 return None
             plan = json.loads(text)
-            plan["position"] = Position(**plan["position"])
-            return Round(Plan(**plan), [journal_rows.group_of(row) for row in table.to_pylist()])
+            plan["position"] = DataCursor(**plan["position"])
+            return RolloutBatch(StepMetadata(**plan), [journal_rows.group_of(row) for row in table.to_pylist()])
         except DAMAGE:
             return None
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from headway.types import Group, Part, Reply, Score, Task
+from headway.types import Completion, Group, Score, Segment, Task
 from headway.utils.progress import tick
 from headway.utils.text import known_secrets, printable, redact
 
@@ -67,13 +67,13 @@ def group_of(row: dict[str, Any]) -> Group:
     prompt_ids = np.array(row["prompt_ids"], np.int32)
     return Group(
         task=Task(row=row["row"], prompt=json.loads(row["prompt"]), prompt_ids=prompt_ids, columns={}),
-        replies=[
-            Reply(
+        completions=[
+            Completion(
                 ids=np.array(episode["token_ids"], np.int32),
                 sampled=np.array(episode["trained"], np.bool_),
                 logprobs=np.array(episode["sampler_logprobs"], np.float32),
                 finish=episode["finish"],
-                parts=tuple(Part(**part) for part in episode["sequences"]),
+                parts=tuple(Segment(**part) for part in episode["sequences"]),
                 messages=json.loads(episode["messages"] or "null"),
             )
             for episode in episodes
@@ -103,20 +103,20 @@ def _row(step: int, number: int, group: Group, secrets: list[str]) -> dict[str, 
     episodes = [
         {
             "text": text,
-            "token_ids": reply.ids,
-            "trained": reply.sampled,
-            "sampler_logprobs": reply.logprobs,
-            "finish": reply.finish,
+            "token_ids": completion.ids,
+            "trained": completion.sampled,
+            "sampler_logprobs": completion.logprobs,
+            "finish": completion.finish,
             "reward": score.total,
             "rewards": list(score.parts.items()),
             "token_rewards": score.per_token,
             "failure": score.failure and printable(redact(score.failure)),
             "extras": _redacted_json(score.extras, secrets) or json.dumps(score.extras),
-            "messages": None if reply.messages is None else json.dumps(reply.messages),
-            "redacted": _redacted_json(reply.messages or [{"role": "assistant", "content": text}], secrets),
-            "sequences": [part._asdict() for part in reply.parts],
+            "messages": None if completion.messages is None else json.dumps(completion.messages),
+            "redacted": _redacted_json(completion.messages or [{"role": "assistant", "content": text}], secrets),
+            "sequences": [part._asdict() for part in completion.parts],
         }
-        for reply, text, score in zip(group.replies, group.texts, group.scores, strict=True)
+        for completion, text, score in zip(group.completions, group.texts, group.scores, strict=True)
     ]
     task = group.task
     tick()

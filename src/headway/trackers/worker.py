@@ -23,10 +23,10 @@ _LONGEST_TEXT = 4000
 
 
 def main(connection: socket.socket) -> None:
-    worker.serve(connection, Feeder().catch_up)
+    worker.serve(connection, TrackerWorker().catch_up)
 
 
-class Feeder:
+class TrackerWorker:
     """The mark on disk moves only once the client has closed, since until then it may hold steps in memory.
 
     After any other end those steps are sent again, and the tracker drops or replaces the ones that it has.

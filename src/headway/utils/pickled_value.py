@@ -14,7 +14,7 @@ _SCALARS = (str, int, float, bool, type(None))
 
 
 @dataclass(frozen=True, slots=True)
-class Sealed:
+class PickledValue:
     pickled: bytes
     description: str  # the same for the same content in any process
 
@@ -22,11 +22,11 @@ class Sealed:
         return self.description
 
 
-def seal(value: Any) -> object:
+def wrap(value: Any) -> object:
     """Return plain data as it is, and anything else sealed."""
     if type(value).__module__ == "numpy" and (value.ndim == 0 or value.dtype == object):
         value = value.tolist()  # as pandas hands over numbers and lists of messages
-    if isinstance(value, Sealed) or _is_plain(value):
+    if isinstance(value, PickledValue) or _is_plain(value):
         return value
     try:
         pickled = pickling.dumps(value)
@@ -35,11 +35,11 @@ def seal(value: Any) -> object:
     shown = (
         sorted(map(repr, value)) if isinstance(value, set | frozenset) else getattr(value, "tolist", lambda: value)()
     )
-    return Sealed(pickled, re.sub(r" at 0x\w+", "", repr(shown)))
+    return PickledValue(pickled, re.sub(r" at 0x\w+", "", repr(shown)))
 
 
-def unseal(value: object) -> object:
-    return pickle.loads(value.pickled) if isinstance(value, Sealed) else value
+def unwrap(value: object) -> object:
+    return pickle.loads(value.pickled) if isinstance(value, PickledValue) else value
 
 
 def _is_plain(value: Any) -> bool:

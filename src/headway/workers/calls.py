@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from headway.config.functions import Function
-from headway.model_ref import Source
+from headway.model_ref import ModelRef
 from headway.utils.text import scrub, shorten
 
 STANDARD_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -18,8 +18,8 @@ Address = tuple[str, int]  # a host and a port
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RewardModelSpec:
-    model: Source
-    tokenizer: Source
+    model: ModelRef
+    tokenizer: ModelRef
     label: int | str | None
     logit: bool
     device: str
@@ -28,13 +28,13 @@ class RewardModelSpec:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class ForeignSpec:
+class DialectSpec:
     """A reward function in a peer's dialect."""
 
     function: Function
     dialect: str
     args: Mapping[str, Any]
-    tokenizer: Source
+    tokenizer: ModelRef
     trust_remote_code: bool
 
 
@@ -46,7 +46,7 @@ class RewardSpec:
     args: Mapping[str, Any]
 
 
-Spec = Function | RewardSpec | ForeignSpec | RewardModelSpec
+Spec = Function | RewardSpec | DialectSpec | RewardModelSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,7 +119,7 @@ class AdvantageCall:
 Functions = Mapping[str, Callable[..., Any]]
 
 
-class Errand(ABC):
+class WorkerCall(ABC):
     """A request that carries itself out. If it raises, the answer is a Failure."""
 
     name: str

@@ -13,7 +13,7 @@ from typing import Any
 
 from headway.errors import summarize
 from headway.runtime import waiting
-from headway.workers.calls import Address, Errand, Functions
+from headway.workers.calls import Address, Functions, WorkerCall
 
 # Exceptions are known by name, since the user may have any HTTP client, or none.
 _UNREACHABLE = {"ConnectionError", "ConnectError", "ConnectTimeout", "ClientConnectorError", "gaierror"}
@@ -89,7 +89,7 @@ contacts = Contacts()
 
 
 @dataclass(frozen=True)
-class Connect(Errand):
+class Connect(WorkerCall):
     """Open a connection and close it again. The answer is why that failed, or None."""
 
     address: Address

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from headway.errors import HeadwayError, InputError
-from headway.runtime.launch.launcher import Here, Site
+from headway.runtime.launch.launcher import LocalSite, Site
 from headway.runtime.process.faults import ChildLostError, Fault
 from headway.runtime.process.supervised import Launch, Supervised
 from headway.runtime.reporter import Reporter
@@ -43,7 +43,7 @@ class Pool:
         setup: Setup,
         size: int,
         reporter: Reporter,
-        site: Callable[[], Site] = Here,
+        site: Callable[[], Site] = LocalSite,
         *,
         user_files: dict[str, bytes] | None = None,
         outage: float = 0.0,

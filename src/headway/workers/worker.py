@@ -13,20 +13,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from headway.compat.reward_dialects import Foreign
+from headway.compat.reward_dialects import DialectReward
 from headway.config.functions import Function
 from headway.errors import InputError
 from headway.runtime import waiting
 from headway.runtime.process import worker
 from headway.utils import user_files
-from headway.utils.pickled_value import unseal
+from headway.utils.pickled_value import unwrap
 from headway.utils.progress import Pace, phase
 from headway.workers.calls import (
     STANDARD_ARGUMENTS,
     AdvantageCall,
-    Errand,
+    DialectSpec,
     Failure,
-    ForeignSpec,
     RewardCall,
     RewardSpec,
     Scores,
@@ -34,6 +33,7 @@ from headway.workers.calls import (
     Signature,
     Spec,
     WithFiles,
+    WorkerCall,
 )
 from headway.workers.connections import contacts
 from headway.workers.failures import failure_of
@@ -47,10 +47,10 @@ def main(connection: socket.socket) -> None:
     with contextlib.suppress(OSError):  # if memory runs out, the kernel should take this process before a learner
         Path("/proc/self/oom_score_adj").write_text("1000")
     contacts.listen()
-    worker.serve(connection, Host().answer)
+    worker.serve(connection, UserCodeWorker().answer)
 
 
-class Host:
+class UserCodeWorker:
     def __init__(self) -> None:
         self._functions: dict[str, Callable[..., Any]] = {}
         self._signatures: dict[str, Signature] = {}
@@ -59,12 +59,12 @@ class Host:
         user_files.pin(request.files)
         return WithFiles(self._answer(request.message), user_files.newly_pinned())
 
-    def _answer(self, request: Setup | RewardCall | AdvantageCall | Errand) -> object:
+    def _answer(self, request: Setup | RewardCall | AdvantageCall | WorkerCall) -> object:
         try:
             if isinstance(request, Setup):
                 return self._set_up(request)
             with phase(f"running {request.name}"), contacts.calling(request.name):
-                if isinstance(request, Errand):
+                if isinstance(request, WorkerCall):
                     return request.run(self._functions)
                 return self._reward(request) if isinstance(request, RewardCall) else self._advantage(request)
         except BaseException as error:  # SystemExit and KeyboardInterrupt are the user's code failing too
@@ -72,7 +72,7 @@ class Host:
                 signature = self._signatures[request.name]
                 keywords = [*signature.supplied, *(request.columns if signature.gets_columns else ())]
                 return failure_of(error, [request.completions, request.columns], keywords)
-            return failure_of(error, request.given if isinstance(request, Errand) else None)
+            return failure_of(error, request.given if isinstance(request, WorkerCall) else None)
 
     def _set_up(self, setup: Setup) -> dict[str, Signature]:
         sys.path[:0] = setup.search_path
@@ -89,9 +89,9 @@ class Host:
 
     def _reward(self, call: RewardCall) -> Scores | Failure:
         function, signature, log = self._functions[call.name], self._signatures[call.name], _Log(len(call.prompts))
-        columns = {name: [copy.deepcopy(unseal(value)) for value in values] for name, values in call.columns.items()}
+        columns = {name: [copy.deepcopy(unwrap(value)) for value in values] for name, values in call.columns.items()}
         call = replace(call, args={name: value for name, value in call.args.items() if name not in signature.used_args})
-        if isinstance(function, Foreign):
+        if isinstance(function, DialectReward):
             result = function(call, columns, log)
         else:
             offered: dict[str, Any] = {
@@ -141,8 +141,8 @@ class _Log:
 
 def _load(name: str, spec: Spec) -> tuple[Callable[..., Any], Signature]:
     function: Callable[..., Any]
-    if isinstance(spec, ForeignSpec):
-        function = foreign = Foreign(spec)
+    if isinstance(spec, DialectSpec):
+        function = foreign = DialectReward(spec)
         return function, _identified(foreign.signature, spec.function, foreign.function, f"{spec.dialect} ")
     if isinstance(spec, RewardSpec):
         made = made_by_factory(name, function := spec.function.load(), spec.args)

@@ -34,7 +34,7 @@ def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-class Sheet:
+class Conversion:
     def __init__(self, peer: str, given: Mapping[str, Any], devices: int | None) -> None:
         self.peer, self._given, self._devices = peer, dict(given), devices
         self._used: set[str] = set()

@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from headway.compat.convert import shell, trl_family
-from headway.compat.convert.conversion import Sheet
+from headway.compat.convert.conversion import Conversion
 from headway.compat.convert.trlx import trlx
 from headway.compat.convert.verl import verl
 from headway.config import documents
@@ -21,15 +21,15 @@ def convert(text: str, peer: str | None, devices: int | None) -> str:
     peer = peer or _recognise(text)
     if peer == "swift":
         words, variables = shell.command(text, r"^rlhf$|rlhf\.py$")
-        sheet = Sheet("ms-swift", _flags(words), devices or _devices(variables))
+        sheet = Conversion("ms-swift", _flags(words), devices or _devices(variables))
         trl_family.swift(sheet)
     elif peer in ("verl", "tinyzero"):
         words, _ = shell.command(text, r"main_(ppo|dapo)")
         given = {name.lstrip("+"): value for name, _, value in (word.partition("=") for word in words)}
-        verl(sheet := Sheet("verl" if peer == "verl" else "TinyZero", given, devices))
+        verl(sheet := Conversion("verl" if peer == "verl" else "TinyZero", given, devices))
     else:
         given = flatten(documents.parse_yaml(text, "The file"))
-        sheet = Sheet("TRL" if peer == "trl" else "trlX", given, devices)
+        sheet = Conversion("TRL" if peer == "trl" else "trlX", given, devices)
         (trl_family.trl if peer == "trl" else trlx)(sheet)
     return sheet.text()
 

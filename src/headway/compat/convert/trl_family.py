@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from headway.compat.convert.conversion import Sheet, as_flag, as_list
+from headway.compat.convert.conversion import Conversion, as_flag, as_list
 from headway.errors import InputError
 
 _LOSSES = {"dapo": "token", "bnpo": "token", "grpo": "sequence", "dr_grpo": "constant", "cispo": "token"}
@@ -15,7 +15,7 @@ max_completion_length gradient_accumulation_steps per_device_train_batch_size nu
 repetition_penalty external_plugins reward_weights reward_funcs save_total_limit temperature""".split()
 
 
-def trl(sheet: Sheet) -> None:
+def trl(sheet: Conversion) -> None:
     sheet.require("model", sheet.get("model_name_or_path model"), "MODEL", "name the model.")
     if data := sheet.get("dataset_name"):
         subset = sheet.get("dataset_config")
@@ -42,7 +42,7 @@ def trl(sheet: Sheet) -> None:
     sheet.carry("max_prompt_tokens", "max_prompt_length", int)
 
 
-def swift(sheet: Sheet) -> None:
+def swift(sheet: Conversion) -> None:
     if (kind := sheet.get("rlhf_type", str, "dpo")) != "grpo":
         raise InputError(f"This is an ms-swift job of the type {kind}. Only --rlhf_type grpo can be converted.")
     sheet.require("model", sheet.get("model"), "MODEL", "name the model.")
@@ -103,7 +103,7 @@ def _data(name: str) -> str:
     return name if name.endswith(_FILES) or name.startswith(("/", ".", "$")) else f"hf:{name}"
 
 
-def _rewards(sheet: Sheet, rewards: list[Any]) -> None:
+def _rewards(sheet: Conversion, rewards: list[Any]) -> None:
     for reward, weight in zip(
         rewards, sheet.get("reward_weights", lambda x: list(map(float, as_list(x))), []), strict=False
     ):
@@ -111,7 +111,7 @@ def _rewards(sheet: Sheet, rewards: list[Any]) -> None:
     sheet.require("rewards", rewards, ["rewards.py:reward"], "name your reward functions.")
 
 
-def _lora(sheet: Sheet, wanted: bool, rank: str, default: int) -> None:
+def _lora(sheet: Conversion, wanted: bool, rank: str, default: int) -> None:
     sheet.put("lora.rank", sheet.get(rank, int, default) if wanted else 0)
     if wanted:
         sheet.carry("lora.alpha", "lora_alpha", float, 32.0)
@@ -119,7 +119,7 @@ def _lora(sheet: Sheet, wanted: bool, rank: str, default: int) -> None:
         sheet.put("lora.targets", None if targets == ["all-linear"] else targets)
 
 
-def _common(sheet: Sheet, default: dict[str, Any]) -> None:
+def _common(sheet: Conversion, default: dict[str, Any]) -> None:
     group, passes = (
         sheet.carry("group_size", "num_generations", int, 8),
         sheet.carry("algorithm.epochs", "num_iterations", int, 1),

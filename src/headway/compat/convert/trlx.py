@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from headway.compat.convert.conversion import Sheet, as_list
+from headway.compat.convert.conversion import Conversion, as_list
 from headway.errors import InputError
 
 
-def trlx(sheet: Sheet) -> None:
+def trlx(sheet: Conversion) -> None:
     if "ppo" not in (method := sheet.get("method.name", str, "ppoconfig")).lower():
         raise InputError(f"This trlX job uses {method}. Only PPO can be converted.")
     sheet.put("algorithm.name", "ppo")

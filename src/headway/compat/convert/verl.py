@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from headway.compat.convert.conversion import Sheet, as_flag, as_list
+from headway.compat.convert.conversion import Conversion, as_flag, as_list
 from headway.errors import InputError
 
 _ACTOR, _ROLLOUT, _MODEL = (f"actor_rollout_ref.{part}." for part in ("actor", "rollout", "model"))
@@ -11,7 +11,7 @@ _AGGREGATIONS = {"token-mean": "token", "seq-mean-token-mean": "sequence", "seq-
 _ESTIMATES = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
 
 
-def verl(sheet: Sheet) -> None:
+def verl(sheet: Conversion) -> None:
     tiny = sheet.peer == "TinyZero"
     sheet.require("model", sheet.get(f"{_MODEL}path"), "MODEL", "name the model.")
     files = sheet.get("data.train_files", as_list, [])
@@ -58,7 +58,7 @@ def verl(sheet: Sheet) -> None:
     _kl(sheet, tiny)
 
 
-def _reward(sheet: Sheet, tiny: bool) -> None:
+def _reward(sheet: Conversion, tiny: bool) -> None:
     path, name = (
         sheet.get(f"reward.custom_reward_function.{key} custom_reward_function.{key}") for key in ("path", "name")
     )
@@ -67,7 +67,7 @@ def _reward(sheet: Sheet, tiny: bool) -> None:
     sheet.require("rewards", path and [reward], [reward], what)
 
 
-def _algorithm(sheet: Sheet, tiny: bool) -> None:
+def _algorithm(sheet: Conversion, tiny: bool) -> None:
     sheet.put("algorithm.name", name := sheet.choose("algorithm.adv_estimator", _ESTIMATORS, "gae"))
     if sheet.get("algorithm.adv_estimator") == "rloo":
         sheet.put("algorithm.advantage", "rloo")
@@ -96,7 +96,7 @@ def _algorithm(sheet: Sheet, tiny: bool) -> None:
         )
 
 
-def _kl(sheet: Sheet, tiny: bool) -> None:
+def _kl(sheet: Conversion, tiny: bool) -> None:
     in_reward = sheet.get("algorithm.use_kl_in_reward", as_flag, tiny)
     if sheet.get(f"{_ACTOR}use_kl_loss", as_flag):
         sheet.put("kl.place", "loss")

@@ -11,71 +11,74 @@ from dataclasses import replace
 from headway import protocol
 from headway.config.config import Config
 from headway.controller import inputs
-from headway.controller.commands.train import Crew, warn_of_unused_settings
-from headway.controller.rollouts import Collector
+from headway.controller.commands.train import Context, warn_of_unused_settings
+from headway.controller.rollouts import RolloutCollector
 from headway.controller.samplers.builtin import BuiltinSampler
 from headway.errors import InputError
 from headway.events import Incident, Outcome
 from headway.learner.client.limits import SMALLER
-from headway.model_ref import Source
+from headway.model_ref import ModelRef
 from headway.runtime.waiting import offload
 from headway.trackers import following
-from headway.types import Position
+from headway.types import DataCursor
 from headway.utils.text import duration, gigabytes, scrub, shorten
 
 _SAMPLE_TOKENS = 64
 _USUAL_PROMPT = 512
 
 
-async def check(crew: Crew) -> Outcome:
-    config, say = crew.order.config, crew.reporter.notice
+async def check(context: Context) -> Outcome:
+    config, say = context.command.config, context.reporter.notice
     following.require_clients(config)
-    if crew.order.card_gb:
+    if context.command.card_gb:
         sources = await inputs.find_sources(config, {})
-        reward_models: dict[str, Source] = {}
+        reward_models: dict[str, ModelRef] = {}
         try:
             reward_models = await inputs.find_reward_models(config, {})
         except InputError as error:
             say(f"The plan leaves out the reward models. {error}")
-        load = inputs.load_for(crew.order, sources, reward_models, config.max_prompt_tokens or _USUAL_PROMPT)
-        plan = await _plan_memory(crew, load)
+        load = inputs.load_for(context.command, sources, reward_models, config.max_prompt_tokens or _USUAL_PROMPT)
+        plan = await _plan_memory(context, load)
         return Outcome(0, "It should fit.", {"peak_bytes": [sum(device.parts.values()) for device in plan.devices]})
 
-    crew.scorer.outages.patient = False
-    given = await inputs.gather(crew.order, crew.scorer, {}, crew.reporter)
-    warn_of_unused_settings(crew, given)
-    rows, task = given.feed.rows, given.feed.draw(Position(), 1)[0][0][1]
+    context.scorer.outages.patient = False
+    given = await inputs.gather(context.command, context.scorer, {}, context.reporter)
+    warn_of_unused_settings(context, given)
+    rows, task = given.loader.rows, given.loader.draw(DataCursor(), 1)[0][0][1]
     say(f"data      {len(rows)} rows with columns {', '.join(rows.columns)}; {len(given.held_out)} held out")
     say(f"length    {given.steps} steps")
-    say(f"prompts   up to {given.prompt_tokens} tokens in a sample, limit {given.prompter.limit}")
-    say(f"template  {shorten(given.prompter.show(task), 600)!r}")
+    say(f"prompts   up to {given.prompt_tokens} tokens in a sample, limit {given.renderer.limit}")
+    say(f"template  {shorten(given.renderer.show(task), 600)!r}")
     if given.chat:
         say(f"calls     in {'a prompted' if given.chat.prompted else 'the template’s own'} format")
     if config.sampler.name == "vllm":
         from headway.controller.samplers import vllm
 
-        vllm.check_support(given, crew.reporter)
-    plan = await _plan_memory(crew, given.load)
+        vllm.check_support(given, context.reporter)
+    plan = await _plan_memory(context, given.load)
     say(await offload(lambda: _check_disk(config, plan), what="its free space", seconds=config.deadlines.stall))
 
     sampling = config.sampling.model_copy(
         update={"max_new_tokens": min(config.sampling.max_new_tokens, _SAMPLE_TOKENS)}
     )
-    brief = replace(given, order=replace(crew.order, config=config.model_copy(update={"sampling": sampling})))
+    brief = replace(given, command=replace(context.command, config=config.model_copy(update={"sampling": sampling})))
     collector, began = (
-        Collector(brief, BuiltinSampler(crew.learner, brief), crew.scorer, crew.reporter),
+        RolloutCollector(brief, BuiltinSampler(context.learner, brief), context.scorer, context.reporter),
         time.monotonic(),
     )
-    fits_alone = crew.shards == 1 or (await crew.learner.persist(None, lambda: crew.learner.plan(given.load, 1))).fits
+    fits_alone = (
+        context.shards == 1
+        or (await context.learner.run_with_restarts(None, lambda: context.learner.plan(given.load, 1))).fits
+    )
     load = replace(given.load, purpose="check" if fits_alone else "eval-model")
-    (group,) = await crew.learner.persist(load, lambda: collector.groups([task], [[0, 1]], 0, Counter()))
+    (group,) = await context.learner.run_with_restarts(load, lambda: collector.groups([task], [[0, 1]], 0, Counter()))
     took = duration(time.monotonic() - began)
-    for verdict in crew.learner.verdicts:
+    for verdict in context.learner.verdicts:
         say(f"{'on ' if verdict.on else 'off'}       {verdict.feature}: {verdict.why}")
     if not fits_alone:
         say("          Gradients do not fit on one device, so they are checked once training has sharded the model.")
     say(f"sample    {shorten(group.texts[0], 300)!r} (loaded, sampled and scored in {took})")
-    if failure := crew.reporter.last_loss:
+    if failure := context.reporter.last_failure:
         raise InputError(f"{failure.summary} {failure.advice}{_stack_of(failure)}")
     for name, score in group.scores[0].parts.items():
         say(f"reward    {name} = {score}")
@@ -89,15 +92,15 @@ def _stack_of(failure: Incident) -> str:
     return f"\n\n{shorten(scrub(stack), 6000)}".rstrip()
 
 
-async def _plan_memory(crew: Crew, load: protocol.Load) -> protocol.MemoryPlan:
-    card = int(crew.order.card_gb * 2**30) if crew.order.card_gb else None
-    plan = await crew.learner.persist(None, lambda: crew.learner.plan(load, crew.shards, card))
+async def _plan_memory(context: Context, load: protocol.Load) -> protocol.MemoryPlan:
+    card = int(context.command.card_gb * 2**30) if context.command.card_gb else None
+    plan = await context.learner.run_with_restarts(None, lambda: context.learner.plan(load, context.shards, card))
     for device in plan.devices:
         parts = ", ".join(f"{name} {gigabytes(size)}" for name, size in device.parts.items())
         total = f"{gigabytes(sum(device.parts.values()))} of {gigabytes(device.capacity)} usable"
-        crew.reporter.notice(f"memory    {device.device}: about {total} ({parts})")
+        context.reporter.notice(f"memory    {device.device}: about {total} ({parts})")
     limits = plan.limits
-    crew.reporter.notice(
+    context.reporter.notice(
         f"batches   {limits.micro_batch_tokens} tokens to learn, up to {limits.sampling_rows} rows to sample, "
         f"from a cache of {max(limits.cache_tokens, load.prompt_tokens + load.config.reply_tokens)} tokens; "
         f"activation checkpointing {'on' if limits.activation_checkpointing else 'off'}, "

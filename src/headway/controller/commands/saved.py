@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from headway import protocol
-from headway.config.command import Order
+from headway.config.command import Command
 from headway.controller import identity, inputs
-from headway.controller.checkpoints import Books
-from headway.controller.commands.train import Crew
-from headway.controller.rollouts import Collector
+from headway.controller.checkpoints import CheckpointManager
+from headway.controller.commands.train import Context
+from headway.controller.rollouts import RolloutCollector
 from headway.controller.samplers.builtin import BuiltinSampler
-from headway.controller.update import Teacher
+from headway.controller.update import PolicyUpdater
 from headway.errors import InputError
 from headway.events import Metrics, Outcome
 from headway.runtime.waiting import offload
@@ -23,94 +23,96 @@ from headway.store.journal import Journal
 from headway.types import Group
 
 
-async def replay(crew: Crew) -> Outcome:
+async def replay(context: Context) -> Outcome:
     """Learn the journalled steps again, from the checkpoint before the order's step, and save that step."""
-    order, config, reporter = crew.order, crew.order.config, crew.reporter
-    books = Books(config, crew.learner, reporter)
+    command, config, reporter = context.command, context.command.config, context.reporter
+    books = CheckpointManager(config, context.learner, reporter)
     await books.open()
-    sources = await inputs.find_sources(config, order.pinned)
-    identity.require_same_model(order, sources, reporter)
-    await crew.scorer.start(order.search_path, {}, sources.tokenizer)  # for an advantage of the user's own
-    teacher = Teacher(config, crew.learner, crew.scorer.advantages)
+    sources = await inputs.find_sources(config, command.pinned)
+    identity.require_same_model(command, sources, reporter)
+    await context.scorer.start(command.search_path, {}, sources.tokenizer)  # for an advantage of the user's own
+    updater = PolicyUpdater(config, context.learner, context.scorer.advantages)
 
     async def work() -> None:
-        state = await books.restore(up_to=order.step)
-        while state.step < order.step:
-            reporter.notice(f"Replaying step {state.step + 1} of {order.step} from the journal.")
-            state, learned = await teacher.teach(await books.journalled(state.step + 1), state)
+        state = await books.restore(up_to=command.step)
+        while state.step < command.step:
+            reporter.notice(f"Replaying step {state.step + 1} of {command.step} from the journal.")
+            state, learned = await updater.teach(await books.journalled(state.step + 1), state)
             state = replace(state, line=books.compare(state.step, learned))
         await books.checkpoint(state, prune=False)
 
-    tokens = order.record.get("prompt_tokens")  # the same plan for memory gives the same bits
-    tokens = tokens or max(len(group.task.prompt_ids) for group in (await books.journalled(order.step)).groups)
-    await crew.learner.placed()
-    await crew.learner.persist(inputs.load_for(order, sources, {}, tokens), work)
+    tokens = command.record.get("prompt_tokens")  # the same plan for memory gives the same bits
+    tokens = tokens or max(len(group.task.prompt_ids) for group in (await books.journalled(command.step)).groups)
+    await context.learner.placed()
+    await context.learner.run_with_restarts(inputs.load_for(command, sources, {}, tokens), work)
     return Outcome(0)
 
 
-async def evaluate(crew: Crew) -> Outcome:
-    order = crew.order
-    given = await inputs.gather(order, crew.scorer, order.pinned, crew.reporter, order.record)
-    identity.require_same_model(order, given.sources, crew.reporter)
-    _warn_of_changes(crew, given)
-    await _verify(order)
+async def evaluate(context: Context) -> Outcome:
+    command = context.command
+    given = await inputs.gather(command, context.scorer, command.pinned, context.reporter, command.record)
+    identity.require_same_model(command, given.sources, context.reporter)
+    _warn_of_changes(context, given)
+    await _verify(command)
     baseline: list[Group] = []
-    if order.config.judge:
-        if order.checkpoint:
-            read = Journal(order.checkpoint.parents[1]).first_evaluation
-            baseline = await offload(read, what="the first evaluation", seconds=order.config.deadlines.stall)
+    if command.config.judge:
+        if command.checkpoint:
+            read = Journal(command.checkpoint.parents[1]).first_evaluation
+            baseline = await offload(read, what="the first evaluation", seconds=command.config.deadlines.stall)
         if not baseline:
             raise InputError("A judge's scores are relative, so it can evaluate only a run that has held-out data.")
 
     async def work() -> Metrics:
-        await _restore(crew)
-        collector = Collector(given, BuiltinSampler(crew.learner, given), crew.scorer, crew.reporter)
-        groups, measured = await collector.held_out(order.step, baseline)
+        await _restore(context)
+        collector = RolloutCollector(given, BuiltinSampler(context.learner, given), context.scorer, context.reporter)
+        groups, measured = await collector.held_out(command.step, baseline)
         if all(group.failed for group in groups):
-            raise await crew.scorer.give_up("every episode failed")
-        replies = [{"prompt": g.task.prompt, "reply": g.texts[0], "reward": g.scores[0].total} for g in groups]
-        scored = {"checkpoint": str(order.checkpoint), "step": order.step} if order.checkpoint else {}
-        return scored | measured | {"replies": replies}
+            raise await context.scorer.give_up("every episode failed")
+        completions = [{"prompt": g.task.prompt, "reply": g.texts[0], "reward": g.scores[0].total} for g in groups]
+        scored = {"checkpoint": str(command.checkpoint), "step": command.step} if command.checkpoint else {}
+        return scored | measured | {"replies": completions}
 
-    load = replace(given.load, purpose="eval-checkpoint" if order.checkpoint else "eval-model")
-    return Outcome(0, result=await crew.learner.persist(load, work))
+    load = replace(given.load, purpose="eval-checkpoint" if command.checkpoint else "eval-model")
+    return Outcome(0, result=await context.learner.run_with_restarts(load, work))
 
 
-async def export(crew: Crew) -> Outcome:
-    order, target = crew.order, crew.order.target
-    assert target and order.checkpoint
-    sources = await inputs.find_sources(order.config, order.pinned)
-    identity.require_same_model(order, sources, crew.reporter)
-    await _verify(order)
+async def export(context: Context) -> Outcome:
+    command, target = context.command, context.command.target
+    assert target and command.checkpoint
+    sources = await inputs.find_sources(command.config, command.pinned)
+    identity.require_same_model(command, sources, context.reporter)
+    await _verify(command)
 
     async def work() -> None:
-        await _restore(crew)
+        await _restore(context)
         scratch = files.scratch_name(target)
         try:
-            await crew.learner.ask(lambda: protocol.Export(scratch, order.merge, order.dtype), "the exported model")
-            await offload(lambda: _commit(scratch, target), what=str(target), seconds=order.config.deadlines.stall)
+            await context.learner.ask(
+                lambda: protocol.Export(scratch, command.merge, command.dtype), "the exported model"
+            )
+            await offload(lambda: _commit(scratch, target), what=str(target), seconds=command.config.deadlines.stall)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
-    load = protocol.Load(config=order.config, sources=sources, prompt_tokens=1, search_path=[], purpose="export")
-    await crew.learner.persist(load, work)
-    return Outcome(0, f"Exported {order.checkpoint.name} to {target}")
+    load = protocol.Load(config=command.config, sources=sources, prompt_tokens=1, search_path=[], purpose="export")
+    await context.learner.run_with_restarts(load, work)
+    return Outcome(0, f"Exported {command.checkpoint.name} to {target}")
 
 
-def _warn_of_changes(crew: Crew, given: inputs.Inputs) -> None:
+def _warn_of_changes(context: Context, given: inputs.Inputs) -> None:
     """Warn if this score cannot be compared with the run's own, for a reason that the user has not chosen."""
-    order, tables = crew.order, {name.partition(".")[0] for name in crew.order.given}
-    if not order.record:
+    command, tables = context.command, {name.partition(".")[0] for name in context.command.given}
+    if not command.record:
         return
-    record = identity.record_of(given, crew.scorer.code)
+    record = identity.record_of(given, context.scorer.code)
     changed = []
     if not tables & {"rewards", "tools", "mcp", "agent", "environment", "environments"}:
-        changed += identity.changed_rewards(order.record, record, crew.scorer)
-    if not tables & {"data", "eval"} and record["identity"]["eval.data"] != order.record["identity"]["eval.data"]:
+        changed += identity.changed_rewards(command.record, record, context.scorer)
+    if not tables & {"data", "eval"} and record["identity"]["eval.data"] != command.record["identity"]["eval.data"]:
         changed.append("the held-out data has changed")
     if changed:
         text = f"Since the run was trained, {' and '.join(changed)}. This score may not compare with the run's own."
-        crew.reporter.warn_once("changed", text)
+        context.reporter.warn_once("changed", text)
 
 
 def _commit(scratch: Path, target: Path) -> None:
@@ -118,13 +120,13 @@ def _commit(scratch: Path, target: Path) -> None:
     files.sync(target.parent)
 
 
-async def _verify(order: Order) -> None:
-    if path := order.checkpoint:
+async def _verify(command: Command) -> None:
+    if path := command.checkpoint:
         check = functools.partial(checkpoints.damage, path)
-        if problem := await offload(check, what=f"the check of {path}", seconds=order.config.deadlines.stall):
+        if problem := await offload(check, what=f"the check of {path}", seconds=command.config.deadlines.stall):
             raise InputError(f"{path} is damaged: {problem}. Choose another with --checkpoint.")
 
 
-async def _restore(crew: Crew) -> None:
-    if path := crew.order.checkpoint:
-        await crew.learner.ask(lambda: protocol.Restore(path), str(path))
+async def _restore(context: Context) -> None:
+    if path := context.command.checkpoint:
+        await context.learner.ask(lambda: protocol.Restore(path), str(path))

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from headway.config import unused
-from headway.config.command import Order
+from headway.config.command import Command
 from headway.controller import data_edits, identity, inputs, resuming
-from headway.controller.checkpoints import Books
+from headway.controller.checkpoints import CheckpointManager
 from headway.controller.loop import Controller
-from headway.controller.samplers.builtin import BuiltinSampler, Source
+from headway.controller.samplers.builtin import BuiltinSampler, InferenceBackend
 from headway.errors import InputError
-from headway.events import Job, Memo, Outcome
+from headway.events import Handover, Job, Outcome
 from headway.learner.client import placing
-from headway.learner.client.client import LearnerLink
-from headway.rewards.manager import Scorer
+from headway.learner.client.client import LearnerClient
+from headway.rewards.manager import RewardManager
 from headway.runtime.reporter import Reporter
 from headway.trackers import following
 
@@ -26,19 +26,19 @@ _RECORD = "record"  # the memo of what this command began with
 
 
 @dataclass(frozen=True, slots=True)
-class Crew:
-    order: Order
+class Context:
+    command: Command
     job: Job
-    learner: LearnerLink
-    scorer: Scorer
+    learner: LearnerClient
+    scorer: RewardManager
     reporter: Reporter
     shards: int  # that training would use, for `check`
 
 
-async def train(crew: Crew) -> Outcome:
-    config, scorer, reporter = crew.order.config, crew.scorer, crew.reporter
+async def train(context: Context) -> Outcome:
+    config, scorer, reporter = context.command.config, context.scorer, context.reporter
     following.require_clients(config)
-    books = Books(config, crew.learner, reporter)
+    books = CheckpointManager(config, context.learner, reporter)
     folder, settings = books.folder, resuming.settings_of(config)
     earlier = await books.on_disk(folder.record, "run.json") if await books.open() else None
     changes = resuming.Changes()
@@ -47,46 +47,48 @@ async def train(crew: Crew) -> Outcome:
         if changes.refused:
             raise resuming.refusal(folder.path, changes.refused)
 
-    await crew.learner.placed()
-    given = await inputs.gather(crew.order, scorer, earlier["revisions"] if earlier else {}, reporter, earlier)
+    await context.learner.placed()
+    given = await inputs.gather(context.command, scorer, earlier["revisions"] if earlier else {}, reporter, earlier)
     record = identity.record_of(given, scorer.code)
-    _hold_to_the_start(crew, given, record)
+    _hold_to_the_start(context, given, record)
     books.before_writing = functools.partial(folder.describe, settings, record)
     trackers = following.following(config, reporter, lambda: books.log.last)
     if not earlier:
         await books.on_disk(lambda: books.log.rewind(-1), "metrics.jsonl")  # a step 0 from other settings
-    elif finished := await _resume(crew, books, given, earlier, record, changes):
+    elif finished := await _resume(context, books, given, earlier, record, changes):
         async with trackers:
             return finished
 
     async with trackers, contextlib.AsyncExitStack() as stack:
-        source: Source = BuiltinSampler(crew.learner, given)
+        source: InferenceBackend = BuiltinSampler(context.learner, given)
         if config.sampler.name == "vllm":
             from headway.controller.samplers.vllm import VllmSampler
 
             source = await stack.enter_async_context(
-                VllmSampler(crew.learner, given, reporter, restarted=crew.job.restarted)
+                VllmSampler(context.learner, given, reporter, restarted=context.job.restarted)
             )
-        await crew.learner.persist(given.load, Controller(given, books, crew.learner, source, scorer, reporter).train)
+        await context.learner.run_with_restarts(
+            given.load, Controller(given, books, context.learner, source, scorer, reporter).train
+        )
     return Outcome(0, f"Finished {given.steps} step{'s' * (given.steps > 1)}. The result is in {folder.final.path}")
 
 
-def warn_of_unused_settings(crew: Crew, given: inputs.Inputs) -> None:
+def warn_of_unused_settings(context: Context, given: inputs.Inputs) -> None:
     config = given.config
     learners = config.cluster.learners or (0 if config.cluster.ray else len(placing.local_devices(config)))
     for warning in unused.in_training(config, learners=learners, adapter_rank=given.sources.policy.rank):
-        crew.reporter.warn_once(warning, warning)
+        context.reporter.warn_once(warning, warning)
 
 
-def _hold_to_the_start(crew: Crew, given: inputs.Inputs, record: Mapping[str, Any]) -> None:
+def _hold_to_the_start(context: Context, given: inputs.Inputs, record: Mapping[str, Any]) -> None:
     """A restarted controller reads everything afresh. Raise InputError if that is not what the command began with."""
-    began = crew.job.memos.get(_RECORD)
+    began = context.job.handovers.get(_RECORD)
     if began is None:
-        crew.reporter.send(Memo(_RECORD, record))
-        warn_of_unused_settings(crew, given)
+        context.reporter.send(Handover(_RECORD, record))
+        warn_of_unused_settings(context, given)
         return
     models, files = identity.changed_files(began, given.sources)
-    changed = identity.changed_rewards(began, record, crew.scorer) + [f"{x} has changed" for x in (*models, *files)]
+    changed = identity.changed_rewards(began, record, context.scorer) + [f"{x} has changed" for x in (*models, *files)]
     if changed:
         raise InputError(
             f"The controller had to restart, and since the command began {' and '.join(changed)}. No step was "
@@ -95,15 +97,15 @@ def _hold_to_the_start(crew: Crew, given: inputs.Inputs, record: Mapping[str, An
 
 
 async def _resume(
-    crew: Crew,
-    books: Books,
+    context: Context,
+    books: CheckpointManager,
     given: inputs.Inputs,
     earlier: Mapping[str, Any],
     record: Mapping[str, Any],
     changes: resuming.Changes,
 ) -> Outcome | None:
     """Say what differs from the run in the folder. Return an outcome if nothing is left to do. Raises InputError."""
-    folder, reporter, done = books.folder, crew.reporter, await books.steps_done()
+    folder, reporter, done = books.folder, context.reporter, await books.steps_done()
     models, files = identity.changed_files(earlier, given.sources)
     clashes = resuming.clashes(earlier, record) + [f"{setting} is not the same" for setting in models]
     if clashes:
@@ -113,7 +115,7 @@ async def _resume(
             f"steps is {given.steps}, but {folder.path} has done {done}. Raise it, or choose another `out`."
         )
 
-    rewards = identity.changed_rewards(earlier, record, crew.scorer)
+    rewards = identity.changed_rewards(earlier, record, context.scorer)
     different = changes.to_the_result + rewards + [f"the model's {name} has changed" for name in files]
     different += data_edits.describe_edit(data_edits.DataRecord.of(earlier), given.data)
     if given.steps == done and different:
@@ -134,6 +136,6 @@ async def _resume(
     if different:
         text = f"From here on the run is not as it began: {'; '.join(different)}. The steps that it has are kept."
         reporter.warn_once("changes", text)
-    for runner in crew.scorer.runners:
+    for runner in context.scorer.runners:
         runner.proven = not rewards
     return None

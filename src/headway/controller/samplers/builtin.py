@@ -6,26 +6,30 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, TypeVar
 
-from headway.agents.transcript import Sampler
+from headway.agents.transcript import TurnSampler
 from headway.controller.inputs import Inputs
-from headway.controller.samplers.turns import Turns
-from headway.learner.client.client import LearnerLink
-from headway.protocol import Gather, Query, Sample, Turn
+from headway.controller.samplers.turns import TurnQueue
+from headway.learner.client.client import LearnerClient
+from headway.protocol import GatherWeights, GenerationRequest, Sample, TurnRequest
 from headway.runtime.waiting import together
-from headway.types import Reply
+from headway.types import Completion
 
 T = TypeVar("T")
-Play = Callable[[Sampler, Callable[[int], None]], Coroutine[Any, Any, T]]  # given how to take a turn and end an episode
+Play = Callable[
+    [TurnSampler, Callable[[int], None]], Coroutine[Any, Any, T]
+]  # given how to take a turn and end an episode
 
 
-class Source(Protocol):
+class InferenceBackend(Protocol):
     async def publish(self, version: int) -> None:
         """The learners have finished this many steps. Make their weights the next to be sampled from."""
 
     async def begin(self) -> int:
         """Get ready to sample from the newest weights, and return their version."""
 
-    async def replies(self, queries: list[Query], what: str, *, greedy: bool) -> list[list[Reply]]: ...
+    async def completions(
+        self, queries: list[GenerationRequest], what: str, *, greedy: bool
+    ) -> list[list[Completion]]: ...
 
     async def episodes(self, play: Play[T], what: str, *, greedy: bool) -> T: ...
 
@@ -36,8 +40,8 @@ class Source(Protocol):
 class BuiltinSampler:
     """Every learner samples its share, from the weights that it holds."""
 
-    def __init__(self, learner: LearnerLink, inputs: Inputs) -> None:
-        self._learner, self._config, self._eos_ids = learner, inputs.config, inputs.prompter.eos_ids
+    def __init__(self, learner: LearnerClient, inputs: Inputs) -> None:
+        self._learner, self._config, self._eos_ids = learner, inputs.config, inputs.renderer.eos_ids
         self._version = 0
 
     async def publish(self, version: int) -> None:
@@ -45,45 +49,45 @@ class BuiltinSampler:
 
     async def begin(self) -> int:
         if self._learner.sharded:
-            await self._learner.ask(Gather, "the whole weights")
+            await self._learner.ask(GatherWeights, "the whole weights")
         return self._version
 
     async def rest(self) -> None:
         """The learners drop the sampler's memory at their next request."""
 
-    async def replies(self, queries: list[Query], what: str, *, greedy: bool) -> list[list[Reply]]:
+    async def completions(self, queries: list[GenerationRequest], what: str, *, greedy: bool) -> list[list[Completion]]:
         """Deal the replies out in equal runs, so that a group is split only where it must be."""
         learner, total, place = self._learner, sum(len(query.seeds) for query in queries), 0
-        dealt: dict[int, dict[int, Query]] = {}  # by rank, then by the query's number
+        dealt: dict[int, dict[int, GenerationRequest]] = {}  # by rank, then by the query's number
         for number, query in enumerate(queries):
             for seed in query.seeds:
                 own = dealt.setdefault(place * learner.count // total, {})
-                own.setdefault(number, Query(prompt_ids=query.prompt_ids, seeds=[])).seeds.append(seed)
+                own.setdefault(number, GenerationRequest(prompt_ids=query.prompt_ids, seeds=[])).seeds.append(seed)
                 place += 1
 
-        def request(own: dict[int, Query]) -> Sample:
+        def request(own: dict[int, GenerationRequest]) -> Sample:
             sampling, limits = self._config.sampling, learner.limits
             return Sample(
                 queries=list(own.values()), sampling=sampling, eos_ids=self._eos_ids, limits=limits, greedy=greedy
             )
 
         answers = await learner.ask_each(lambda: {rank: request(own) for rank, own in dealt.items()}, what)
-        groups: list[list[Reply]] = [[] for _ in queries]
+        groups: list[list[Completion]] = [[] for _ in queries]
         for rank, own in dealt.items():
-            for number, replies in zip(own, answers[rank], strict=True):
-                groups[number] += replies
+            for number, completions in zip(own, answers[rank], strict=True):
+                groups[number] += completions
         return groups
 
     async def episodes(self, play: Play[T], what: str, *, greedy: bool) -> T:
         """An episode stays with one learner, which has its keys and values. If one is lost, all are cancelled."""
         learner, config = self._learner, self._config
-        ranks = [Turns(learner, rank, config, self._eos_ids, greedy=greedy) for rank in range(learner.count)]
+        ranks = [TurnQueue(learner, rank, config, self._eos_ids, greedy=greedy) for rank in range(learner.count)]
         run = max(1, min(config.group_size, config.episodes.concurrency // learner.count))
 
-        def home(episode: int) -> Turns:
+        def home(episode: int) -> TurnQueue:
             return ranks[episode // run % len(ranks)]
 
-        async def take(turn: Turn) -> Reply:
+        async def take(turn: TurnRequest) -> Completion:
             return await home(turn.episode).take(turn)
 
         playing = asyncio.ensure_future(play(take, lambda episode: home(episode).end(episode)))

@@ -7,19 +7,19 @@ import itertools
 from typing import Any
 
 from headway.config.config import Config
-from headway.learner.client.client import LearnerLink
-from headway.protocol import Advance, Limits, Turn
+from headway.learner.client.client import LearnerClient
+from headway.protocol import Limits, SampleTurns, TurnRequest
 from headway.runtime.waiting import follow, pause
-from headway.types import Reply
+from headway.types import Completion
 
 
-class Turns:
+class TurnQueue:
     def __init__(
-        self, learner: LearnerLink, rank: int, config: Config, eos_ids: frozenset[int], *, greedy: bool
+        self, learner: LearnerClient, rank: int, config: Config, eos_ids: frozenset[int], *, greedy: bool
     ) -> None:
         self._rank = rank
         self._learner, self._config, self._eos_ids, self._greedy = learner, config, eos_ids, greedy
-        self._open: dict[int, tuple[Turn, asyncio.Future[Reply]]] = {}
+        self._open: dict[int, tuple[TurnRequest, asyncio.Future[Completion]]] = {}
         self._numbers, self._sent, self._ended = itertools.count(), -1, list[int]()
         self._limits: Limits | None = None  # under which the sampler has the open turns
         self._news: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -35,17 +35,17 @@ class Turns:
                     await pause(unless=self._news)
                     self._news = asyncio.get_running_loop().create_future()
                     continue
-                for number, reply in (await self._learner.ask_each(lambda: {rank: self._request()}, what))[
+                for number, completion in (await self._learner.ask_each(lambda: {rank: self._request()}, what))[
                     rank
                 ].items():
                     if not (answer := self._open.pop(number)[1]).done():
-                        answer.set_result(reply)
+                        answer.set_result(completion)
         finally:
             for _, answer in self._open.values():
                 answer.cancel()
 
-    async def take(self, turn: Turn) -> Reply:
-        answer: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+    async def take(self, turn: TurnRequest) -> Completion:
+        answer: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
         self._open[next(self._numbers)] = turn, answer
         self._wake()
         # `serve` is timing the learner, and ends this wait if it is lost.
@@ -58,12 +58,12 @@ class Turns:
         if not self._news.done():
             self._news.set_result(None)
 
-    def _request(self) -> Advance:
+    def _request(self) -> SampleTurns:
         """After memory has run out the limits are new, and the sampler has forgotten everything."""
         anew, self._limits = self._limits != self._learner.limits, self._learner.limits
         turns = {number: turn for number, (turn, _) in self._open.items() if anew or number > self._sent}
         ended, self._ended, self._sent = self._ended, [], max(self._sent, *self._open)
-        return Advance(
+        return SampleTurns(
             turns=turns,
             ended=ended,
             anew=anew,

@@ -19,11 +19,11 @@ from headway.inference.vllm.client import Weights
 from headway.inference.vllm.replicas import Replicas
 from headway.inference.vllm.server import Starter
 from headway.learner.client import placing
-from headway.learner.client.client import LearnerLink
-from headway.protocol import USABLE, Item, MemoryPlan, Publish, Query, Turn
+from headway.learner.client.client import LearnerClient
+from headway.protocol import USABLE, GenerationRequest, MemoryPlan, PublishWeights, TrainingSample, TurnRequest
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import each, offload
-from headway.types import Position, Reply
+from headway.types import Completion, DataCursor
 from headway.utils import machine
 
 T = TypeVar("T")
@@ -43,12 +43,12 @@ def check_support(inputs: Inputs, reporter: Reporter) -> None:
 class VllmSampler:
     _replicas: Replicas
 
-    def __init__(self, learner: LearnerLink, inputs: Inputs, reporter: Reporter, *, restarted: bool) -> None:
+    def __init__(self, learner: LearnerClient, inputs: Inputs, reporter: Reporter, *, restarted: bool) -> None:
         config = self._config = inputs.config
-        self._learner, self._eos_ids, self._restarted = learner, inputs.prompter.eos_ids, restarted
+        self._learner, self._eos_ids, self._restarted = learner, inputs.renderer.eos_ids, restarted
         self._folder, self._rank = config.out / "sampler", inputs.sources.policy.rank or config.lora.rank
         self._inputs, self._reporter = inputs, reporter
-        self._probe = np.resize(inputs.feed.draw(Position(), 1)[0][0][1].prompt_ids[-_PROBE_TOKENS:], _PROBE_TOKENS)
+        self._probe = np.resize(inputs.loader.draw(DataCursor(), 1)[0][0][1].prompt_ids[-_PROBE_TOKENS:], _PROBE_TOKENS)
         self._newest: Weights | None = None
         self._in_use: Weights | None = None
 
@@ -74,10 +74,12 @@ class VllmSampler:
         family = f"headway-{zlib.crc32(bytes(self._config.out)):08x}-"
         folder = self._folder / (name := f"{family}{version}-{secrets.token_hex(4)}")
         ids, wanted = self._probe[1:], {"old": True, "reference": False, "values": False}
-        item = Item(group=0, prompt_ids=self._probe[:1], ids=ids, trained=ids >= 0, sampler_logprobs=np.zeros(len(ids)))
-        expected = (await estimate(self._learner, [item], 1.0, wanted, "of a probe"))[item].old
+        sample = TrainingSample(
+            group=0, prompt_ids=self._probe[:1], ids=ids, loss_mask=ids >= 0, sampler_logprobs=np.zeros(len(ids))
+        )
+        expected = (await estimate(self._learner, [sample], 1.0, wanted, "of a probe"))[sample].old
         assert expected is not None
-        await self._learner.ask(lambda: Publish(folder), f"version {version} for vLLM")
+        await self._learner.ask(lambda: PublishWeights(folder), f"version {version} for vLLM")
         self._newest = Weights(
             version=version,
             name=name,
@@ -99,15 +101,15 @@ class VllmSampler:
     async def rest(self) -> None:
         await self._replicas.rest()
 
-    async def replies(self, queries: list[Query], what: str, *, greedy: bool) -> list[list[Reply]]:
+    async def completions(self, queries: list[GenerationRequest], what: str, *, greedy: bool) -> list[list[Completion]]:
         sampling, nothing = self._config.sampling, np.zeros(0, np.int32)
         turn = functools.partial(
-            Turn, episode=0, earlier=nothing, max_new_tokens=sampling.max_new_tokens, stop=sampling.stop
+            TurnRequest, episode=0, earlier=nothing, max_new_tokens=sampling.max_new_tokens, stop=sampling.stop
         )
         turns = [turn(prompt_ids=query.prompt_ids, seed=seed) for query in queries for seed in query.seeds]
         at_once = self._config.sampler.concurrency * len(self._replicas)
-        replies = iter(await each(turns, functools.partial(self._take, greedy), at_once=at_once))
-        return [[next(replies) for _ in query.seeds] for query in queries]
+        completions = iter(await each(turns, functools.partial(self._take, greedy), at_once=at_once))
+        return [[next(completions) for _ in query.seeds] for query in queries]
 
     async def episodes(self, play: Play[T], what: str, *, greedy: bool) -> T:
         return await play(functools.partial(self._take, greedy), lambda episode: None)
@@ -121,17 +123,17 @@ class VllmSampler:
             return await learner.plan(load, learner.count if await learner.must_shard(load) else 1)
 
         if gpus[0] and config.sampler.shares_gpus:
-            device = (await learner.persist(None, plan)).devices[0]
+            device = (await learner.run_with_restarts(None, plan)).devices[0]
             memory_share = USABLE * (1 - sum(device.resident.values()) / device.capacity)
             if memory_share < _LEAST_SHARE:
                 raise InputError(
                     "The learner's weights and optimizer state leave no room for vLLM on the same GPU. "
                     'Give it GPUs of its own in sampler.gpus, or use sampler = "builtin".'
                 )
-        context = self._inputs.prompter.context
+        context = self._inputs.renderer.context
         return Starter(config, self._inputs.sources, self._rank, gpus, memory_share=memory_share, context=context)
 
-    async def _take(self, greedy: bool, turn: Turn) -> Reply:
+    async def _take(self, greedy: bool, turn: TurnRequest) -> Completion:
         """Every setting is sent, since one left out would come from the model's generation config."""
         sampling = self._config.sampling
         body = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from headway.types import Finish, Ids, Reply
+from headway.types import Completion, Finish, Ids
 
 
 @dataclass(slots=True, eq=False)
@@ -49,7 +49,7 @@ class Sequence:
     def max_length(self) -> int:
         return self.length + self.remaining
 
-    def reply(self) -> Reply:
+    def completion(self) -> Completion:
         assert self.finish is not None
         ids, logprobs = np.array(self.ids, np.int32), np.array(self.logprobs, np.float32)
-        return Reply(ids=ids, sampled=np.ones(len(ids), np.bool_), logprobs=logprobs, finish=self.finish)
+        return Completion(ids=ids, sampled=np.ones(len(ids), np.bool_), logprobs=logprobs, finish=self.finish)

@@ -14,14 +14,16 @@ from headway.inference.builtin.sequence import Sequence
 from headway.inference.builtin.token_sampler import Decode, TokenSampler
 from headway.models import devices
 from headway.models.policy import PolicyModel
-from headway.protocol import Advance, Sample
-from headway.types import Reply
+from headway.protocol import Sample, SampleTurns
+from headway.types import Completion
 
 _SLICE_SECONDS = 0.1  # how long a turn that has just arrived may have to wait to join, if a burst is no longer
 
 
 @torch.no_grad()
-def sample(policy: PolicyModel, request: Sample, decode: Decode, *, poison_cache: bool = False) -> list[list[Reply]]:
+def sample(
+    policy: PolicyModel, request: Sample, decode: Decode, *, poison_cache: bool = False
+) -> list[list[Completion]]:
     """Return each query's replies."""
     sampling = request.sampling
     groups = [
@@ -35,7 +37,7 @@ def sample(policy: PolicyModel, request: Sample, decode: Decode, *, poison_cache
             session.engine.step()
             while unfinished and unfinished[-1].finish:
                 unfinished.pop()
-    return [[sequence.reply() for sequence in group] for group in groups]
+    return [[sequence.completion() for sequence in group] for group in groups]
 
 
 class Session:
@@ -45,7 +47,7 @@ class Session:
 
     @torch.no_grad()
     def __init__(
-        self, policy: PolicyModel, request: Sample | Advance, decode: Decode, *, poison_cache: bool = False
+        self, policy: PolicyModel, request: Sample | SampleTurns, decode: Decode, *, poison_cache: bool = False
     ) -> None:
         devices.release_memory()  # learning leaves many small blocks, and the cache needs large ones
         limits, self._sequences = request.limits, dict[int, Sequence]()
@@ -67,7 +69,7 @@ class Session:
         devices.release_memory()
 
     @torch.no_grad()
-    def advance(self, request: Advance) -> dict[int, Reply]:
+    def advance(self, request: SampleTurns) -> dict[int, Completion]:
         """Take in the new turns, sample for a moment, and return those that have finished."""
         for episode in request.ended:
             self.engine.forget(episode)
@@ -83,4 +85,4 @@ class Session:
         while self._sequences and not finished and time.monotonic() < deadline:
             self.engine.step()
             finished = [number for number, sequence in self._sequences.items() if sequence.finish]
-        return {number: self._sequences.pop(number).reply() for number in finished}
+        return {number: self._sequences.pop(number).completion() for number in finished}

@@ -16,7 +16,7 @@ from torch import Tensor
 from headway.config.tables import Sampling
 from headway.inference.builtin.sequence import Sequence
 from headway.models.devices import upload
-from headway.protocol import Advance, Sample
+from headway.protocol import Sample, SampleTurns
 from headway.utils.progress import tick
 
 Decode = Callable[[list[int]], str]
@@ -41,7 +41,7 @@ class Burst(NamedTuple):
 
 
 class TokenSampler:
-    def __init__(self, request: Sample | Advance, decode: Decode, device: torch.device, vocabulary: int) -> None:
+    def __init__(self, request: Sample | SampleTurns, decode: Decode, device: torch.device, vocabulary: int) -> None:
         self._sampling, self._greedy, self._eos_ids = request.sampling, request.greedy, request.eos_ids
         self._decode, self._device = decode, device
         self._eos_tensor = upload(np.array([_NO_TOKEN, *sorted(request.eos_ids)], np.int64), device)

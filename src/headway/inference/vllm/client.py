@@ -15,7 +15,7 @@ from headway.config.agents import address
 from headway.config.tables import Deadlines, Sampling
 from headway.errors import InputError, summarize
 from headway.runtime.waiting import OverdueError, now, wait
-from headway.types import Finish, Floats, Reply
+from headway.types import Completion, Finish, Floats
 from headway.utils.text import redact, shorten
 
 T = TypeVar("T")
@@ -124,7 +124,7 @@ class Client:
                 "Start it with --logprobs-mode raw_logprobs."
             )
 
-    async def complete(self, body: dict[str, Any], eos_ids: frozenset[int]) -> Reply:
+    async def complete(self, body: dict[str, Any], eos_ids: frozenset[int]) -> Completion:
         assert self.weights
         self.require_context(len(body["prompt"]) + body["max_tokens"])
         fixed = {
@@ -135,11 +135,13 @@ class Client:
             "return_token_ids": True,
             "logprobs": 0,
         }
-        reply = await self._timed(self._stream(body | fixed, eos_ids), "tokens", not self._warm, lambda: self._moved)
+        completion = await self._timed(
+            self._stream(body | fixed, eos_ids), "tokens", not self._warm, lambda: self._moved
+        )
         self._warm = True  # its first requests may have to compile
-        return reply
+        return completion
 
-    async def _stream(self, body: dict[str, Any], eos_ids: frozenset[int]) -> Reply:
+    async def _stream(self, body: dict[str, Any], eos_ids: frozenset[int]) -> Completion:
         ids, logprobs, reason = list[int](), list[float](), None
         async with self._http.stream("POST", "/v1/completions", json=body) as response:
             if response.status_code != 200:
@@ -159,7 +161,7 @@ class Client:
             raise ReplicaError(f"ended a reply with {reason}, {len(ids)} tokens and {len(logprobs)} log-probs")
         finish: Finish = "eos" if ids[-1] in eos_ids else "stop" if reason == "stop" else "length"
         sampled = np.ones(len(ids), np.bool_)
-        return Reply(
+        return Completion(
             ids=np.array(ids, np.int32), sampled=sampled, logprobs=np.array(logprobs, np.float32), finish=finish
         )
 

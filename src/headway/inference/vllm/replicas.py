@@ -19,7 +19,7 @@ from headway.runtime.process.child import Child
 from headway.runtime.remote import DownError, Remote
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import follow, now, offload, pause, together, wait
-from headway.types import Reply
+from headway.types import Completion
 from headway.utils.text import duration
 
 T = TypeVar("T")
@@ -94,7 +94,7 @@ class Replicas:
             self._weights = None
             await self._update_all()
 
-    async def complete(self, body: dict[str, Any], affinity: int, eos_ids: frozenset[int]) -> Reply:
+    async def complete(self, body: dict[str, Any], affinity: int, eos_ids: frozenset[int]) -> Completion:
         while True:
             serving = await self._serving()
             replica, idlest = serving[affinity % len(serving)], min(serving, key=lambda other: other.busy)
@@ -102,8 +102,8 @@ class Replicas:
             assert replica.client
             replica.busy += 1
             try:
-                if reply := await self._guard(replica, functools.partial(replica.client.complete, body, eos_ids)):
-                    return reply
+                if completion := await self._guard(replica, functools.partial(replica.client.complete, body, eos_ids)):
+                    return completion
             finally:
                 replica.busy -= 1
 

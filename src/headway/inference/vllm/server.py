@@ -14,8 +14,8 @@ from pathlib import Path
 
 from headway.config.config import Config
 from headway.errors import InputError
-from headway.events import Pulse
-from headway.model_ref import Sources, no_hub_kernels
+from headway.events import ProgressReport
+from headway.model_ref import ModelRefs, no_hub_kernels
 from headway.runtime.launch.launcher import LOOPBACK
 from headway.runtime.process.channel import Channel
 from headway.runtime.process.child import Child
@@ -30,7 +30,7 @@ _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the only ones that vLLM takes
 
 def main(connection: socket.socket) -> None:
     """Become the server. It keeps the channel open, unread, for as long as it lives."""
-    Channel(connection).send(Pulse("serving", Pace.PATIENT))
+    Channel(connection).send(ProgressReport("serving", Pace.PATIENT))
     connection.set_inheritable(True)
     command = json.loads(os.environ.pop(_COMMAND))
     os.execv(command[0], command)
@@ -40,7 +40,7 @@ class Starter:
     def __init__(
         self,
         config: Config,
-        sources: Sources,
+        sources: ModelRefs,
         lora_rank: int,
         gpus: list[list[str]],
         *,

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from headway.config.config import Config
 from headway.errors import InputError
-from headway.model_ref import Source
+from headway.model_ref import ModelRef
 
 MAX_STOP_STRINGS = 4  # unless the server was started with another VLLM_MAX_STOP_STRINGS
 
 
-def refuse_unsupported(config: Config, policy: Source, *, on_gpus: bool) -> None:
+def refuse_unsupported(config: Config, policy: ModelRef, *, on_gpus: bool) -> None:
     """Raise InputError for a run that vLLM could not sample for. `on_gpus` is of servers that headway starts."""
     sampler, instead = config.sampler, 'or use sampler = "builtin"'
     if config.max_lag and config.sampler_renormalises:

@@ -12,7 +12,7 @@ from headway import protocol
 from headway.config.config import Config
 from headway.config.tables import Memory
 from headway.errors import InputError
-from headway.events import Incident, Job, Memo
+from headway.events import Handover, Incident, Job
 from headway.learner.client import placing
 from headway.learner.client.feature_trials import FeatureTrials
 from headway.learner.client.limits import SMALLER, Divisible, lower, tightest, what_would_fit
@@ -43,10 +43,10 @@ class _RefusedError(Exception):
     """A rank has refused a request. It is unfit to go on, or the others may be waiting for it in a collective."""
 
 
-class LearnerLink:
+class LearnerClient:
     loaded: protocol.Loaded
     limits: Limits
-    verdicts: list[protocol.Verdict]
+    verdicts: list[protocol.FeatureVerdict]
     sharded = False
 
     def __init__(self, job: Job, config: Config, launcher: Launcher, reporter: Reporter) -> None:
@@ -60,7 +60,7 @@ class LearnerLink:
         )
         self._config, self._launcher = config, launcher
         self._reporter, self._restarts = reporter, Restarts(job.patience.restarts, reporter)
-        self._lowered = Limits(**job.memos["limits"]) if "limits" in job.memos else None
+        self._lowered = Limits(**job.handovers["limits"]) if "limits" in job.handovers else None
         self._trials = FeatureTrials(reporter, job.patience.stall)
         self._kills: list[str] = []  # what a learner was doing at each SIGKILL since the last new step
         self._pending: Request[Any] | None = None
@@ -72,7 +72,7 @@ class LearnerLink:
     def count(self) -> int:
         return len(self._hosts)
 
-    async def persist(self, load: protocol.Load | None, work: Callable[[], Awaitable[R]]) -> R:
+    async def run_with_restarts(self, load: protocol.Load | None, work: Callable[[], Awaitable[R]]) -> R:
         """Load the learners and do the work. Whenever one is lost, start over with their replacements."""
 
         async def attempt() -> R:
@@ -105,7 +105,7 @@ class LearnerLink:
                 await wait(asyncio.shield(gang.ended), what="their exit", whom="the learners", seconds=limit)
                 raise LearnerLostError from None
             except _RefusedError as refused:
-                await self._heed(refused.args[0], refused.args[1], what)
+                await self._handle_refusal(refused.args[0], refused.args[1], what)
                 self._replacing = self._replacing or asyncio.ensure_future(self._start())
                 raise LearnerLostError from None
             self._pending = None
@@ -114,7 +114,7 @@ class LearnerLink:
             ]
             if not refusals:
                 return dict(zip(requests, answers, strict=True))
-            await self._heed(*refusals[0], what)
+            await self._handle_refusal(*refusals[0], what)
 
     def check(self) -> None:
         if self._replacing:
@@ -134,7 +134,7 @@ class LearnerLink:
     async def _ask_one(self, rank: int, request: Request[Any], what: str) -> Any:
         assert self._gang
         answer = await self._gang.ranks[rank].ask(request, what=what)
-        others_wait = self.count > 1 and not isinstance(request, protocol.Sample | protocol.Advance)
+        others_wait = self.count > 1 and not isinstance(request, protocol.Sample | protocol.SampleTurns)
         if isinstance(answer, Refusal) and (others_wait or answer.cause == "feature"):
             raise _RefusedError(answer, request)
         return answer
@@ -231,7 +231,7 @@ class LearnerLink:
         for notice in self.loaded.notices:
             self._reporter.warn_once(notice, notice)
 
-    async def _heed(self, refusal: Refusal, request: Request[Any], what: str) -> None:
+    async def _handle_refusal(self, refusal: Refusal, request: Request[Any], what: str) -> None:
         if refusal.cause == "input":
             raise InputError(refusal.message)
         if refusal.cause == "disk":
@@ -252,7 +252,9 @@ class LearnerLink:
     def _lower_than(self, request: Divisible, boldly: bool) -> Limits | None:
         """With several learners each try costs a restart. Their last resort is to share every sequence."""
         lowered = lower(self.limits, request, shared=self.loaded.shared, boldly=boldly or self.count > 1)
-        can_split = self.count > 1 and self.loaded.shared and isinstance(request, protocol.Estimate | protocol.Update)
+        can_split = (
+            self.count > 1 and self.loaded.shared and isinstance(request, protocol.ComputeLogprobs | protocol.Update)
+        )
         if lowered is None and can_split and not self.limits.sequence_parallel:
             return replace(self.limits, sequence_parallel=True)
         return lowered
@@ -262,7 +264,7 @@ class LearnerLink:
         if not isinstance(request, Divisible):
             advice = (
                 'The whole model does not fit on one device. Use sampler = "vllm".'
-                if isinstance(request, protocol.Gather) or (self.sharded and request == _FIRST_GATHER)
+                if isinstance(request, protocol.GatherWeights) or (self.sharded and request == _FIRST_GATHER)
                 else SMALLER
             )
             raise await self._reporter.giving_up(replace(incident, kind="gave-up-memory", advice=advice))
@@ -273,7 +275,7 @@ class LearnerLink:
         changed = {name: value for name, value in asdict(lowered).items() if value != getattr(self.limits, name)}
         settings = [f"memory.{name} = {str(x).lower()}" for name, x in changed.items() if name in Memory.model_fields]
         self.limits = self._lowered = lowered
-        self._reporter.send(Memo("limits", asdict(lowered)))
+        self._reporter.send(Handover("limits", asdict(lowered)))
         how = " and ".join(settings) or "nothing kept from sampling"
         action = f"Trying again with {how}; the gradient stays the same."
         advice = "Nothing is needed." + " To start there next time, put that in your settings." * bool(settings)

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from headway.events import Incident
-from headway.protocol import DropFeature, Request, TryFeature, Untried, Verdict
+from headway.protocol import DropFeature, FeatureVerdict, PendingFeatures, Request, TryFeature
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import offload
 from headway.store import features
@@ -24,15 +24,15 @@ class FeatureTrials:
         self._reporter, self._seconds = reporter, seconds
         self._record: features.FeatureRecord | None = None
 
-    async def run(self, ranks: list[Untried], ask: AskAll) -> list[Verdict]:
+    async def run(self, ranks: list[PendingFeatures], ask: AskAll) -> list[FeatureVerdict]:
         """Return a verdict for each feature. It is on only if every rank wants it, and it passes on all."""
         record, verdicts = await self._open(ranks[0].platform), []
         unwanted = {name: why for rank in ranks for name, why in rank.unwanted.items()}
         for name in ranks[0].features:
             if name in unwanted:
-                verdict = Verdict(name, on=False, why=unwanted[name])
+                verdict = FeatureVerdict(name, on=False, why=unwanted[name])
             elif name in record.crashed:
-                verdict = Verdict(name, on=False, why=record.crashed[name], fault=True)
+                verdict = FeatureVerdict(name, on=False, why=record.crashed[name], fault=True)
             else:
                 verdict = await self._try(name, record, ask)
             verdicts.append(verdict)
@@ -60,11 +60,11 @@ class FeatureTrials:
         )
         await self._reporter.incident(incident)
 
-    async def _try(self, name: str, record: features.FeatureRecord, ask: AskAll) -> Verdict:
+    async def _try(self, name: str, record: features.FeatureRecord, ask: AskAll) -> FeatureVerdict:
         record.trying = name
         await self._save()
         try:
-            verdicts: list[Verdict] = await ask(functools.partial(TryFeature, name), f"the check of {name}")
+            verdicts: list[FeatureVerdict] = await ask(functools.partial(TryFeature, name), f"the check of {name}")
         except asyncio.CancelledError:  # the run has been told to stop, which says nothing of the feature
             record.trying = None
             await self._save()

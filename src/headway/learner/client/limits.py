@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import fields, replace
 
 from headway.learner import packing
-from headway.protocol import Advance, Estimate, Limits, Sample, Update
+from headway.protocol import ComputeLogprobs, Limits, Sample, SampleTurns, Update
 
-Divisible = Sample | Advance | Estimate | Update
+Divisible = Sample | SampleTurns | ComputeLogprobs | Update
 SMALLER = 'Use LoRA, quantize = "4bit", train_layers, a smaller model or a larger device; `headway check` gives a plan.'
 _FEW_ROWS = 8
 
@@ -26,7 +26,7 @@ def tightest(each: list[Limits]) -> Limits:
 
 def _cut_finer(limits: Limits, request: Divisible, shared: bool, boldly: bool) -> Limits | None:
     divisor = 4 if boldly else 2
-    if isinstance(request, Sample | Advance):
+    if isinstance(request, Sample | SampleTurns):
         rows, longest = limits.sampling_rows, _longest(request)
         if isinstance(request, Sample):
             rows = min(rows, sum(len(query.seeds) for query in request.queries))
@@ -58,12 +58,12 @@ def what_would_fit(request: Divisible, estimate: int) -> str:
 
 
 def _longest(request: Divisible) -> int:
-    if isinstance(request, Advance):
+    if isinstance(request, SampleTurns):
         return request.longest
     if isinstance(request, Sample):
         return max(len(query.prompt_ids) for query in request.queries) + request.sampling.max_new_tokens
     return (
-        max(len(item.prompt_ids) + len(item.ids) for batch in request.batches for item in batch)
+        max(len(sample.prompt_ids) + len(sample.ids) for batch in request.batches for sample in batch)
         if any(request.batches)
         else 1
     )

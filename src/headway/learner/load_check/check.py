@@ -18,7 +18,7 @@ from headway.models import adapters, devices
 from headway.models.attention import UnsupportedError
 from headway.models.kernels.cuda.graphs import CaptureError
 from headway.models.policy import PolicyModel
-from headway.protocol import Verdict
+from headway.protocol import FeatureVerdict
 
 _ADAPTER_NOISE = 0.08  # moves a typical layer's output by a few percent
 
@@ -57,13 +57,13 @@ class LoadCheck:
     def unwanted(self) -> dict[str, str]:
         return {name: why for name in self.features if (why := self._why_unwanted(name.rpartition(".")[2]))}
 
-    def attempt(self, full_name: str) -> Verdict:
+    def attempt(self, full_name: str) -> FeatureVerdict:
         """Turn the feature on if it passes. Raises UnsoundError, or the error of running out of memory."""
         name = full_name.rpartition(".")[2]
         prefix = full_name.removesuffix(name)
         subject, feature = self._subjects[prefix], FEATURES[name]
         if feature.needs and prefix + feature.needs not in self._on:
-            return Verdict(full_name, on=False, why=f"it needs {feature.needs}")
+            return FeatureVerdict(full_name, on=False, why=f"it needs {feature.needs}")
         with contextlib.ExitStack() as undo:
             try:
                 feature.switch_on(subject, undo)
@@ -72,11 +72,11 @@ class LoadCheck:
                 else:
                     why = subject.reference.check_learning()
             except NotApplicableError as reason:
-                return Verdict(full_name, on=False, why=str(reason))
+                return FeatureVerdict(full_name, on=False, why=str(reason))
             except Exception as error:
-                return Verdict(full_name, on=False, why=_explain(error, subject.policy), fault=True)
+                return FeatureVerdict(full_name, on=False, why=_explain(error, subject.policy), fault=True)
             self._on[full_name] = undo.pop_all()
-        return Verdict(full_name, on=True, why=why)
+        return FeatureVerdict(full_name, on=True, why=why)
 
     def drop(self, full_name: str) -> None:
         if undo := self._on.pop(full_name, None):

@@ -17,7 +17,7 @@ from headway.models.kernels.blockwise import BlockwiseAttention
 from headway.models.kernels.cuda.flash import FlashAttention
 from headway.models.policy import PolicyModel
 from headway.models.prefix_tree import PrefixTree
-from headway.protocol import Batch, Item, Limits, Query, Sample
+from headway.protocol import GenerationRequest, Limits, MicroBatch, Sample, TrainingSample
 from headway.types import Ids
 
 # Each prompt's length, and its replies'. A GPU's kernels work in tiles of up to 128 tokens, so its branches are longer.
@@ -37,11 +37,11 @@ class LayerShape:
     spec: AttentionSpec
 
 
-def learning_batch(policy: PolicyModel) -> Batch:
+def learning_batch(policy: PolicyModel) -> MicroBatch:
     random, batch = np.random.default_rng(0), []
-    for group, (length, replies) in enumerate(_GROUPS[policy.device.type]):
+    for group, (length, completions) in enumerate(_GROUPS[policy.device.type]):
         prompt = _tokens(policy, length, random)
-        batch += [_item(group, prompt, _tokens(policy, count, random)) for count in replies]
+        batch += [_item(group, prompt, _tokens(policy, count, random)) for count in completions]
     return batch
 
 
@@ -60,10 +60,10 @@ def layer_shapes(policy: PolicyModel) -> list[LayerShape]:
 
 
 @torch.no_grad()
-def leak_between_replies(policy: PolicyModel, batch: Batch) -> float:
+def leak_between_replies(policy: PolicyModel, batch: MicroBatch) -> float:
     """Return how much the other replies' hidden states move when the first is changed. Rounding cannot hide that."""
     changed = [replace(batch[0], ids=batch[0].ids[::-1].copy()), *batch[1:]]
-    before, after = (policy.features(items).hidden[len(batch[0].ids) :] for items in (batch, changed))
+    before, after = (policy.features(samples).hidden[len(batch[0].ids) :] for samples in (batch, changed))
     return _distance(before, after)
 
 
@@ -76,7 +76,7 @@ def sampler_gap(policy: PolicyModel, sampling: Sampling) -> float:
     """
     random, page = np.random.default_rng(1), PAGE_SIZE[policy.device.type]
     lengths = (2 * page, 3, page - 2) if policy.device.type == "cuda" else (page - 2, 3)  # the first sizes the graph
-    queries = [Query(prompt_ids=_tokens(policy, length, random), seeds=[1, 2]) for length in lengths]
+    queries = [GenerationRequest(prompt_ids=_tokens(policy, length, random), seeds=[1, 2]) for length in lengths]
     limits = Limits(
         micro_batch_tokens=_LONGEST, sampling_rows=4, cache_tokens=32 * page, activation_checkpointing=False, merge=True
     )
@@ -86,14 +86,14 @@ def sampler_gap(policy: PolicyModel, sampling: Sampling) -> float:
     request = Sample(queries=queries, sampling=sampling, eos_ids=frozenset(), limits=limits)
     groups = session.sample(policy, request, decode=str, poison_cache=True)
     policy.release()
-    items = [
-        replace(_item(number, query.prompt_ids, reply.ids), sampler_logprobs=reply.logprobs)
-        for number, (query, replies) in enumerate(zip(queries, groups, strict=True))
-        for reply in replies
+    samples = [
+        replace(_item(number, query.prompt_ids, completion.ids), sampler_logprobs=completion.logprobs)
+        for number, (query, completions) in enumerate(zip(queries, groups, strict=True))
+        for completion in completions
     ]
-    learned, _ = policy.logprobs(policy.features(items), items, temperature=1.0)
+    learned, _ = policy.logprobs(policy.features(samples), samples, temperature=1.0)
     policy.release()
-    return float(np.abs(learned.cpu().numpy() - np.concatenate([item.sampler_logprobs for item in items])).mean())
+    return float(np.abs(learned.cpu().numpy() - np.concatenate([sample.sampler_logprobs for sample in samples])).mean())
 
 
 def kernel_error(kernel: paged.DecodeKernel, shape: LayerShape, dtype: torch.dtype, device: torch.device) -> float:
@@ -130,12 +130,12 @@ def kernel_error(kernel: paged.DecodeKernel, shape: LayerShape, dtype: torch.dty
     return max(map(_distance, run(kernel, device, dtype), run(paged.attend, torch.device("cpu"), torch.float32)))
 
 
-def flash_window_error(shape: LayerShape, batch: Batch, dtype: torch.dtype, device: torch.device) -> float:
+def flash_window_error(shape: LayerShape, batch: MicroBatch, dtype: torch.dtype, device: torch.device) -> float:
     """Return flash attention's worst relative error, in its output and gradients, under a window that the batch passes.
 
     A model's own window is longer than any probe.
     """
-    tree = PrefixTree.of([np.concatenate([item.prompt_ids, item.ids]) for item in batch])
+    tree = PrefixTree.of([np.concatenate([sample.prompt_ids, sample.ids]) for sample in batch])
     generator, spec = torch.Generator().manual_seed(0), replace(shape.spec, window=_SHORT_WINDOW)
     counts = shape.heads, shape.key_heads, shape.key_heads, shape.heads
     *inputs, upstream = (torch.randn(1, n, len(tree.ids), shape.key_width, generator=generator) for n in counts)
@@ -163,6 +163,8 @@ def _tokens(policy: PolicyModel, count: int, random: np.random.Generator) -> Ids
     return random.integers(highest // 3, highest, min(count, max(1, context // 2 - 2)), dtype=np.int32)
 
 
-def _item(group: int, prompt: Ids, ids: Ids) -> Item:
+def _item(group: int, prompt: Ids, ids: Ids) -> TrainingSample:
     everything = np.ones(len(ids), np.bool_)
-    return Item(group=group, prompt_ids=prompt, ids=ids, trained=everything, sampler_logprobs=np.zeros(len(ids)))
+    return TrainingSample(
+        group=group, prompt_ids=prompt, ids=ids, loss_mask=everything, sampler_logprobs=np.zeros(len(ids))
+    )

@@ -20,7 +20,7 @@ from headway.models import devices
 from headway.models.attention import UnsupportedError
 from headway.models.patching import replace_forward
 from headway.models.policy import PolicyModel, blocks_of
-from headway.protocol import Batch
+from headway.protocol import MicroBatch
 
 _LEAST_ALLOWED, _LARGE_ERROR = 2e-3, 0.5
 _ASSUMED_ERROR = 0.04  # of half precision, for a model that cannot be run in float32
@@ -38,10 +38,10 @@ class _Result:
 
 
 class Reference:
-    def __init__(self, policy: PolicyModel, batch: Batch, *, with_gradient: bool) -> None:
+    def __init__(self, policy: PolicyModel, batch: MicroBatch, *, with_gradient: bool) -> None:
         """Run the plain path, in its own precision and in float32. Raises InputError if it loses a gradient."""
         self._policy, self.batch, self._with_gradient = policy, batch, with_gradient
-        signs = np.random.default_rng(0).choice([-1, 1], sum(len(item.ids) for item in batch))
+        signs = np.random.default_rng(0).choice([-1, 1], sum(len(sample.ids) for sample in batch))
         self._weights = policy.tensor(signs) * _TOKEN_WEIGHT
         self.mean_logit = 0.0
         self.notices: list[str] = []
@@ -102,7 +102,7 @@ class Reference:
         inputs, wanted = self._policy.padded(self.batch)
         logits = self._policy.model(**inputs, use_cache=False).logits.flatten(0, -2)[wanted].float()
         self.mean_logit = float(logits.detach().mean(-1).abs().mean())
-        targets = self._policy.tensor(np.concatenate([item.ids for item in self.batch]))
+        targets = self._policy.tensor(np.concatenate([sample.ids for sample in self.batch]))
         return logits.log_softmax(-1).gather(1, targets[:, None])[:, 0]  # type: ignore[no-any-return]
 
     def _errors(self, result: _Result) -> tuple[float, float]:

@@ -13,7 +13,7 @@ from headway.events import Incident
 from headway.rewards.judge import prompt
 from headway.rewards.judge.client import Client
 from headway.rewards.judge.prompt import Verdict, VerdictError
-from headway.rewards.runner import Attempt, Verdicts
+from headway.rewards.runner import RewardResults, Rollout
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import each
 from headway.types import Group, Message, Task, as_messages
@@ -27,14 +27,14 @@ class JudgeRunner:
         self._settings, self._reporter = settings, reporter
         self.client = Client(settings, deadlines, reporter)
 
-    async def score(self, attempts: Sequence[Attempt], when: str, baseline: list[Group] | None) -> Verdicts:
+    async def score(self, rollouts: Sequence[Rollout], when: str, baseline: list[Group] | None) -> RewardResults:
         """With a baseline, a score is 1 for beating its reply to that prompt, 0.5 for a draw and 0 for a loss."""
-        verdicts, earlier = Verdicts(), {_key(group.task): group.episodes(0)[0] for group in baseline or []}
+        verdicts, earlier = RewardResults(), {_key(group.task): group.episodes(0)[0] for group in baseline or []}
 
         async def judge(members: list[int]) -> None:
-            task, episodes = attempts[members[0]].task, [attempts[n].conversation for n in members]
+            task, episodes = rollouts[members[0]].task, [rollouts[n].conversation for n in members]
             if baseline is not None:
-                old, new = earlier.get(_key(task)), attempts[members[0]]
+                old, new = earlier.get(_key(task)), rollouts[members[0]]
                 if baseline and (old is None or not any(old.trained)):
                     verdicts.values[members[0]] = None
                     return
@@ -50,7 +50,7 @@ class JudgeRunner:
                 verdicts.extras[member]["judge"] = verdict.explanation
 
         self.client.tokens.clear()
-        groups = itertools.groupby(range(len(attempts)), key=lambda n: attempts[n].group)
+        groups = itertools.groupby(range(len(rollouts)), key=lambda n: rollouts[n].group)
         await each([list(members) for _, members in groups], judge, at_once=self._settings.concurrency)
         verdicts.counts |= {f"judge_{name}": count for name, count in self.client.tokens.items()}
         return verdicts
@@ -75,7 +75,7 @@ class JudgeRunner:
                 "long, raise deadlines.judge, or lower judge.concurrency or judge.max_chars.",
                 evidence={"Its answers": "\n\n".join(answers), "Input": request[-1]["content"] if request else ""},
             )
-            await self._reporter.loss(incident)
+            await self._reporter.episode_failed(incident)
             return Failure(kind="no verdict", what=str(error), remote=True)
         return [found[key] for key in keys]
 

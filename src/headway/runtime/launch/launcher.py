@@ -28,7 +28,7 @@ class Launcher(Protocol):
     async def close(self) -> None: ...
 
 
-class Here:
+class LocalSite:
     host = LOOPBACK
 
     def start(self, launch: Launch) -> Supervised:
@@ -40,10 +40,10 @@ class LocalLauncher:
         self._learners = learners
 
     async def sites(self) -> list[Site]:
-        return [Here()] * self._learners
+        return [LocalSite()] * self._learners
 
     def any_site(self) -> Site:
-        return Here()
+        return LocalSite()
 
     async def close(self) -> None:
         """Nothing is held here."""

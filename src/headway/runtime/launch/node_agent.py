@@ -120,7 +120,7 @@ class _Server:
         task.add_done_callback(self._tasks.discard)
 
 
-class Post:
+class NodeAgent:
     """The controller's end. It gives a silent post up no sooner than that post would kill its own workers."""
 
     def __init__(self, connection: socket.socket, lease: float) -> None:

@@ -18,8 +18,8 @@ from headway.config.config import Config
 from headway.errors import InputError, summarize
 from headway.events import Incident
 from headway.runtime.launch import node_agent
-from headway.runtime.launch.launcher import Here, Site
-from headway.runtime.launch.node_agent import Post, Posting
+from headway.runtime.launch.launcher import LocalSite, Site
+from headway.runtime.launch.node_agent import NodeAgent, Posting
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import OverdueError, now, offload, pause, take_call
 from headway.utils.text import duration
@@ -35,7 +35,7 @@ class _Placed:
     token: bytes
     task: Any  # Ray's reference to the post's result
     outcome: Any  # a future of that result
-    post: Post | None = None
+    post: NodeAgent | None = None
 
 
 class RayLauncher:
@@ -69,7 +69,7 @@ class RayLauncher:
         return sorted(self._posts, key=lambda site: site.host)
 
     def any_site(self) -> Site:
-        return posts[next(self._turn) % len(posts)] if (posts := self._posts) else Here()
+        return posts[next(self._turn) % len(posts)] if (posts := self._posts) else LocalSite()
 
     async def close(self) -> None:
         """Ray frees whatever this process asked for when it exits, however it exits."""
@@ -77,7 +77,7 @@ class RayLauncher:
             site.close()
 
     @property
-    def _posts(self) -> list[Post]:
+    def _posts(self) -> list[NodeAgent]:
         return [placed.post for placed in self._placed if placed.post and not placed.post.lost.done()]
 
     async def _ray(self, work: Callable[[Any], T], what: str) -> T:
@@ -134,7 +134,7 @@ class RayLauncher:
             with contextlib.suppress(OSError):
                 token = caller.recv(_TOKEN_BYTES, socket.MSG_DONTWAIT)
             if placed := next((p for p in self._placed if not p.post and secrets.compare_digest(p.token, token)), None):
-                placed.post = Post(caller, self._config.deadlines.stall)
+                placed.post = NodeAgent(caller, self._config.deadlines.stall)
             elif token or now() - since > self._config.deadlines.stall:
                 caller.close()
             else:

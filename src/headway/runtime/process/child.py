@@ -16,12 +16,12 @@ from pathlib import Path
 
 import psutil
 
-from headway.events import Answer, Heartbeat, ProcessState, Pulse
+from headway.events import Answer, Heartbeat, ProcessState, ProgressReport
 from headway.runtime.process import programs, tree
 from headway.runtime.process.channel import LiveChannel
 from headway.runtime.process.faults import Fault, Kind
 from headway.runtime.process.output import Output
-from headway.runtime.process.progress_monitor import Vitals
+from headway.runtime.process.progress_monitor import ProgressMonitor
 from headway.runtime.process.supervised import KILL_SECONDS, Launch, Supervised
 from headway.runtime.waiting import OverdueError, now, pause
 from headway.stacks import take
@@ -56,7 +56,7 @@ class Child(Supervised):
             )
         os.close(self._output.writer)
         self.pid, self._process = self._popen.pid, psutil.Process(self._popen.pid)
-        self._vitals = Vitals(self._process, launch.patience)
+        self._vitals = ProgressMonitor(self._process, launch.patience)
         self._channel = LiveChannel(ours, self._hear)
         self._asked_at = 0  # in the output
         self._asked_when = now()
@@ -108,7 +108,7 @@ class Child(Supervised):
         if isinstance(message, Heartbeat):
             self.collectives, self.heard = message.collectives, now()
             return
-        self._vitals.hear(message if isinstance(message, Pulse) else None)
+        self._vitals.hear(message if isinstance(message, ProgressReport) else None)
         if not isinstance(message, Answer):
             self._on_message(message)
         elif self._answered(message.value):

@@ -8,7 +8,7 @@ import signal
 import socket
 from collections.abc import Callable
 
-from headway.events import Job, Outcome, Pulse, Stop
+from headway.events import Job, Outcome, ProgressReport, Stop
 from headway.runtime import waiting
 from headway.runtime.process import supervised
 from headway.runtime.process.channel import LiveChannel
@@ -21,7 +21,7 @@ _JOB_SECONDS = 600.0
 _BACKLOG = 1 << 16
 
 
-class Uplink:
+class ParentConnection:
     """Pulses come from the event loop, which does all of this process's work, so they stop if it is stuck."""
 
     def __init__(
@@ -43,12 +43,12 @@ class Uplink:
     async def job(self) -> Job:
         return await wait(self._job, what="the job", whom="the parent process", seconds=_JOB_SECONDS)
 
-    def pulse(self) -> Pulse:
+    def pulse(self) -> ProgressReport:
         if not (waits := waiting.current()):
-            return Pulse(self._otherwise_doing, below=supervised.states())
+            return ProgressReport(self._otherwise_doing, below=supervised.states())
         more = f" (and {len(waits) - 1} more)" if len(waits) > 1 else ""
         doing = f"waiting for {waits[0].what} from {waits[0].whom}{more}"
-        return Pulse(doing, since=waits[0].since, below=supervised.states())
+        return ProgressReport(doing, since=waits[0].since, below=supervised.states())
 
     def conclude(self, outcome: Outcome) -> None:
         self._beating.cancel()

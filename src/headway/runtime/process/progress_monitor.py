@@ -6,7 +6,7 @@ import time
 
 import psutil
 
-from headway.events import Patience, Pulse
+from headway.events import Patience, ProgressReport
 from headway.runtime.process import tree
 from headway.runtime.process.faults import Kind
 from headway.runtime.waiting import now
@@ -16,10 +16,10 @@ from headway.utils.progress import Pace
 _LEAST_BYTES, _LEAST_BYTES_A_SECOND = 1 << 20, 50_000
 
 
-class Vitals:
+class ProgressMonitor:
     def __init__(self, process: psutil.Process, patience: Patience) -> None:
         self._process, self._patience = process, patience
-        self.pulse, self.since = Pulse("starting", Pace.OPAQUE), time.time()
+        self.pulse, self.since = ProgressReport("starting", Pace.OPAQUE), time.time()
         self.moved = now()  # the last sign of life
         self._advanced = now()  # the last sign of real progress, which CPU time alone is not
         self._activity, self._bytes = (0.0, 0), 0
@@ -30,7 +30,7 @@ class Vitals:
         """Begin a call of this length, during which no pulse can come, or end one."""
         self._allowance, self._advanced = seconds, now()
 
-    def hear(self, pulse: Pulse | None = None) -> None:
+    def hear(self, pulse: ProgressReport | None = None) -> None:
         self.moved = self._advanced = now()
         if pulse is not None:
             self.since = pulse.since or (self.since if pulse.doing == self.pulse.doing else time.time())

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from headway.events import Answer, Heartbeat, Pulse
+from headway.events import Answer, Heartbeat, ProgressReport
 from headway.runtime.process.channel import Channel
 from headway.runtime.waiting import block, stand_by
 from headway.utils import progress
@@ -46,7 +46,7 @@ def serve(
         nonlocal last_pulse
         if changed or time.monotonic() - last_pulse > PULSE_SECONDS:
             last_pulse = time.monotonic()
-            send(Pulse(doing, pace))
+            send(ProgressReport(doing, pace))
 
     def asked() -> bool:
         requests.extend(channel.take())

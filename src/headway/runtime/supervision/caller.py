@@ -19,7 +19,7 @@ from headway.runtime import waiting
 from headway.runtime.process import boot, tree
 from headway.runtime.process.supervised import Launch
 from headway.runtime.supervision import keeper
-from headway.runtime.supervision.folder_lease import TAKEOVER_SECONDS, Tenancy
+from headway.runtime.supervision.folder_lease import TAKEOVER_SECONDS, FolderLease
 from headway.runtime.supervision.supervisor import Supervisor
 from headway.runtime.waiting import OverdueError, block, now, offload
 
@@ -84,7 +84,7 @@ class Caller:
 
     async def _run_in(self, folder: Path, stopped: asyncio.Future[int]) -> Outcome:
         limit = self._job.patience.stall + TAKEOVER_SECONDS
-        tenancy = await offload(lambda: Tenancy(folder, self._mark), what=f"the lock of {folder}", seconds=limit)
+        tenancy = await offload(lambda: FolderLease(folder, self._mark), what=f"the lock of {folder}", seconds=limit)
         if not tenancy.lock.enforced:
             self._relay(Notice(_UNLOCKED.format(folder), warning=True))
         watching = asyncio.ensure_future(self._stop_if_displaced(tenancy))
@@ -123,13 +123,13 @@ class Caller:
         """Return whether this outcome is the run's. Input that is refused at the start leaves the run as it was."""
         return self._job.trains and (self._started or outcome.exit_code != InputError.exit_code)
 
-    async def _stop_if_displaced(self, tenancy: Tenancy) -> None:
+    async def _stop_if_displaced(self, tenancy: FolderLease) -> None:
         while not await self._displacement(tenancy, seconds=self._job.patience.startup):
             await waiting.pause(_LOOK_SECONDS)
         self._signals.append(signal.SIGTERM)
 
     @staticmethod
-    async def _displacement(tenancy: Tenancy, seconds: float) -> str | None:
+    async def _displacement(tenancy: FolderLease, seconds: float) -> str | None:
         with contextlib.suppress(OSError, OverdueError):  # the controller reports a bad disk
             return await offload(tenancy.displacement, what="the lock", seconds=seconds)
         return None

@@ -19,7 +19,7 @@ from headway.store.lock import Lock
 TAKEOVER_SECONDS = 10.0
 
 
-class Tenancy:
+class FolderLease:
     """Every method touches the disk, so it is called through `offload`."""
 
     def __init__(self, folder: Path, mark: str) -> None:

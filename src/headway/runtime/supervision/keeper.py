@@ -11,10 +11,10 @@ import time
 from pathlib import Path
 
 from headway.errors import HeadwayError
-from headway.events import Outcome, ProcessState, Pulse
+from headway.events import Outcome, ProcessState, ProgressReport
 from headway.runtime import waiting
 from headway.runtime.process import supervised, tree
-from headway.runtime.process.parent_connection import Uplink
+from headway.runtime.process.parent_connection import ParentConnection
 from headway.runtime.process.supervised import Launch
 from headway.runtime.supervision.supervisor import Supervisor
 from headway.runtime.waiting import OverdueError, block, offload, pause
@@ -35,11 +35,11 @@ def main(connection: socket.socket) -> None:
 
 
 async def _keep(connection: socket.socket) -> None:
-    uplink = Uplink(connection, _DOING)
+    uplink = ParentConnection(connection, _DOING)
     job = await uplink.job()
 
     def relay(message: object) -> None:
-        if not isinstance(message, Pulse):  # our own pulses carry the controller's
+        if not isinstance(message, ProgressReport):  # our own pulses carry the controller's
             uplink.send(message)
 
     launch = Launch(role="controller", module=CONTROLLER, patience=job.patience, folder=job.folder)

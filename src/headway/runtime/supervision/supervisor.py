@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 
-from headway.events import Job, Memo, Outcome, Started, StepDone, Stop
+from headway.events import Handover, Job, Outcome, Started, StepDone, Stop
 from headway.runtime.process.child import Child
 from headway.runtime.process.faults import Fault, signal_name
 from headway.runtime.process.supervised import Launch
@@ -67,8 +67,8 @@ class Supervisor:
         if isinstance(message, Outcome):
             self._outcome = message
             return
-        if isinstance(message, Memo):
-            self._job = replace(self._job, memos={**self._job.memos, message.name: message.value})
+        if isinstance(message, Handover):
+            self._job = replace(self._job, handovers={**self._job.handovers, message.name: message.value})
         elif isinstance(message, Started | StepDone):
             self.state = "running"
             step = message.step if isinstance(message, Started) else message.metrics["step"]
