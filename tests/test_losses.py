@@ -15,7 +15,8 @@ from headway.algorithms import advantages, control, losses
 from headway.algorithms.objective import Objective
 from headway.config.algorithm import Algorithm
 from headway.config.tables import Optimizer
-from headway.protocol import ModelOutputs, TrainingSample
+from headway.protocol import ModelOutputs
+from headway.types import TrainingSample
 
 LENGTHS, LONGEST = [1, 6, 0, 3, 6, 2], 6
 MASK = torch.arange(LONGEST) < torch.tensor(LENGTHS)[:, None]

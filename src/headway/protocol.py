@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, Literal, TypeVar
@@ -10,7 +10,7 @@ from typing import Generic, Literal, TypeVar
 from headway.config.config import Config
 from headway.config.tables import Sampling
 from headway.model_ref import ModelRef, ModelRefs
-from headway.types import Completion, Flags, Floats, Ids, Segment
+from headway.types import Completion, Floats, Ids, MicroBatch, content_key
 
 R = TypeVar("R", covariant=True)
 USABLE = 0.9  # of a device's memory; the rest is for the allocator's gaps and the runtime itself
@@ -161,38 +161,45 @@ class PlanMemory(Request[MemoryPlan]):
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class GenerationRequest:
-    """A prompt, and one seed for each reply wanted."""
+    """One completion wanted, to follow `prompt_ids` and then `earlier`."""
 
-    prompt_ids: Ids
-    seeds: list[int]
+    prompt_ids: Ids  # what other requests may share
+    seed: int
+    max_new_tokens: int
+    stop: list[str] = field(default_factory=list)
+    episode: int | None = None  # given if another turn may follow this one
+    earlier: Sequence[int] = ()  # that episode's tokens between the prompt and this turn
+
+    @property
+    def prompt_key(self) -> bytes:
+        return content_key(self.prompt_ids)
+
+    @property
+    def max_length(self) -> int:
+        return len(self.prompt_ids) + len(self.earlier) + self.max_new_tokens
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sample(Request[list[list[Completion]]]):
-    queries: list[GenerationRequest]
+class Sample(Request[list[Completion]]):
+    """Sample all of these to their end."""
+
+    generations: list[GenerationRequest]
     sampling: Sampling
     eos_ids: frozenset[int]
     limits: Limits
     greedy: bool = False
 
-
-@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
-class TurnRequest:
-    """One reply wanted in the middle of an episode, to follow `prompt_ids` and `earlier`."""
-
-    episode: int
-    prompt_ids: Ids  # what other episodes may share
-    earlier: Ids
-    seed: int
-    max_new_tokens: int
-    stop: list[str]
+    @property
+    def longest(self) -> int:
+        """The most tokens that a sequence may come to."""
+        return max(generation.max_length for generation in self.generations)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SampleTurns(Request[dict[int, Completion]]):
     """Take in these turns and sample for a moment. The reply is whichever turns have finished, by their numbers."""
 
-    turns: dict[int, TurnRequest]
+    turns: dict[int, GenerationRequest]
     ended: list[int]  # episodes that will have no more turns
     anew: bool  # forget every turn and episode so far
     longest: int  # tokens in the longest sequence under way
@@ -202,38 +209,15 @@ class SampleTurns(Request[dict[int, Completion]]):
     greedy: bool
 
 
-@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
-class ModelOutputs:
-    """What the models made of a reply before the step's first update: one value a trained token."""
-
-    old: Floats | None = None
-    reference: Floats | None = None
-    values: Floats | None = None
-
-
-@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
-class TrainingSample:
-    """One reply as the learner gets it. The float arrays have one value a trained token."""
-
-    group: int  # items of one group have the same prompt
-    prompt_ids: Ids
-    ids: Ids
-    loss_mask: Flags
-    sampler_logprobs: Floats
-    parts: tuple[Segment, ...] = ()  # the controller cuts these apart, so a learner sees none
-    estimates: ModelOutputs = ModelOutputs()
-    advantages: Floats | None = None
-    value_targets: Floats | None = None
-    weight: float = 0.0  # of each token's policy loss, with the whole update's denominator already in it
-
-
-MicroBatch = list[
-    TrainingSample
-]  # one forward pass; items of a group are adjacent. An empty one only keeps step with others
+OutputName = Literal["old_logprobs", "ref_logprobs", "old_values"]
+ModelOutputs = dict[OutputName, Floats]
+"""The fields of one TrainingSample that `ComputeLogprobs` fills in."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ComputeLogprobs(Request[list[ModelOutputs]]):
+    """Run the models with no gradient, for whichever of the old log-probs, the reference's and the values are wanted."""
+
     batches: list[MicroBatch]
     old: bool
     reference: bool
@@ -261,7 +245,6 @@ class Update(Request[UpdateResult]):
     kl_coef: float  # in the loss
     value_weight: float  # of each token's value loss
     policy: bool  # False while only the critic learns
-    compare_sampler: bool = True  # whether the sampler's log-probs can be compared with the learner's
     limits: Limits
 
 

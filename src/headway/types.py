@@ -1,13 +1,20 @@
-"""What flows round the loop: tasks, replies, episodes and groups."""
+"""What flows round the loop.
+
+A `Task` is a prompt. The sampler answers it with `Completion`s, which the rewards read as `Rollout`s. Once each has its
+`Score` they are a `Group`, and a step's groups are a `RolloutBatch`. The learner gets `TrainingSample`s.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from headway.utils.pickled_value import PickledValue
+from headway.utils.text import scrub, shorten
 
 Ids = NDArray[np.int32]
 Flags = NDArray[np.bool_]
@@ -19,6 +26,11 @@ Finish = Literal["eos", "stop", "length"]
 
 def as_messages(prompt: Prompt) -> list[Message]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def content_key(prompt_ids: Ids) -> bytes:
+    """Return what identifies a prompt. Cached pages, kept prefills and the choice of a vLLM server all go by it."""
+    return prompt_ids.tobytes()
 
 
 def common_length(a: Sequence[Any] | Ids, b: Sequence[Any] | Ids) -> int:
@@ -40,16 +52,16 @@ class Task:
 
 
 class Segment(NamedTuple):
-    """A stretch of a reply that the model read as one sequence."""
+    """A stretch of a completion that the model read as one sequence. An agent that rewrites its history has several."""
 
     length: int
     after_prompt: bool  # or else it stands alone, with a prompt of its own at its start
 
 
-def segment_spans(parts: Sequence[Segment], tokens: int) -> Iterator[tuple[slice, bool]]:
-    """Yield where each sequence lies in a reply of this many tokens, and whether it follows the prompt."""
+def segment_spans(segments: Sequence[Segment], tokens: int) -> Iterator[tuple[slice, bool]]:
+    """Yield where each sequence lies in a completion of this many tokens, and whether it follows the prompt."""
     start = 0
-    for length, after_prompt in parts or [Segment(tokens, True)]:
+    for length, after_prompt in segments or [Segment(tokens, True)]:
         yield slice(start, start + length), after_prompt
         start += length
 
@@ -62,13 +74,23 @@ class Completion:
     sampled: Flags  # True where the policy chose the token
     logprobs: Floats  # over the whole vocabulary, at the sampling temperature; 0 where not sampled
     finish: Finish
-    parts: tuple[Segment, ...] = ()  # given unless all of it is one sequence after the prompt
+    segments: tuple[Segment, ...] = ()  # given unless all of it is one sequence after the prompt
     messages: list[Message] | None = None  # of an episode with turns
 
     def __post_init__(self) -> None:
         ids, flags, logprobs = len(self.ids), len(self.sampled), len(self.logprobs)
         if not ids == flags == logprobs:
-            raise ValueError(f"Reply has {ids} tokens, {flags} flags and {logprobs} log-probs. Give one per token.")
+            raise ValueError(
+                f"Completion has {ids} tokens, {flags} flags and {logprobs} log-probs. Give one per token."
+            )
+
+    @property
+    def ids_without_eos(self) -> Ids:
+        return self.ids[:-1] if self.finish == "eos" else self.ids
+
+    def as_messages(self, text: str) -> list[Message]:
+        """Return what was said after the prompt. `text` is what a completion without turns decodes to."""
+        return [{"role": "assistant", "content": text}] if self.messages is None else self.messages
 
     @property
     def turns(self) -> list[int]:
@@ -77,9 +99,62 @@ class Completion:
         return list((edges[1::2] - edges[::2]).tolist())
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Failure:
+    """Why the user's code gave no result for an episode."""
+
+    kind: str  # raised, malformed or not-finite; or what happened to the process
+    what: str  # completes "The reward ..."
+    evidence: Mapping[str, str] = field(default_factory=dict)
+    pid: int = 0
+    remote: bool = False  # whether a server is to blame
+    address: tuple[str, int] | None = None  # that server's host and port, if the user's code always needs it
+    advice: str = ""  # if there is better than the usual for its kind
+
+    def describe(self, who: str) -> str:
+        """Return the line that is kept with a failed episode, such as `exact: raised KeyError: 'answer'`."""
+        what = shorten(scrub(self.what), 500)
+        return f"{who}: {what}" if what.startswith(self.kind) else f"{who}: {self.kind} ({what})"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Rollout:
+    """A completion with its prompt and its text, ready to be scored."""
+
+    group: int  # its prompt's place among those sampled together
+    task: Task
+    completion: Completion
+    text: str
+    version: int = 0  # steps finished by the weights that sampled it
+    raw_text: str = ""  # with special tokens and what the template wrote of it, if a reward wants that
+
+    # Only for an episode with turns:
+    history: list[Message] | None = None  # the whole conversation, as its last turn left it
+    own_reward: float | None = None  # from the agent or the environment
+    environment: PickledValue | None = None
+    failure: Failure | None = None  # if it could not be played to its end
+
+    @property
+    def messages(self) -> list[Message]:
+        """What was said after the prompt."""
+        return self.completion.as_messages(self.text)
+
+    @property
+    def conversation(self) -> list[Message]:
+        return self.history or as_messages(self.task.prompt) + self.messages
+
+    def for_reward(self, *, raw: bool) -> str | list[Message]:
+        """Return the completion as a reward function gets it: text for a text prompt, and otherwise messages."""
+        if isinstance(self.task.prompt, str) and not self.history:
+            return self.raw_text if raw else self.text
+        if raw:
+            return [*self.messages[:-1], self.messages[-1] | {"content": self.raw_text}]
+        return self.messages
+
+
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Score:
-    """What the rewards made of one reply."""
+    """What the rewards made of one rollout."""
 
     total: float | None  # None if a reward failed, or none applied
     parts: Mapping[str, float | None] = field(default_factory=dict)  # unweighted, by reward name
@@ -132,11 +207,7 @@ class Episode:
     @property
     def messages(self) -> list[Message]:
         """What was said after the prompt, tool results included."""
-        return (
-            [{"role": "assistant", "content": self.text}]
-            if self._completion.messages is None
-            else self._completion.messages
-        )
+        return self._completion.as_messages(self.text)
 
     @property
     def token_ids(self) -> list[int]:
@@ -154,37 +225,37 @@ class Episode:
     def sequences(self) -> list[Episode]:
         """This episode, cut where its history was forked or rewritten. Its own lists hold all these in a row."""
         completion, episodes = self._completion, []
-        for at, after_prompt in segment_spans(completion.parts, len(completion.ids)):
-            parts = (Segment(at.stop - at.start, after_prompt),)
+        for at, after_prompt in segment_spans(completion.segments, len(completion.ids)):
+            segments = (Segment(at.stop - at.start, after_prompt),)
             own = replace(
                 completion,
                 ids=completion.ids[at],
                 sampled=completion.sampled[at],
                 logprobs=completion.logprobs[at],
-                parts=parts,
+                segments=segments,
             )
             episodes.append(replace(self, _completion=own))
         return episodes
 
     def _with_prompts(self, prompt: list[Any], values: NDArray[Any]) -> list[Any]:
-        found = segment_spans(self._completion.parts, len(values))
+        found = segment_spans(self._completion.segments, len(values))
         return [x for at, after_prompt in found for x in prompt * after_prompt + values[at].tolist()]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Group:
-    """The scored replies to one task. Index i is the same episode in all three lists."""
+    """The scored completions of one task. Index i is the same episode in all three lists."""
 
     task: Task
     completions: list[Completion]
     texts: list[str]
     scores: list[Score]
-    version: int
+    version: int  # steps finished by the weights that sampled it
     used: bool = True  # False if the step sampled another group in its place
 
     @property
     def tied(self) -> bool:
-        """Whether no reply scored better than another."""
+        """Whether no completion scored better than another."""
         return len({score.total for score in self.scores} - {None}) <= 1
 
     @property
@@ -224,7 +295,43 @@ class StepMetadata:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class RolloutBatch:
-    """One step's entry in the journal."""
+    """All that was sampled and scored for one step. It is that step's entry in the journal."""
 
     metadata: StepMetadata
     groups: list[Group]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class TrainingSample:
+    """One completion as the learner gets it. It holds no reward: whatever is to be learned is in its advantages."""
+
+    group: int  # samples of one group have the same prompt
+    prompt_ids: Ids
+    ids: Ids
+    loss_mask: Flags  # for each of `ids`, whether it is trained on
+    segments: tuple[Segment, ...] = ()  # the controller cuts these apart, so a learner sees none
+    weight: float = 0.0  # of each token's policy loss, with the whole update's denominator already in it
+
+    # These have one value for each trained token, and are None where the objective has no use for them.
+    sampler_logprobs: Floats | None = None  # given only if they can be compared with the learner's
+    old_logprobs: Floats | None = None  # the policy's, before the step's first update
+    ref_logprobs: Floats | None = None
+    old_values: Floats | None = None  # the critic's, before the step's first update
+    advantages: Floats | None = None
+    value_targets: Floats | None = None
+
+    PER_TOKEN: ClassVar = (
+        "sampler_logprobs", "old_logprobs", "ref_logprobs", "old_values", "advantages", "value_targets"
+    )  # fmt: skip
+
+    @property
+    def trained_tokens(self) -> int:
+        return int(self.loss_mask.sum())
+
+    @property
+    def prompt_key(self) -> bytes:
+        return content_key(self.prompt_ids)
+
+
+MicroBatch = list[TrainingSample]
+"""One forward pass. The samples of a group are adjacent. An empty one only keeps a learner in step with the others."""

@@ -46,7 +46,7 @@ def test_no_kernel_is_fetched_from_the_hub(tiny, hub):
 def test_nor_for_a_reward_model(tiny, hub):
     from headway.model_ref import locate
     from headway.rewards.reward_model import RewardModel
-    from headway.workers.calls import RewardModelSpec
+    from headway.rewards.specs import RewardModelSpec
 
     source = locate(tiny("qwen2", head=transformers.AutoModelForSequenceClassification, num_labels=1), "model")
     options = {"label": None, "logit": False, "batch_size": 2, "trust_remote_code": False}

@@ -9,7 +9,8 @@ import torch
 
 from headway import protocol
 from headway.config import settings
-from headway.controller.update import PolicyUpdater, TrainingState
+from headway.controller.state import TrainingState
+from headway.controller.update import PolicyUpdater
 from headway.learner.client.feature_trials import FeatureTrials
 from headway.learner.worker import LearnerWorker
 from headway.model_ref import ModelRefs, locate

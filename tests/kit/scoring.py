@@ -13,12 +13,11 @@ from headway.agents.chat import Chat
 from headway.config import settings
 from headway.data.renderer import Renderer
 from headway.model_ref import ModelRefs, locate
+from headway.rewards.calls import TrainerState
 from headway.rewards.manager import RewardManager
-from headway.rewards.runner import Rollout
 from headway.runtime.launch.launcher import LocalSite
 from headway.runtime.reporter import Reporter
-from headway.types import Completion, Task
-from headway.workers.calls import TrainerState
+from headway.types import Completion, Rollout, Task
 
 PATIENCE = 120
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import headway
 from headway.learner import packing
-from headway.protocol import TrainingSample
+from headway.types import TrainingSample
 from kit import models
 from kit.runs import Project, sample_of
 

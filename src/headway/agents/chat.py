@@ -10,7 +10,7 @@ import re
 
 from headway.agents.parsing import Call, Schema, parse
 from headway.config.config import Config
-from headway.data.renderer import Renderer
+from headway.data.renderer import Renderer, TemplateError
 from headway.errors import InputError, summarize
 from headway.types import Message
 
@@ -25,10 +25,6 @@ _TRIAL_TOOL: Schema = {
         "parameters": {"type": "object", "properties": {"n": {"type": "integer", "description": "A number."}}},
     },
 }
-
-
-class TemplateError(Exception):
-    """The chat template refused the messages."""
 
 
 def assistant(content: str, calls: list[Call], turn: int) -> Message:
@@ -55,24 +51,19 @@ def with_objects(message: Message) -> Message:
 
 
 class Chat:
+    """Puts tools, their calls and their results into the messages that the renderer is given."""
+
     def __init__(self, renderer: Renderer, config: Config) -> None:
-        self._tokenizer, self._arguments = renderer.tokenizer, config.chat_template_args
-        if not self._tokenizer.chat_template:
+        self.renderer = renderer
+        if not renderer.tokenizer.chat_template:
             raise InputError(
                 "Tools and agents need a chat template. Use an instruction-tuned model, or its `tokenizer`."
             )
         self.limit = min(config.episodes.max_tokens or renderer.context, renderer.context)
-        self.ends = [text for token in sorted(renderer.eos_ids) if (text := self.decode([token]))]
-        special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+        self.ends = [text for token in sorted(renderer.eos_ids) if (text := renderer.decode([token]))]
+        special = [token.content for token in renderer.tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
         self.prompted = config.episodes.tool_format == "prompted" or not self._reads_own_format()
-
-    def encode(self, text: str) -> list[int]:
-        text = text.encode(errors="replace").decode()  # half a surrogate pair is not text
-        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
-
-    def decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def plain(self, text: str) -> str:
         return self._special.sub("", text)
@@ -98,11 +89,10 @@ class Chat:
         return message | {"content": self._special.sub(lambda m: f"{m[0][0]} {m[0][1:]}", str(message["content"]))}
 
     def _apply(self, messages: list[Message], tools: list[Schema], to_reply: bool) -> str:
-        options = self._arguments | {"tools": tools or None, "add_generation_prompt": to_reply}
         try:
-            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
-        except Exception as error:
-            raise TemplateError(f"The chat template refused the messages. {summarize(error)}") from None
+            return self.renderer.apply_template(messages, tools=tools or None, add_generation_prompt=to_reply)
+        except TemplateError as error:
+            raise TemplateError(f"The chat template refused the messages. {error}") from None
 
     def _reads_own_format(self) -> bool:
         """Have the template write a call, and see whether it is read back."""

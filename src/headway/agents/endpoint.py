@@ -12,8 +12,9 @@ from typing import Any, Literal
 from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
-from headway.agents.chat import TemplateError, with_objects
+from headway.agents.chat import with_objects
 from headway.agents.transcript import CompletedTurn, LimitError
+from headway.data.renderer import TemplateError
 from headway.errors import InputError
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import together, wait

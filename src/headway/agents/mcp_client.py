@@ -17,7 +17,7 @@ from headway.runtime.process.supervised import Launch
 from headway.runtime.remote import DownError, Remote
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import OverdueError, pause, wait
-from headway.workers.calls import Failure
+from headway.types import Failure
 
 Verb = Literal["connect", "list", "call", "cancel"]
 _CLOSE_SECONDS = 1.5

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from headway.types import Failure
 from headway.utils.pickled_value import PickledValue
-from headway.workers.calls import Failure, Value
+from headway.workers.calls import Value
 
 
 @dataclass(frozen=True, slots=True)

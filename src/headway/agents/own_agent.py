@@ -14,9 +14,9 @@ from headway.agents.transcript import CompletedTurn, Transcript
 from headway.config.config import Config
 from headway.errors import InputError
 from headway.runtime.waiting import now
-from headway.types import Message, Task
+from headway.types import Failure, Message, Task
 from headway.workers import outages
-from headway.workers.calls import Failure, Signature
+from headway.workers.calls import Signature
 from headway.workers.outages import Outages
 from headway.workers.pool import Pool
 

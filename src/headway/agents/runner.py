@@ -12,27 +12,27 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from headway.agents import worker_calls
-from headway.agents.chat import Chat, TemplateError
+from headway.agents.chat import Chat
 from headway.agents.mcp_client import McpClient
 from headway.agents.outcome import EpisodeFailedError, EpisodeResult
 from headway.agents.parsing import Parsed, Schema
 from headway.agents.tool_loop import ToolLoop
 from headway.agents.transcript import Transcript, TurnSampler
 from headway.config.config import Config
-from headway.data.renderer import Renderer
+from headway.data.renderer import TemplateError
 from headway.events import Incident
-from headway.rewards.runner import Rollout
 from headway.runtime.http import is_local
 from headway.runtime.launch.launcher import LocalSite, Site
 from headway.runtime.process.supervised import Launch
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import each, together
-from headway.types import Task, common_length
+from headway.types import Failure, Rollout, Task, common_length
 from headway.utils.text import shorten
-from headway.workers.calls import Failure, Setup, Signature
+from headway.workers.calls import Setup, Signature
 from headway.workers.outages import Outages
 from headway.workers.pool import Pool
 from headway.workers.run_code import RunCode
+from headway.workers.signatures import FunctionSpec
 
 if TYPE_CHECKING:
     from headway.agents.endpoint import Endpoint
@@ -58,12 +58,14 @@ class EpisodeRunner:
     ) -> dict[str, Signature]:
         """Import the code and try every server. Return the functions' signatures. Raises InputError."""
         config, launch, site = self._config, self._launch, self._site
-        functions = {worker_calls.tool_key(tool.use.name): tool.use for tool in config.tools}
-        functions |= {worker_calls.environment_key(name): factory for name, factory in config.factories.items()}
+        functions = {worker_calls.tool_key(tool.use.name): FunctionSpec(tool.use) for tool in config.tools}
+        functions |= {
+            worker_calls.environment_key(name): FunctionSpec(factory) for name, factory in config.factories.items()
+        }
         if config.agent:
             from headway.agents.endpoint import Endpoint
 
-            functions[worker_calls.AGENT] = config.agent
+            functions[worker_calls.AGENT] = FunctionSpec(config.agent)
             self._endpoint = Endpoint(self._reporter)
             await self._endpoint.start(config.episodes.host)
             launch = replace(launch, environment=_without_proxy(self._endpoint.url))
@@ -95,7 +97,6 @@ class EpisodeRunner:
         self,
         tasks: Sequence[Task],
         seeds: list[list[int]],
-        renderer: Renderer,
         chat: Chat,
         sample: TurnSampler,
         ended: Callable[[int], None],
@@ -111,7 +112,7 @@ class EpisodeRunner:
                 Transcript(number, places[number][1], chat, self._config, sample, self._parse),
             )
             try:
-                ending = await self._player.play(task, renderer.messages(task.prompt), transcript)
+                ending = await self._player.play(task, chat.renderer.messages(task.prompt), transcript)
                 timeouts = 0
                 return transcript, ending
             except TemplateError as error:
@@ -179,7 +180,7 @@ def _rollouts(
             history=transcript.conversation,
             own_reward=ending.reward if isinstance(ending, EpisodeResult) else None,
             environment=ending.environment if isinstance(ending, EpisodeResult) else None,
-            lost=replace(ending.failure, what=str(ending)) if isinstance(ending, EpisodeFailedError) else None,
+            failure=replace(ending.failure, what=str(ending)) if isinstance(ending, EpisodeFailedError) else None,
         )
         for transcript, ending in played
     ]

@@ -18,10 +18,10 @@ from headway.errors import InputError, did_you_mean
 from headway.runtime.process.supervised import Supervised
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import now
-from headway.types import Message, Task
+from headway.types import Failure, Message, Task
 from headway.utils.text import shorten
 from headway.workers import outages
-from headway.workers.calls import Failure, WorkerCall
+from headway.workers.calls import WorkerCall
 from headway.workers.outages import MOST_OUTAGES, Outages
 from headway.workers.pool import Pool
 

@@ -12,10 +12,11 @@ from headway.agents.chat import Chat, assistant, calls_of
 from headway.agents.parsing import Parsed, Schema
 from headway.config.config import Config
 from headway.data.loader import seed_of
-from headway.protocol import TurnRequest
+from headway.data.renderer import cut_at_stop
+from headway.protocol import GenerationRequest
 from headway.types import Completion, Finish, Message, Segment, common_length
 
-TurnSampler = Callable[[TurnRequest], Awaitable[Completion]]
+TurnSampler = Callable[[GenerationRequest], Awaitable[Completion]]
 Parser = Callable[[str, list[Schema]], Awaitable[Parsed]]
 
 
@@ -73,17 +74,16 @@ class Transcript:
         self._begun += 1
         starts = [turn.context for turn in (*self.turns[:1], *([parent.root] if parent else []))]
         prompt = next((start for start in starts if context[: len(start)] == start), context)
-        turn = TurnRequest(
+        turn = GenerationRequest(
             episode=self.number,
             prompt_ids=np.array(prompt, np.int32),
-            earlier=np.array(context[len(prompt) :], np.int32),
+            earlier=context[len(prompt) :],
             seed=seed_of(self._seed, self._begun),
             max_new_tokens=min(sampling.max_new_tokens, most or sampling.max_new_tokens, chat.limit - len(context)),
             stop=[*sampling.stop, *stop],
         )
         number, completion = self._begun, await self._sample(turn)
-        written = chat.decode(completion.ids[: -1 if completion.finish == "eos" else None].tolist())
-        written = written[: min((at for end in turn.stop if (at := written.find(end)) >= 0), default=None)]
+        written = cut_at_stop(chat.renderer.decode(completion.ids_without_eos.tolist()), turn.stop)
         parsed = await self._parse(written, tools) if tools else Parsed(written)
         said = CompletedTurn(
             messages=list(messages),
@@ -110,7 +110,7 @@ class Transcript:
             if (chain := next((chain for chain in chains if chain[-1] is turn.parent), None)) is None:
                 chains.append(chain := [])
             chain.append(turn)
-        ids, sampled, logprobs, parts = list[int](), list[bool](), list[float](), []
+        ids, sampled, logprobs, segments = list[int](), list[bool](), list[float](), []
         for chain in chains:
             after_prompt = bool(prompt) and chain[0].context[: len(prompt)] == prompt
             start = done = len(prompt) * after_prompt
@@ -120,14 +120,14 @@ class Transcript:
                 sampled += [False] * len(given) + [True] * len(turn.completion.ids)
                 logprobs += [0.0] * len(given) + turn.completion.logprobs.tolist()
                 done = len(turn.ids)
-            parts.append(Segment(done - start, after_prompt))
+            segments.append(Segment(done - start, after_prompt))
         finish: Finish = "length" if self.cut_off else self.turns[-1].completion.finish if self.turns else "stop"
         return Completion(
             ids=np.array(ids, np.int32),
             sampled=np.array(sampled, np.bool_),
             logprobs=np.array(logprobs, np.float32),
             finish=finish,
-            parts=tuple(parts),
+            segments=tuple(segments),
             messages=self.conversation[common_length(self.turns[0].messages, self.conversation) :]
             if self.turns
             else [],
@@ -138,15 +138,15 @@ class Transcript:
     ) -> tuple[CompletedTurn | None, list[int]]:
         for turn in reversed(self.turns):
             if text.startswith(turn.context_text) and (rest := self._after(turn, messages, tools, text)) is not None:
-                return turn, turn.ids + self._chat.encode(rest)
-        return None, self._chat.encode(text)
+                return turn, turn.ids + self._chat.renderer.encode(rest)
+        return None, self._chat.renderer.encode(text)
 
     def _after(self, turn: CompletedTurn, messages: list[Message], tools: list[Schema], text: str) -> str | None:
         """Return the text that follows the turn, if `text` holds that turn, at most spelt differently."""
         chat, start, place = self._chat, len(turn.context_text), len(turn.messages)
         if len(messages) <= place or not _same(messages[place], turn.message):
             return None
-        if text.startswith(sampled := chat.decode(turn.completion.ids.tolist()), start):
+        if text.startswith(sampled := chat.renderer.decode(turn.completion.ids.tolist()), start):
             return text[start + len(sampled) :]
         # A template lays out tool calls and white space in its own way. It must not have dropped any words.
         alone = chat.render(messages[: place + 1], tools, to_reply=False)

@@ -63,7 +63,7 @@ class DescribeTools(WorkerCall):
     def run(self, functions: Functions) -> list[Schema]:
         kind, _, name = self.name.partition(" ")
         if kind == "tool":
-            return [_schema(name, functions[self.name])]
+            return [_schema(name, functions[self.name].call)]
         made = _environment(self.name, functions)
         if not callable(getattr(made, "reset", None)):
             raise InputError(f"The {self.name} makes a {type(made).__name__}, which has no reset method. Add one.")
@@ -86,7 +86,9 @@ class CallTool(WorkerCall):
 
     def run(self, functions: Functions) -> str:
         tool = (
-            getattr(_environments[self.environment], self.name) if self.environment else functions[tool_key(self.name)]
+            getattr(_environments[self.environment], self.name)
+            if self.environment
+            else functions[tool_key(self.name)].call
         )
         try:
             return str(waiting.settle(tool(**self.arguments)))
@@ -139,7 +141,7 @@ class RunAgent(WorkerCall):
         return self.row
 
     def run(self, functions: Functions) -> Value:
-        agent = functions[AGENT]
+        agent = functions[AGENT].call
         return value_of(waiting.settle(agent(**accepted_by(agent, {"task": _opened(self.row), **self.endpoint}))))
 
 
@@ -154,7 +156,7 @@ def _whole_message(error: Exception) -> str:
 
 def _environment(name: str, functions: Functions) -> Any:
     if name not in _environments:
-        _environments[name] = functions[name]()
+        _environments[name] = functions[name].call()
     return _environments[name]
 
 

@@ -1,72 +1,68 @@
-"""From rewards to advantages. Per-token arrays hold trained tokens only, so tool output never enters a recursion."""
+"""Compute a step's advantages. The formula that `algorithm.advantage` names is in that algorithm's file.
+
+`group` is in presets/grpo.py, `rloo` in presets/rloo.py, `returns` in presets/reinforce_pp.py and `gae` in
+presets/ppo.py. Arrays hold trained tokens only, so a tool's output gets no credit and discounts nothing.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from headway.types import Floats
+from headway.algorithms import registry, shaping, statistics
+from headway.algorithms.preset import ShapedReward
+from headway.algorithms.statistics import RunningMoments
+from headway.types import Floats, Score, TrainingSample
 
-GROUP_EPSILON = 1e-4
+if TYPE_CHECKING:
+    from headway.config.algorithm import KL, Algorithm
 
-
-def centre(rewards: Floats, *, leave_one_out: bool = False) -> Floats:
-    """Return each reward less the mean of its group, or of the rest of it. A tied group gives exactly 0."""
-    if _tied(rewards):
-        return np.zeros(len(rewards))
-    centred: Floats = rewards - rewards.mean()
-    return centred * (len(rewards) / (len(rewards) - 1)) if leave_one_out else centred
-
-
-def deviation(rewards: Floats) -> float:
-    """Return what GRPO divides by."""
-    return (0.0 if _tied(rewards) else float(rewards.std(ddof=1))) + GROUP_EPSILON
+CustomAdvantage = Callable[[Sequence[Floats]], Awaitable[list[Floats]]]
+"""Run the user's own advantage function on each group's rewards."""
 
 
-def returns(rewards: Floats, gamma: float) -> Floats:
-    """Return the discounted reward to go from each token."""
-    out, running = rewards.tolist(), 0.0
-    for index in reversed(range(len(out))):
-        out[index] = running = out[index] + gamma * running
-    return np.array(out, dtype=np.float64)
+class Advantages:
+    """Turns scores into advantages, in the way that the settings say."""
+
+    def __init__(self, settings: Algorithm, kl: KL, custom: CustomAdvantage) -> None:
+        self._settings = settings
+        self._kl = kl
+        self._custom = custom
+
+    async def compute(
+        self, samples: list[TrainingSample], scores: list[Score], kl_coef: float, moments: RunningMoments
+    ) -> tuple[list[TrainingSample], RunningMoments]:
+        """Return the samples with their advantages, and the moments of all rewards so far, these included."""
+        if not samples:
+            return samples, moments
+        settings = self._settings
+        moments = moments.including(np.array([shaping.clipped_reward(score, settings) for score in scores]))
+        divisor = moments.deviation if settings.reward_scale == "running" else settings.reward_scale
+
+        groups: dict[int, list[ShapedReward]] = {}
+        for sample, score in zip(samples, scores, strict=True):
+            reward = shaping.shape(sample, score, settings, divisor)
+            reward = shaping.with_kl_penalty(reward, sample, self._kl, kl_coef)
+            groups.setdefault(sample.group, []).append(reward)
+
+        raw = await self._estimate(list(groups.values()))
+        final = statistics.whiten(raw) if settings.whiten else raw
+        return [_with_advantages(*each) for each in zip(samples, raw, final, strict=True)], moments
+
+    async def _estimate(self, groups: list[list[ShapedReward]]) -> list[Floats]:
+        if isinstance(self._settings.advantage, str):
+            estimator = registry.advantage_estimators()[self._settings.advantage]
+            return estimator(groups, self._settings)
+        by_group = await self._custom([np.array([episode.total for episode in group]) for group in groups])
+        episodes = [episode for group in groups for episode in group]
+        pairs = zip(episodes, np.concatenate(by_group), strict=True)
+        return [np.full(len(episode.per_token), advantage) for episode, advantage in pairs]
 
 
-def gae(rewards: Floats, values: Floats, gamma: float, lam: float) -> tuple[Floats, Floats]:
-    """Return advantages and value targets. values[t] is read at the position that predicts token t."""
-    values = values.astype(np.float64)
-    advantages = returns(rewards + gamma * np.append(values[1:], 0.0)[: len(values)] - values, gamma * lam)
-    return advantages, advantages + values
-
-
-def whiten(episodes: Sequence[Floats]) -> list[Floats]:
-    """Give the tokens of all the episodes together mean 0 and deviation 1."""
-    tokens = np.concatenate([np.zeros(0), *episodes])
-    if _tied(tokens):
-        return [np.zeros(len(episode)) for episode in episodes]
-    mean, scale = tokens.mean(), np.sqrt(tokens.var(ddof=1) + 1e-8)
-    return [(episode - mean) / scale for episode in episodes]
-
-
-def token_weights(lengths: Sequence[int], aggregation: str, max_new_tokens: int) -> list[float]:
-    """Return the weight of a token of each episode of one update, such that the weighted sum is the loss.
-
-    Worked out before any micro-batch, so that the gradient cannot depend on the split.
-    """
-    if aggregation == "sequence":
-        return [1 / (len(lengths) * max(length, 1)) for length in lengths]
-    denominator = sum(lengths) if aggregation == "token" else len(lengths) * max_new_tokens
-    return [1 / max(denominator, 1)] * len(lengths)
-
-
-def overlong_penalty(length: int, limit: int, buffer: int, factor: float) -> float:
-    """Return DAPO's soft penalty: 0 up to limit − buffer, falling to −factor at the limit."""
-    return factor * max(-1.0, min(0.0, (limit - buffer - length) / buffer))
-
-
-def explained_variance(values: Floats, targets: Floats) -> float | None:
-    return None if _tied(targets) else float(1 - np.var(targets - values) / np.var(targets))
-
-
-def _tied(values: Floats) -> bool:
-    return len(values) < 2 or bool((values == values[0]).all())
+def _with_advantages(sample: TrainingSample, raw: Floats, final: Floats) -> TrainingSample:
+    """A critic learns the returns, which are the advantages before whitening plus its own values."""
+    targets = None if sample.old_values is None else raw + sample.old_values
+    return replace(sample, advantages=final, value_targets=targets)

@@ -8,17 +8,21 @@ import math
 import numbers
 import uuid
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from headway.compat import swift_stand_in
 from headway.config.functions import Function
 from headway.errors import InputError, did_you_mean
+from headway.model_ref import ModelRef
 from headway.runtime.waiting import settle
 from headway.types import as_messages
-from headway.workers.calls import DialectSpec, RewardCall
-from headway.workers.signatures import signature_of
+from headway.workers.calls import LoadedFunction, Spec
+from headway.workers.signatures import signature_of, with_fingerprints
+
+if TYPE_CHECKING:
+    from headway.rewards.calls import RewardCall
 
 _SUPPLIED = {
     "verl": ("data_source", "solution_str", "ground_truth", "extra_info"),
@@ -32,7 +36,25 @@ _SUPPLIED = {
 }
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DialectSpec(Spec):
+    """A reward function that was written for another trainer."""
+
+    function: Function
+    dialect: str
+    args: Mapping[str, Any]
+    tokenizer: ModelRef
+    trust_remote_code: bool
+
+    def load(self, name: str) -> LoadedFunction:
+        reward = DialectReward(self)
+        signature = with_fingerprints(reward.signature, self.function, reward.function, prefix=f"{self.dialect} ")
+        return LoadedFunction(reward, signature)
+
+
 class Log(Protocol):
+    """Takes what a reward logs beside its scores."""
+
     def metric(self, name: object, value: Any) -> None: ...
 
     def extra(self, column: object, values: Iterable[Any]) -> None: ...

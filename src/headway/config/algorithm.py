@@ -1,25 +1,15 @@
-"""The settings that define an algorithm, and the presets that fill them in."""
+"""The settings of the algorithm, the KL penalty and the critic. The presets are in `headway.algorithms`."""
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from headway.algorithms import registry
 from headway.config.functions import Function
 from headway.config.schema import SPEC, Count, Device, NonNegative, Positive, Share, Table, Whole, name_or_code
 from headway.errors import did_you_mean
-
-PRESETS: dict[str, dict[str, Any]] = {
-    "grpo": {},
-    "dr_grpo": {"aggregation": "constant", "clip_high": 0.2},
-    "dapo": {"scale": "group", "resample": 3, "overlong_filter": True, "overlong_penalty": 1.0},
-    "rloo": {"advantage": "rloo", "ratio": "product", "aggregation": "sequence", "clip_high": 0.2},
-    "reinforce++": {"advantage": "returns", "whiten": True, "clip_high": 0.2},
-    "gspo": {"scale": "group", "ratio": "sequence", "aggregation": "sequence", "clip_low": 3e-4, "clip_high": 4e-4},
-    "cispo": {"scale": "group", "loss": "cispo"},
-    "ppo": {"advantage": "gae", "whiten": True, "clip_high": 0.2},
-}
 
 
 class Algorithm(Table):
@@ -27,7 +17,7 @@ class Algorithm(Table):
 
     name: str = "grpo"
     """`grpo`, `dr_grpo`, `dapo`, `rloo`, `reinforce++`, `gspo`, `cispo` or `ppo`."""
-    advantage: Annotated[str | Function, name_or_code("group", "rloo", "returns", "gae"), SPEC] = "group"
+    advantage: Annotated[str | Function, name_or_code(*registry.advantage_estimators()), SPEC] = "group"
     """`group` (less the group's mean), `rloo`, `returns` (reward to go), `gae` (with a critic), or your function."""
     scale: Literal["none", "group", "batch"] = "none"
     """Divide group advantages by the deviation of the group's rewards, or of the step's."""
@@ -37,7 +27,7 @@ class Algorithm(Table):
     """The discount a token, for `returns` and `gae`."""
     lam: Share = 0.95
     """GAE's λ."""
-    loss: Annotated[str | Function, name_or_code("clip", "cispo"), SPEC] = "clip"
+    loss: Annotated[str | Function, name_or_code(*registry.losses()), SPEC] = "clip"
     """`clip`, `cispo`, or your function."""
     ratio: Literal["token", "sequence", "product"] = "token"
     """The probability ratio: each token's own, the reply's geometric mean (GSPO), or the reply's product (RLOO)."""
@@ -79,10 +69,11 @@ class Algorithm(Table):
         if not isinstance(given, dict):
             return given
         name = str(given.get("name", "grpo"))
-        if name not in PRESETS:
-            hint = did_you_mean(name, PRESETS) or f" Choose from {', '.join(PRESETS)}."
+        presets = registry.presets()
+        if name not in presets:
+            hint = did_you_mean(name, presets) or f" Choose from {', '.join(presets)}."
             raise ValueError(f'there is no algorithm "{name}".{hint}')
-        return PRESETS[name] | given
+        return dict(presets[name].settings) | given
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from headway.algorithms import registry
 from headway.config.agents import Episodes, Judge, Mcp, Tool
 from headway.config.algorithm import KL, Algorithm, Critic
 from headway.config.functions import Function
@@ -192,7 +193,7 @@ class Config(Table):
         if self.algorithm.advantage == "gae":
             critic = critic or Critic()
             critic = critic.model_copy(update={"lr": critic.lr or min(10 * lr, 1e-3)})
-        if "place" not in kl.model_fields_set and self.algorithm.name in ("ppo", "reinforce++", "rloo"):
+        if "place" not in kl.model_fields_set and registry.presets()[self.algorithm.name].kl_place == "reward":
             kl = KL.model_validate(kl.model_dump(exclude_unset=True) | {"place": "reward"})
         optimizer = self.optimizer.model_copy(update={"lr": lr})
         lora = self.lora.model_copy(update={"alpha": self.lora.alpha or 2.0 * self.lora.rank or None})

@@ -1,12 +1,11 @@
-"""What a round of episodes measured, and whether a run that moves is also getting anywhere."""
+"""Notice when a run that keeps moving cannot learn, or keeps failing."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from statistics import fmean, pstdev
 
-from headway.agents.worker_calls import is_observed_error
+from headway.algorithms import registry
 from headway.config.config import Config
 from headway.events import Incident, Metrics
 from headway.rewards.manager import RewardManager
@@ -32,38 +31,11 @@ _WARNINGS = {
 }
 
 
-def summary(groups: Sequence[Group]) -> Metrics:
-    scores = [score for group in groups for score in group.scores]
-    completions = [completion for group in groups for completion in group.completions]
-    rewards = [score.total for score in scores if score.total is not None]
-    lengths = [int(completion.sampled.sum()) for completion in completions]
-    metrics: Metrics = {
-        "reward": fmean(rewards) if rewards else None,
-        "reward_std": pstdev(rewards) if rewards else None,
-        "episodes": len(scores),
-        "failed_episodes": sum(group.failed for group in groups),
-        "completion_tokens": sum(lengths),
-        "length_mean": fmean(lengths),
-        "length_max": max(lengths),
-        "cut_off": fmean(completion.finish == "length" for completion in completions),
-    }
-    if len(scores) > len(groups):
-        metrics["tied"] = fmean(group.tied for group in groups)
-    if any(completion.messages is not None for completion in completions):
-        results = [
-            str(m["content"]) for completion in completions for m in completion.messages or [] if m["role"] == "tool"
-        ]
-        metrics["turns_mean"] = fmean(len(completion.turns) for completion in completions)
-        metrics |= {"tool_calls": len(results), "tool_errors": sum(map(is_observed_error, results))}
-    for name in dict.fromkeys(name for score in scores for name in score.parts):
-        parts = [part for score in scores if (part := score.parts.get(name)) is not None]
-        metrics[f"rewards/{name}"] = fmean(parts) if parts else None
-    return metrics
-
-
 class HealthMonitor:
-    def __init__(self, config: Config, scorer: RewardManager, reporter: Reporter) -> None:
-        self._config, self._scorer, self._reporter = config, scorer, reporter
+    """Reads each new step, and counts for how many in a row each bad sign has lasted."""
+
+    def __init__(self, config: Config, rewards: RewardManager, reporter: Reporter) -> None:
+        self._config, self._rewards, self._reporter = config, rewards, reporter
         self._streaks = Counter[str]()
         self._steps = 0  # reviewed by this process
         self._values = defaultdict[str, set[float]](set)  # by reward: two of its values, if it has had as many
@@ -95,7 +67,7 @@ class HealthMonitor:
         patience = min(config.recovery.patience, step) if last else config.recovery.patience
         if self._streaks["failing"] >= patience:
             share = f"{config.recovery.max_failed:.0%} (recovery.max_failed)"
-            raise await self._scorer.give_up(f"over {share} of the episodes failed in {patience} steps in a row", step)
+            raise await self._rewards.give_up(f"over {share} of the episodes failed in {patience} steps in a row", step)
         if line.get("skipped_updates"):
             hopeless = self._streaks["not-finite"] >= patience
             incident = Incident(
@@ -124,7 +96,10 @@ class HealthMonitor:
             return
         if not any(len(seen) > 1 for seen in self._values.values()):  # the warning about ties covers that
             return
-        exempt = {"overlong", *(r.title for r in self._config.rewards if not r.weight or r.dialect == "trlx-metrics")}
+        exempt = {
+            *registry.reward_term_names(),
+            *(r.title for r in self._config.rewards if not r.weight or r.dialect == "trlx-metrics"),
+        }
         for name, seen in self._values.items():
             if len(seen) < 2 and name not in exempt:
                 incident = Incident(

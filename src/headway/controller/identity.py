@@ -9,8 +9,8 @@ from headway.config.command import Command
 from headway.controller.inputs import Inputs
 from headway.errors import InputError
 from headway.model_ref import ModelRef, ModelRefs
-from headway.rewards.manager import RewardManager
 from headway.runtime.reporter import Reporter
+from headway.workers.run_code import RunCode
 
 
 def record_of(inputs: Inputs, code: str) -> dict[str, Any]:
@@ -56,9 +56,9 @@ def changed_files(record: Mapping[str, Any], sources: ModelRefs) -> tuple[list[s
     return list(dict.fromkeys(models)), list(dict.fromkeys(others))
 
 
-def changed_rewards(before: Mapping[str, Any], after: Mapping[str, Any], scorer: RewardManager) -> list[str]:
+def changed_rewards(before: Mapping[str, Any], after: Mapping[str, Any], code: RunCode) -> list[str]:
     """Say what would now score an episode otherwise than when `before` was recorded."""
-    changed = [] if scorer.has_code(before["code"]) else ["the reward code has changed"]
+    changed = [] if code.matches(before["code"]) else ["the reward code has changed"]
     models = before.get("reward_models", {})
     return changed + [
         f"the reward model {name} has changed"

@@ -14,12 +14,12 @@ from headway.config.command import Command
 from headway.config.config import Config
 from headway.controller import data_edits
 from headway.controller.data_edits import DataRecord
+from headway.controller.user_code import UserCode
 from headway.data import row_store
 from headway.data.loader import PromptLoader
 from headway.data.renderer import Renderer
 from headway.data.rows import Rows
 from headway.model_ref import ModelRef, ModelRefs, locate
-from headway.rewards.manager import RewardManager
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import offload
 from headway.types import DataCursor, Task
@@ -74,12 +74,12 @@ def load_for(
 
 async def gather(
     command: Command,
-    scorer: RewardManager,
+    user_code: UserCode,
     pinned: Mapping[str, str],
     reporter: Reporter,
     earlier: Mapping[str, Any] | None = None,
 ) -> Inputs:
-    """Return the checked inputs, with the scorer started. `earlier` is the run's run.json. Raises InputError."""
+    """Return the checked inputs, with the user's code started. `earlier` is the run's run.json. Raises InputError."""
     config = command.config
 
     async def slowly(work: Callable[[], T], what: str, whom: str) -> T:
@@ -108,7 +108,7 @@ async def gather(
             held_out=held_out_loader.first(config.eval.limit) if held_out_loader and config.eval else [],
             held_out_loader=held_out_loader or None,
             prompt_tokens=max(len(task.prompt_ids) for _, task in drawn),
-            user_files=scorer.user_files,
+            user_files=user_code.code.files,
         )
 
     warnings: list[str] = []
@@ -118,9 +118,9 @@ async def gather(
         )
         sources = await find_sources(config, pinned)
         reward_models = await find_reward_models(config, pinned)
-        await scorer.start(command.search_path, reward_models, sources.tokenizer)
+        await user_code.start(command.search_path, reward_models, sources.tokenizer)
         for checked in filter(None, (rows, held_out)):
-            scorer.check(checked)
+            user_code.rewards.check(checked)
         return await slowly(survey, "the tokenizer", "the hub or the disk")
     finally:  # a guessed encoding may be what explains an error
         for warning in warnings:

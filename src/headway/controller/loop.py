@@ -1,109 +1,110 @@
-"""The one loop. A step is sampled, scored, journalled, learned from and recorded, in that order.
+"""The training loop: sample, score, advantages, update.
 
-Nothing is learned that the journal does not hold, so recovery is this same loop, started from a checkpoint.
+A step is written to the journal before it is learned from. So recovery is this same loop, started from a checkpoint.
 """
 
 from __future__ import annotations
 
+import logging
 import time
 from dataclasses import replace
 
-from headway.controller import health
+from headway.algorithms.advantages import Advantages
+from headway.algorithms.samples import training_samples
+from headway.controller.batches import BatchBuilder
 from headway.controller.checkpoints import CheckpointManager
 from headway.controller.inputs import Inputs
 from headway.controller.prefetch import RolloutPrefetcher
+from headway.controller.records import RunRecords
 from headway.controller.rollouts import RolloutCollector
-from headway.controller.samplers.builtin import InferenceBackend
-from headway.controller.update import PolicyUpdater, TrainingState
+from headway.controller.samplers.backend import InferenceBackend
+from headway.controller.state import TrainingState
+from headway.controller.step_log import StepLog
+from headway.controller.update import PolicyUpdater
+from headway.controller.user_code import UserCode
 from headway.errors import GaveUpError
-from headway.events import Metrics, Started, StepDone
+from headway.events import Metrics
 from headway.learner.client.client import LearnerClient
-from headway.rewards.manager import RewardManager
 from headway.runtime.reporter import Reporter
-from headway.types import DataCursor, Group, RolloutBatch
+from headway.types import DataCursor, RolloutBatch
+
+logger = logging.getLogger(__name__)
 
 
-class Controller:
+class TrainingLoop:
+    """Takes a run from its newest checkpoint to its last step."""
+
     def __init__(
         self,
         inputs: Inputs,
-        books: CheckpointManager,
+        records: RunRecords,
         learner: LearnerClient,
-        source: InferenceBackend,
-        scorer: RewardManager,
+        sampler: InferenceBackend,
+        user_code: UserCode,
         reporter: Reporter,
     ) -> None:
-        self._eval, self._steps = inputs.config.eval, inputs.steps
-        self._books, self._learner, self._reporter = books, learner, reporter
-        self._collector = RolloutCollector(inputs, source, scorer, reporter)
-        self._source, self._ahead = source, RolloutPrefetcher(self._collect, inputs.config.max_lag, inputs.steps)
-        self._updater = PolicyUpdater(inputs.config, learner, scorer.advantages)
-        self._health = health.HealthMonitor(inputs.config, scorer, reporter)
+        config = inputs.config
+        self._inputs = inputs
+        self._records = records
+        self._sampler = sampler
+        self._user_code = user_code
+        self._reporter = reporter
+        self._collector = RolloutCollector(inputs, sampler, user_code)
+        self._prefetcher = RolloutPrefetcher(self._sample_and_score, config.max_lag, inputs.steps)
+        self._advantages = Advantages(config.algorithm, config.kl, user_code.rewards.custom_advantages)
+        self._updater = PolicyUpdater(config, learner)
+        self._checkpoints = CheckpointManager(config, records, learner, reporter)
+        self._log = StepLog(inputs, records, self._collector, self._prefetcher, learner, user_code.rewards, reporter)
 
     async def train(self) -> None:
-        """Take a freshly loaded learner to the last step. Called again whenever the learner is replaced."""
+        """Train a freshly loaded learner. This is called again whenever the learner has been replaced."""
         try:
-            await self._train()
+            state = await self._checkpoints.restore()
+            await self._log.begin()
+            while state.step < self._inputs.steps:
+                batch = await self._next_batch(state)  # from `_sample_and_score`, or after a restart from the journal
+                state, learned = await learn(batch, state, self._advantages, self._updater)
+                state = replace(state, line=await self._log.finish_step(batch, learned))
+                self._log.note_saving(await self._checkpoints.save_if_due(state))
+            await self._checkpoints.save(state)
+            await self._checkpoints.write_final(state.step)
         finally:
-            self._ahead.cancel()
+            self._prefetcher.cancel()
 
-    async def _train(self) -> None:
-        books = self._books
-        state = await books.restore()
-        self._reporter.send(Started(max(books.log.last, 0), self._steps))
-        if self._eval and books.log.last < 0:
-            await self._record({"step": 0}, [])
-
-        began, saving = time.monotonic(), 0.0
-        while state.step < self._steps:
-            batch = await self._next_round(state)
-            state, learned = await self._updater.teach(batch, state)
-            line = {"step": state.step, "seconds": time.monotonic() - began} | health.summary(batch.groups)
-            line |= {"lag": state.step - 1 - min(group.version for group in batch.groups)}
-            state = replace(state, line=line | learned | dict(batch.metadata.metrics) | {"save_seconds": saving})
-            if state.step > books.log.last:  # or else it was finished before a restart, and is only being replayed
-                state = replace(state, line=await self._record(state.line, batch.groups))
-                self._learner.progressed()
-                await self._health.review(state.line, batch.groups, last=state.step == self._steps)
-            else:
-                books.compare(state.step, learned)
-            began = time.monotonic()
-            saving = await books.checkpoint(state) if books.checkpoint_due(state.step) else 0.0
-
-        await books.checkpoint(state)
-        await books.finish(state.step)
-
-    async def _next_round(self, state: TrainingState) -> RolloutBatch:
-        if not self._ahead.begun and (journalled := await self._books.replay(state.step + 1)):
-            return journalled
-        try:
-            await self._source.publish(state.step)
-            return await self._ahead.take(state.step + 1, state.position)
-        except GaveUpError:
-            await self._books.checkpoint(state)  # so that what has been learned can be exported
-            raise
-
-    async def _collect(self, step: int, position: DataCursor) -> RolloutBatch:
-        batch = await self._collector.round(step, position)
-        await self._books.journal(batch)
+    async def _sample_and_score(self, step: int, cursor: DataCursor) -> RolloutBatch:
+        builder = BatchBuilder(step, cursor, self._inputs, self._user_code, self._reporter)
+        while prompts := await builder.next_prompts():  # more than once only if groups have to be replaced
+            rollouts = await self._collector.sample(prompts, builder.measured, what=f"the replies of step {step}")
+            groups = await self._collector.score(rollouts, builder.measured, steps_done=step - 1)
+            builder.add(groups)
+        batch = await builder.finish()
+        await self._records.write_batch(batch)
         return batch
 
-    async def _record(self, line: Metrics, groups: list[Group]) -> Metrics:
-        """Evaluate if it is time to, then write the step's one line and show it."""
-        step = line["step"]
-        if self._eval and (step % self._eval.every == 0 or step == self._steps):
-            began, baseline = time.monotonic(), await self._books.baseline(step)
-            await self._ahead.settle()
-            await self._source.publish(step)
-            held_out, measured = await self._collector.held_out(step, baseline)
-            await self._books.journal_held_out(step, held_out)
-            measured |= {"seconds": time.monotonic() - began}
-            line = line | {f"eval_{name}": value for name, value in measured.items()}
-            groups = groups or held_out
-        await self._books.record(line)
-        prompt = groups[0].task.prompt
-        shown = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
-        self._reporter.send(
-            StepDone(metrics=line, steps=self._steps, prompt=shown[-500:], reply=groups[0].texts[0][:500])
-        )
-        return line
+    async def _next_batch(self, state: TrainingState) -> RolloutBatch:
+        step = state.step + 1
+        if not self._prefetcher.begun and (journalled := await self._records.batch_to_replay(step)):
+            logger.debug("step %d: replaying it from the journal", step)
+            return journalled
+        try:
+            await self._sampler.publish(state.step)
+            return await self._prefetcher.take(step, state.position)
+        except GaveUpError:
+            await self._checkpoints.save(state)  # so that what has been learned can be exported
+            raise
+
+
+async def learn(
+    batch: RolloutBatch, state: TrainingState, advantages: Advantages, updater: PolicyUpdater
+) -> tuple[TrainingState, Metrics]:
+    """Learn from one step's batch. Given the same batch, state and weights, it does exactly the same."""
+    began = time.monotonic()
+    kl_coef = updater.kl_coef(state)
+
+    samples, scores = training_samples(batch, updater.algorithm)
+    samples = await updater.compute_logprobs(samples, batch.metadata.step)
+    samples, moments = await advantages.compute(samples, scores, kl_coef, state.rewards)
+    metrics, kl_coef = await updater.update(samples, batch.metadata, kl_coef)
+
+    state = TrainingState(step=batch.metadata.step, position=batch.metadata.position, kl_coef=kl_coef, rewards=moments)
+    return state, metrics | {"learn_seconds": time.monotonic() - began}

@@ -14,11 +14,12 @@ from dataclasses import replace
 
 from headway.config.command import Command
 from headway.controller.commands import check, saved, train
+from headway.controller.commands.context import Context
+from headway.controller.user_code import UserCode
 from headway.errors import HeadwayError, summarize
 from headway.events import Incident, Job, Outcome
 from headway.learner.client import placing
 from headway.learner.client.client import LearnerClient
-from headway.rewards.manager import RewardManager
 from headway.runtime import waiting
 from headway.runtime.process.parent_connection import ParentConnection
 from headway.runtime.reporter import Reporter
@@ -68,22 +69,22 @@ async def run(job: Job, send: Callable[[object], None], stopped: asyncio.Future[
             raise
         outcome = stopped_by(stopped.result())  # nothing needs saving: the journal has it all
     serving = False
-    await context.scorer.close()
+    await context.user_code.close()
     await context.learner.close()
     return replace(outcome, message=scrub(outcome.message))
 
 
-def _context(command: Command, job: Job, reporter: Reporter) -> train.Context:
+def _context(command: Command, job: Job, reporter: Reporter) -> Context:
     """Only learning uses more than one learner or Ray, and a replay scores nothing."""
     config = command.config if command.name in ("train", "replay") else command.config.alone()
     launcher = placing.launcher_for(config, job.folder, reporter)
     scoring = config.model_copy(update=_NO_SCORING) if command.name == "replay" else config
-    scorer = RewardManager(scoring, reporter, launcher.any_site, placing.first_device(config), restarted=job.restarted)
+    user_code = UserCode(scoring, reporter, launcher.any_site, placing.first_device(config), restarted=job.restarted)
     shards = command.config.cluster.learners or 1 if command.config.cluster.shard else 1
-    return train.Context(command, job, LearnerClient(job, config, launcher, reporter), scorer, reporter, shards)
+    return Context(command, job, LearnerClient(job, config, launcher, reporter), user_code, reporter, shards)
 
 
-async def _carry_out(context: train.Context) -> Outcome:
+async def _carry_out(context: Context) -> Outcome:
     try:
         return await _COMMANDS[context.command.name](context)
     except OverdueError as error:

@@ -1,10 +1,12 @@
-"""From rows to token ids, and from sampled ids to the text that rewards read."""
+"""From rows and messages to token ids, and from sampled ids to text. Nothing else applies the chat template."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import inspect
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,12 +18,21 @@ from headway.model_ref import ModelRef, ModelRefs
 from headway.types import Completion, Message, Prompt, Task, as_messages
 from headway.utils.progress import tick
 
+_OPENED_THOUGHT = re.compile(r"[<\[][\w:|]*think\w*\|?[>\]]\s*\Z", re.I)  # <think>, <seed:think>, [THINK]
+_LONGEST_OPENING = 16  # tokens
+
+
+class TemplateError(Exception):
+    """The chat template refused the messages."""
+
 
 class UnusablePromptError(InputError):
     """One row cannot be turned into tokens. Others may be fine."""
 
 
 class Renderer:
+    """The tokenizer and its chat template, with the limits of the model that reads their tokens."""
+
     def __init__(self, config: Config, sources: ModelRefs) -> None:
         """Load the tokenizer and read the model's limits. Raises InputError."""
         from transformers import GenerationConfig
@@ -61,7 +72,7 @@ class Renderer:
         """Return a row as a task, or None if it is too long and is to be skipped."""
         config, columns = self._config, rows[index]
         prompt = self._with_system(columns[config.prompt_column])
-        ids = self._encode(prompt, rows.where(index))
+        ids = self._prompt_ids(prompt, rows.where(index))
         if len(ids) > self.limit:
             if config.long_prompts == "skip":
                 return None
@@ -77,15 +88,37 @@ class Renderer:
         return Task(row=index, prompt=prompt, prompt_ids=np.array(ids, np.int32), columns=columns)
 
     def text(self, completion: Completion) -> str:
-        """Return a reply without its end token or special tokens, cut before any stop string."""
-        ids = completion.ids[: -1 if completion.finish == "eos" else None].tolist()
+        """Return a completion without its end token or special tokens, cut before any stop string."""
         tick()
-        text: str = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return text[: min((at for stop in self._config.sampling.stop if (at := text.find(stop)) >= 0), default=None)]
+        text = self.decode(completion.ids_without_eos.tolist(), special_tokens=False)
+        return cut_at_stop(text, self._config.sampling.stop)
 
-    def show(self, task: Task) -> str:
-        """Return a prompt as the model reads it."""
-        return str(self.tokenizer.decode(task.prompt_ids.tolist()))
+    def raw_text(self, task: Task, completion: Completion) -> str:
+        """Return the last turn with its special tokens, after any tag with which the template opened its thoughts."""
+        tick()
+        start = len(completion.ids) - (completion.turns[-1] if completion.turns else 0)
+        before = np.concatenate([task.prompt_ids, completion.ids[:start]])[-_LONGEST_OPENING:]
+        opening = _OPENED_THOUGHT.search(self.decode(before.tolist()))
+        text = cut_at_stop(self.decode(completion.ids_without_eos[start:].tolist()), self._config.sampling.stop)
+        return opening[0] + text if opening else text
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        text = text.encode(errors="replace").decode()  # half a surrogate pair is not text
+        return list(self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
+
+    def decode(self, ids: list[int], *, special_tokens: bool = True) -> str:
+        skip = not special_tokens
+        return str(self.tokenizer.decode(ids, skip_special_tokens=skip, clean_up_tokenization_spaces=False))
+
+    def apply_template(self, messages: list[Message], **options: Any) -> str:
+        """Return the messages as text. `options` win over `chat_template_args`. Raises TemplateError."""
+        if self._wants_parts:
+            messages = [m | {"content": [{"type": "text", "text": m.get("content") or ""}]} for m in messages]
+        options = self._config.chat_template_args | options
+        try:
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
+        except Exception as error:
+            raise TemplateError(summarize(error)) from None
 
     def messages(self, prompt: Prompt) -> list[Message]:
         return as_messages(self._with_system(as_messages(prompt)))
@@ -118,7 +151,7 @@ class Renderer:
             return [{"role": "system", "content": system}, *prompt]
         return prompt
 
-    def _encode(self, prompt: Prompt, where: str) -> list[int]:
+    def _prompt_ids(self, prompt: Prompt, where: str) -> list[int]:
         system = self._config.system_prompt
         if isinstance(prompt, str) and not self._chat:
             # A prompt that begins with BOS has been through a template, so it has its special tokens.
@@ -126,10 +159,9 @@ class Renderer:
             begin = bos if prompt.startswith(bos) else ""
             text = f"{begin}{system}\n\n{prompt.removeprefix(begin)}" if system else prompt
             bare = bool(begin) or self._config.data_dialect == "tinyzero"
-            ids: list[int] = self.tokenizer(text, add_special_tokens=not bare, verbose=False)["input_ids"]
+            ids = self.encode(text, add_special_tokens=not bare)
         else:
-            messages = self.messages(prompt)
-            ids = self.tokenizer(self._render(messages, where), add_special_tokens=False, verbose=False)["input_ids"]
+            ids = self.encode(self._render(self.messages(prompt), where))
         if not ids:
             raise UnusablePromptError(f"{where}: the prompt has no tokens.")
         if max(ids) >= self._vocabulary:
@@ -138,23 +170,18 @@ class Renderer:
             )
         return ids
 
-    def _render(self, messages: Any, where: str) -> str:
+    def _render(self, messages: list[Message], where: str) -> str:
         if not self.tokenizer.chat_template:
             raise UnusablePromptError(
                 f"{where} is a chat prompt, but the tokenizer has no chat template. "
                 "Use text prompts, an instruction-tuned model, or a `tokenizer` that has one."
             )
         begun = messages[-1]["role"] == "assistant"  # the model is to go on from these words
-        options = {
-            "add_generation_prompt": not begun,
-            "continue_final_message": begun,
-        } | self._config.chat_template_args
-        if self._wants_parts:
-            messages = [m | {"content": [{"type": "text", "text": m.get("content") or ""}]} for m in messages]
+        options = {"add_generation_prompt": not begun, "continue_final_message": begun}
         try:
-            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
-        except Exception as error:
-            raise UnusablePromptError(f"{where}: the chat template refused this prompt ({summarize(error)}).") from None
+            return self.apply_template(messages, **options | self._config.chat_template_args)
+        except TemplateError as error:
+            raise UnusablePromptError(f"{where}: the chat template refused this prompt ({error}).") from None
 
     @functools.cached_property
     def _wants_parts(self) -> bool:
@@ -167,6 +194,12 @@ class Renderer:
             return False
 
         return not shows("A trial") and shows([{"type": "text", "text": "A trial"}])
+
+
+def cut_at_stop(text: str, stops: Sequence[str]) -> str:
+    """Return the text before the first stop string, or all of it."""
+    found = [text.index(stop) for stop in stops if stop in text]
+    return text[: min(found)] if found else text
 
 
 def _load(kind: str, source: ModelRef, config: Config) -> Any:

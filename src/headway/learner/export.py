@@ -1,4 +1,4 @@
-"""Write the policy as PEFT, transformers and vLLM load it, from any number of learners, without disturbing it."""
+"""Write the policy as PEFT, transformers and vLLM load it: for `final/`, for `export`, and for a vLLM server."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import copy
 import functools
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers.core_model_loading import revert_weight_conversion
@@ -15,26 +16,56 @@ from headway.distributed.process_group import ProcessGroup
 from headway.learner import tensors
 from headway.learner.tensors import LocalTensor
 from headway.models.policy import PolicyModel
+from headway.protocol import Export
 from headway.store import files
 
 
-def held(tensor: torch.Tensor) -> LocalTensor:
-    return LocalTensor(local(tensor), len(tensor) if hasattr(tensor, "to_local") else None)
+def write_result(policy: PolicyModel, tokenizer: Any, request: Export, ranks: ProcessGroup) -> None:
+    """Write the adapter or the whole model, with its tokenizer. The policy may be unfit for training afterwards."""
+    dtype = getattr(torch, request.dtype)
+    whole = request.merge or not policy.adapter
+    if whole and ranks.size == 1:
+        _save_pretrained(policy, request.folder, dtype)
+    else:
+        write_weights(policy, request.folder, ranks, dtype)
+    if ranks.rank == 0:
+        tokenizer.save_pretrained(request.folder)
 
 
-def write(policy: PolicyModel, folder: Path, ranks: ProcessGroup, dtype: torch.dtype) -> None:
-    """An adapter is always written in float32."""
+def write_weights(policy: PolicyModel, folder: Path, ranks: ProcessGroup, dtype: torch.dtype) -> None:
+    """Write the adapter, in float32, or else the whole model, from any number of learners and without changing it."""
     folder.parent.mkdir(exist_ok=True)  # but never the run folder, which may have been moved
     folder.mkdir(exist_ok=True)
     if policy.adapter:
-        named = {f"base_model.model.{name.replace('.default', '')}": held(p) for name, p in policy.trained.items()}
-        tensors.save(named, folder, {"adapter_model.safetensors": list(named)}, ranks)
-        if not ranks.rank:
-            policy.adapter.peft_config["default"].save_pretrained(folder)
-        return
+        _write_adapter(policy, folder, ranks)
+    else:
+        _write_in_pieces(policy, folder, ranks, dtype)
+
+
+def _write_adapter(policy: PolicyModel, folder: Path, ranks: ProcessGroup) -> None:
+    assert policy.adapter
+    named = {f"base_model.model.{name.replace('.default', '')}": _local_part(p) for name, p in policy.trained.items()}
+    tensors.save(named, folder, {"adapter_model.safetensors": list(named)}, ranks)
+    if ranks.rank == 0:
+        settings = copy.copy(policy.adapter.peft_config["default"])
+        settings.inference_mode = True  # as PEFT saves it
+        settings.save_pretrained(folder)
+
+
+def _save_pretrained(policy: PolicyModel, folder: Path, dtype: torch.dtype) -> None:
+    """Let transformers write a model that one learner holds whole. It also copies any code of the model's own."""
+    model = policy.adapter.merge_and_unload() if policy.adapter else policy.model
+    model = model.to("cpu", dtype)
+    if not model.generation_config.do_sample:  # transformers loads this mix but refuses to save it
+        model.generation_config.update(temperature=None, top_p=None, top_k=None)
+    model.save_pretrained(folder, max_shard_size="5GB")
+
+
+def _write_in_pieces(policy: PolicyModel, folder: Path, ranks: ProcessGroup, dtype: torch.dtype) -> None:
+    """Gather and write one file at a time, so that no process has to hold the whole model."""
     model = policy.model
     stored = model.state_dict().keys()
-    named = {name: held(x) for name, x in (*model.named_parameters(), *model.named_buffers()) if name in stored}
+    named = {name: _local_part(x) for name, x in (*model.named_parameters(), *model.named_buffers()) if name in stored}
     layout = tensors.layout(named, "model", together=_layer_of)
     # transformers renames and fuses weights as it loads them, and vLLM reads only the checkpoint's own names.
     as_stored = functools.partial(revert_weight_conversion, model)
@@ -56,3 +87,8 @@ def _layer_of(name: str) -> str:
     """One stored tensor may be made from several of a layer's, so those must be converted together."""
     numbered = re.match(r".*?\.\d+\.", name)
     return numbered[0] if numbered else name
+
+
+def _local_part(tensor: torch.Tensor) -> LocalTensor:
+    is_sharded = hasattr(tensor, "to_local")
+    return LocalTensor(local(tensor), len(tensor) if is_sharded else None)

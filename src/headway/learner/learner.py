@@ -18,26 +18,26 @@ from headway.errors import InputError
 from headway.learner import tensors
 from headway.learner.optimizer import Optimizer
 from headway.learner.tensors import LocalTensor
+from headway.models import devices
 from headway.models.head import ValueHead
 from headway.models.policy import PolicyModel
 from headway.protocol import (
     LONG_PROMPT,
     ComputeLogprobs,
     Limits,
-    MicroBatch,
     ModelOutputs,
+    OutputName,
     Sample,
-    TrainingSample,
     Update,
     UpdateResult,
 )
+from headway.types import MicroBatch, TrainingSample
 
 _FILLER = TrainingSample(
     group=0,
     prompt_ids=np.zeros(1, np.int32),
     ids=np.zeros(1, np.int32),
     loss_mask=np.ones(1, np.bool_),
-    sampler_logprobs=np.zeros(1),
 )
 
 
@@ -47,7 +47,7 @@ class Learner:
     ) -> None:
         self._config, self._ranks, self.policy, self._critic = config, ranks, policy, critic
         self._models = [policy, critic] if critic else [policy]
-        self._objective = Objective(config.algorithm, config.kl.estimator)
+        self._objective = Objective(config.algorithm, config.kl.estimator, devices.upload)
         named: dict[str, nn.Parameter] = {f"policy.{name}": p for name, p in policy.trained.items()}
         self._value_head: ValueHead | None = None
         if config.critic:
@@ -71,16 +71,18 @@ class Learner:
         """Run long prompts as the update would, so that one pass serves both the sampler and the gradient."""
         self._apply_limits(request.limits)
         room = request.limits.kept_tokens * (self.policy.prompts_apart and not request.greedy)
-        for key, prompt in {query.prompt_ids.tobytes(): query.prompt_ids for query in request.queries}.items():
+        for key, prompt in {each.prompt_key: each.prompt_ids for each in request.generations}.items():
             if LONG_PROMPT <= len(prompt) <= room:
                 with torch.enable_grad():
                     self.policy.prefilled[key] = self.policy.prefill(prompt)
                 room -= len(prompt)
 
     @torch.no_grad()
-    def estimate(self, request: ComputeLogprobs) -> list[ModelOutputs]:
+    def compute_logprobs(self, request: ComputeLogprobs) -> list[ModelOutputs]:
         self._apply_limits(request.limits)
-        found = [self._estimate(batch or [_FILLER], request) for batch in request.batches]  # read once all are launched
+        found = [
+            self._model_outputs(batch or [_FILLER], request) for batch in request.batches
+        ]  # read once all are launched
         return [
             own for batch, columns in zip(request.batches, found, strict=True) for own in _by_sample(batch, columns)
         ]
@@ -98,7 +100,7 @@ class Learner:
                     break
         finally:
             self._optimizer.zero_grad()
-        tokens = sum(int(sample.loss_mask.sum()) for batch in request.batches for sample in batch)
+        tokens = sum(sample.trained_tokens for batch in request.batches for sample in batch)
         return UpdateResult(loss=loss, grad_norm=norm, applied=applied, tokens=tokens, sums=self._objective.take_sums())
 
     def gradient(self, request: Update) -> float:
@@ -164,9 +166,7 @@ class Learner:
         if request.policy:
             temperature, bonus = self._config.sampling.temperature, bool(self._config.algorithm.entropy_bonus)
             logprobs, entropy = self.policy.logprobs(features, batch, temperature, entropy_gradient=bonus)
-            loss = self._objective.policy(
-                batch, logprobs, entropy, request.kl_coef, compare_sampler=request.compare_sampler
-            )
+            loss = self._objective.policy(batch, logprobs, entropy, request.kl_coef)
         return (
             loss if self._critic or not self._value_head else loss + self._value_loss(batch, features.hidden, request)
         )
@@ -185,21 +185,23 @@ class Learner:
             * self._objective.value(batch, self._value_head(hidden), settings.clip)
         )
 
-    def _estimate(self, batch: MicroBatch, request: ComputeLogprobs) -> dict[str, Tensor]:
+    def _model_outputs(self, batch: MicroBatch, request: ComputeLogprobs) -> dict[OutputName, Tensor]:
         policy, temperature = self.policy, request.temperature
-        found: dict[str, Tensor] = {}
+        found: dict[OutputName, Tensor] = {}
         if request.old or request.values:
             features = policy.features(batch)
-            found["old"] = policy.logprobs(features, batch, temperature)[0]
+            found["old_logprobs"] = policy.logprobs(features, batch, temperature)[0]
             if request.values and self._value_head:
-                found["values"] = self._value_head((self._critic.features(batch) if self._critic else features).hidden)
+                found["old_values"] = self._value_head(
+                    (self._critic.features(batch) if self._critic else features).hidden
+                )
         if request.reference:
             with policy.as_reference():
-                found["reference"] = policy.logprobs(policy.features(batch), batch, temperature)[0]
+                found["ref_logprobs"] = policy.logprobs(policy.features(batch), batch, temperature)[0]
         return found
 
 
-def _by_sample(batch: MicroBatch, columns: dict[str, Tensor]) -> list[ModelOutputs]:
+def _by_sample(batch: MicroBatch, columns: dict[OutputName, Tensor]) -> list[ModelOutputs]:
     ends = np.cumsum([sample.loss_mask.sum() for sample in batch], dtype=int)[:-1]
     pieces = {name: np.split(values.cpu().numpy(), ends) for name, values in columns.items()}
-    return [ModelOutputs(**{name: parts[number] for name, parts in pieces.items()}) for number in range(len(batch))]
+    return [{name: parts[number] for name, parts in pieces.items()} for number in range(len(batch))]

@@ -4,46 +4,45 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from headway.protocol import MicroBatch, ModelOutputs, TrainingSample
-from headway.types import Floats, segment_spans
+from headway.protocol import ModelOutputs
+from headway.types import MicroBatch, TrainingSample, segment_spans
 
 
 def sequences(sample: TrainingSample, spare_groups: Iterator[int]) -> list[TrainingSample]:
     """Return an episode as the sequences that the model reads. One that stands alone gets a group of its own."""
-    pieces, done = [], 0
-    for at, after_prompt in segment_spans(sample.parts, len(sample.ids)):
-        places = np.flatnonzero(sample.loss_mask[at]) + at.start
-        if len(places):
-            start, tokens = at.start if after_prompt else places[0], slice(done, done := done + len(places))
-            estimates = {x.name: _cut(getattr(sample.estimates, x.name), tokens) for x in fields(ModelOutputs)}
-            piece = replace(
-                sample,
-                parts=(),
-                ids=sample.ids[start : places[-1] + 1],
-                loss_mask=sample.loss_mask[start : places[-1] + 1],
-                sampler_logprobs=sample.sampler_logprobs[tokens],
-                estimates=ModelOutputs(**estimates),
-                advantages=_cut(sample.advantages, tokens),
-                value_targets=_cut(sample.value_targets, tokens),
-            )
-            if not after_prompt:
-                piece = replace(piece, group=next(spare_groups), prompt_ids=sample.ids[at.start : start])
-            pieces.append(piece)
+    pieces = []
+    done = 0  # trained tokens in the pieces so far
+    for span, after_prompt in segment_spans(sample.segments, len(sample.ids)):
+        trained = np.flatnonzero(sample.loss_mask[span]) + span.start
+        if not len(trained):
+            continue
+        start = span.start if after_prompt else trained[0]
+        end = trained[-1] + 1
+        per_token = {}
+        for name in TrainingSample.PER_TOKEN:
+            if (values := getattr(sample, name)) is not None:
+                per_token[name] = values[done : done + len(trained)]
+        done += len(trained)
+        piece = replace(
+            sample, segments=(), ids=sample.ids[start:end], loss_mask=sample.loss_mask[start:end], **per_token
+        )
+        if not after_prompt:
+            piece = replace(piece, group=next(spare_groups), prompt_ids=sample.ids[span.start : start])
+        pieces.append(piece)
     return pieces
 
 
-def joined(pieces: Sequence[ModelOutputs]) -> ModelOutputs:
-    """Return an episode's estimates, from those of its sequences."""
-    columns = {x.name: [getattr(piece, x.name) for piece in pieces] for x in fields(ModelOutputs)}
-    return ModelOutputs(**{name: np.concatenate(c) for name, c in columns.items() if c and c[0] is not None})
-
-
-def _cut(values: Floats | None, tokens: slice) -> Floats | None:
-    return None if values is None else values[tokens]
+def with_outputs(sample: TrainingSample, pieces: Sequence[ModelOutputs]) -> TrainingSample:
+    """Return an episode with the log-probs and values that were computed for its sequences."""
+    if not pieces:
+        return sample
+    joined: dict[str, Any] = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+    return replace(sample, **joined)
 
 
 def size(batch: MicroBatch, *, shared: bool) -> int:

@@ -98,7 +98,7 @@ class LearnerWorker:
                     self._policy.shards.gather()
             case protocol.PublishWeights():
                 with phase("writing the weights for the sampler"):
-                    export.write(self._policy, request.folder, self.ranks, self._policy.dtype)
+                    export.write_weights(self._policy, request.folder, self.ranks, self._policy.dtype)
                 devices.release_memory()  # vLLM may share this GPU
             case protocol.SampleTurns():
                 with phase("sampling"):
@@ -124,7 +124,7 @@ class LearnerWorker:
                     return session.sample(self._policy, request, self._decode)
             case protocol.ComputeLogprobs() if self._learner:
                 with phase("computing log-probs and values"):
-                    return self._learner.estimate(request)
+                    return self._learner.compute_logprobs(request)
             case protocol.Update() if self._learner:
                 with phase("learning"):
                     return self._learner.update(request)
@@ -178,25 +178,10 @@ class LearnerWorker:
 
     def _export(self, request: protocol.Export) -> None:
         with phase("writing the model", Pace.OPAQUE):
-            self._write_model(request)
+            export.write_result(self._policy, self._tokenizer, request, self.ranks)
         with phase("flushing the model to disk", Pace.PATIENT):
             for path in request.folder.iterdir() if not self.ranks.rank else ():
                 files.sync(path)
-
-    def _write_model(self, request: protocol.Export) -> None:
-        model, adapter = self._policy.model, self._policy.adapter
-        if self.ranks.size > 1:
-            export.write(self._policy, request.folder, self.ranks, getattr(torch, request.dtype))
-        elif adapter and not request.merge:
-            adapter.save_pretrained(request.folder, save_embedding_layers=False)
-            (request.folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
-        else:
-            model = (adapter.merge_and_unload() if adapter else model).to("cpu", getattr(torch, request.dtype))
-            if not model.generation_config.do_sample:  # transformers loads this mix but refuses to save it
-                model.generation_config.update(temperature=None, top_p=None, top_k=None)
-            model.save_pretrained(request.folder, max_shard_size="5GB")
-        if not self.ranks.rank:
-            self._tokenizer.save_pretrained(request.folder)
 
 
 def _refusal(error: Exception) -> Refusal | None:

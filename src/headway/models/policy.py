@@ -22,8 +22,8 @@ from headway.models.kernels import paged
 from headway.models.kernels.cpu.native import Native
 from headway.models.layouts import KeySource, TreeLayout
 from headway.models.prefix_tree import Branch, PrefixTree, within
-from headway.protocol import LONG_PROMPT, MicroBatch
-from headway.types import Ids
+from headway.protocol import LONG_PROMPT
+from headway.types import Ids, MicroBatch
 from headway.utils.progress import tick
 
 
@@ -115,7 +115,7 @@ class PolicyModel:
             return self._forward(index, **inputs)
         sequences, prompt = [np.concatenate([x.prompt_ids, x.ids[:-1]]) for x in batch], batch[0].prompt_ids
         apart = self.prompts_apart and torch.is_grad_enabled() and len(prompt) >= LONG_PROMPT
-        apart = apart and all(np.array_equal(sample.prompt_ids, prompt) for sample in batch)
+        apart = apart and len({sample.prompt_key for sample in batch}) == 1
         tree = PrefixTree.of([*sequences, prompt] if apart else sequences)
         wanted = [
             path[len(sample.prompt_ids) - 1 :][: len(sample.ids)][sample.loss_mask]
@@ -123,7 +123,7 @@ class PolicyModel:
         ]
         index = self.tensor(np.concatenate(wanted))
         if apart:
-            hidden = self._after_prompt(tree, prompt)[index - (len(prompt) - 1)]
+            hidden = self._after_prompt(tree, prompt, batch[0].prompt_key)[index - (len(prompt) - 1)]
         elif self.split_between:
             hidden = self._split_between_ranks(tree, self.split_between)[index]
         else:
@@ -216,12 +216,12 @@ class PolicyModel:
     def _head(self) -> Head:
         return self.fast.head or Head(nn.Identity(), self.config.vocab_size)
 
-    def _after_prompt(self, tree: PrefixTree, prompt: Ids) -> Tensor:
+    def _after_prompt(self, tree: PrefixTree, prompt: Ids, key: bytes) -> Tensor:
         """Return the hidden states from the prompt's last token on. The prompt, the first branch, has its own pass.
 
         The arithmetic is the same whether or not the sampler kept that pass, so a replay gives the same bits.
         """
-        known, start = self.prefilled.pop(prompt.tobytes(), None) or self.prefill(prompt), len(prompt)
+        known, start = self.prefilled.pop(key, None) or self.prefill(prompt), len(prompt)
         if len(tree.ids) == start:
             return known.last.hidden
 

@@ -10,9 +10,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from headway.errors import InputError, summarize
 from headway.models import devices, hub_kernels, loading
 from headway.models.policy import blocks_of
+from headway.rewards.specs import RewardModelSpec
 from headway.types import as_messages
 from headway.utils.progress import tick
-from headway.workers.calls import RewardModelSpec
 
 
 class RewardModel:

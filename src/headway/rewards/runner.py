@@ -12,14 +12,14 @@ from headway.config.config import Config
 from headway.config.tables import Reward
 from headway.errors import InputError, did_you_mean
 from headway.events import Incident
-from headway.rewards import builtins
+from headway.rewards import arguments, builtins
+from headway.rewards.calls import RewardCall, TrainerState
+from headway.rewards.results import RewardResults
 from headway.rewards.server_outages import RewardServer, suggests_outage
 from headway.runtime.reporter import Reporter
-from headway.types import Completion, Message, Task, as_messages
-from headway.utils.pickled_value import PickledValue
+from headway.types import Failure, Rollout
 from headway.utils.text import shorten
-from headway.workers import signatures
-from headway.workers.calls import Failure, RewardCall, Scores, Signature, TrainerState, Value
+from headway.workers.calls import Scores, Signature, Value
 from headway.workers.outages import MOST_OUTAGES, Outages
 from headway.workers.pool import Pool, Result
 
@@ -35,56 +35,6 @@ _ADVICE = {
 _OTHERWISE = "If the signal did not come from outside, the last output shows where the function crashed or exited."
 
 
-@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
-class Rollout:
-    """One reply to be scored."""
-
-    group: int
-    task: Task
-    completion: Completion
-    text: str
-    raw_text: str = ""  # with special tokens and what the template wrote of it, if a reward wants that
-    history: list[Message] | None = None  # these four are for an episode with turns
-    own_reward: float | None = None
-    environment: PickledValue | None = None
-    lost: Failure | None = None
-
-    @property
-    def messages(self) -> list[Message]:
-        return (
-            [{"role": "assistant", "content": self.text}]
-            if self.completion.messages is None
-            else self.completion.messages
-        )
-
-    def for_reward(self, *, raw: bool) -> str | list[Message]:
-        """Return the reply as a reward gets it: text for a text prompt, and otherwise messages."""
-        if isinstance(self.task.prompt, str) and not self.history:
-            return self.raw_text if raw else self.text
-        return [*self.messages[:-1], self.messages[-1] | {"content": self.raw_text}] if raw else self.messages
-
-    @property
-    def conversation(self) -> list[Message]:
-        return self.history or as_messages(self.task.prompt) + self.messages
-
-
-@dataclass(slots=True)
-class RewardResults:
-    """One reward's results, by the attempt's index."""
-
-    values: dict[int, Value] = field(default_factory=dict)
-    extras: defaultdict[int, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
-    metrics: list[tuple[str, float]] = field(default_factory=list)
-    counts: dict[str, int] = field(default_factory=dict)
-
-    def take(self, members: list[int], scores: Scores) -> None:
-        self.values |= zip(members, scores.values, strict=True)
-        self.metrics += scores.metrics
-        for column, values in scores.extras.items():
-            for member, value in zip(members, values, strict=True):
-                self.extras[member][column] = value
-
-
 @dataclass(slots=True)
 class _Scoring:
     """One reward's work on one list of attempts."""
@@ -92,7 +42,7 @@ class _Scoring:
     rollouts: Sequence[Rollout]
     state: TrainerState
     when: str
-    verdicts: RewardResults = field(default_factory=RewardResults)
+    results: RewardResults = field(default_factory=RewardResults)
     outages: int = 0  # waited out so far
     timeouts: int = 0  # of single samples, since the last success
 
@@ -131,13 +81,13 @@ class RewardRunner:
         names = list(self._renamed(dict.fromkeys(columns)))
         if reward.use and reward.use.spec.isidentifier():
             builtins.check(reward.use.spec, reward.args, names, data)
-        for warning in signatures.check(reward, self._signature, names + ["environments"] * self._environments, data):
+        for warning in arguments.check(reward, self._signature, names + ["environments"] * self._environments, data):
             self._reporter.warn_once(warning, warning)
 
     async def score(self, rollouts: Sequence[Rollout], state: TrainerState, when: str) -> RewardResults:
         """Give every attempt a value or a Failure."""
         work, batches = _Scoring(rollouts, state, when), defaultdict[int, list[int]](list)
-        values = work.verdicts.values
+        values = work.results.values
         for index, rollout in enumerate(rollouts):
             batches[{"sample": index, "group": rollout.group, "step": 0}[self.reward.batch]].append(index)
 
@@ -155,14 +105,14 @@ class RewardRunner:
         for index, value in sorted(values.items()):
             if isinstance(value, Failure):
                 await self._report(work, [index], value)
-        return work.verdicts
+        return work.results
 
     async def _split(self, work: _Scoring, failed: Failed) -> Failed:
         """Try the samples of failed calls one by one, and return those that fail alone."""
         suspects = [members for members, _ in failed if len(members) > 1]
         failed = [entry for entry in failed if len(entry[0]) == 1] + await self._run(work, _singly(suspects))
         # A score may depend on the rest of the batch, so those that passed are scored together if they can be.
-        passed = [[n for n in members if n in work.verdicts.values] for members in suspects]
+        passed = [[n for n in members if n in work.results.values] for members in suspects]
         again = [rest for rest, members in zip(passed, suspects, strict=True) if 1 < len(rest) < len(members)]
         for members, failure in await self._run(work, again):
             await self._report(work, members, failure, "They keep the scores that each got alone.")
@@ -170,7 +120,7 @@ class RewardRunner:
 
     async def _spare_prompts(self, work: _Scoring) -> None:
         """Hold a wholly failed group against its prompt only if the reward still works on other input."""
-        values = work.verdicts.values
+        values = work.results.values
         scored = {a.group for n, a in enumerate(work.rollouts) if not isinstance(values[n], Failure)}
         lost = [n for n, rollout in enumerate(work.rollouts) if rollout.group not in scored]
         if lost and not work.state.evaluating and not await self._server.works(work.state):
@@ -211,7 +161,7 @@ class RewardRunner:
         results = await self._pool.map(requests, what=what, seconds=self._seconds, enough=trouble)
         for members, request, result in zip(calls, requests, results, strict=True):
             if isinstance(result, Scores):
-                work.verdicts.take(members, result)
+                work.results.take(members, result)
                 self._server.note_success(request, result)
                 for topic, warning in result.warnings.items():
                     self._reporter.warn_once(f"{what} {topic}", f"The reward {self.reward.title} {warning}")

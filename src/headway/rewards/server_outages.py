@@ -6,8 +6,10 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
+from headway.rewards.calls import RewardCall, TrainerState
+from headway.types import Failure
 from headway.workers import outages
-from headway.workers.calls import Failure, RewardCall, Scores, TrainerState
+from headway.workers.calls import Scores
 from headway.workers.outages import Outages
 from headway.workers.pool import Pool, Result
 

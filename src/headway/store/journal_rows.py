@@ -73,7 +73,7 @@ def group_of(row: dict[str, Any]) -> Group:
                 sampled=np.array(episode["trained"], np.bool_),
                 logprobs=np.array(episode["sampler_logprobs"], np.float32),
                 finish=episode["finish"],
-                parts=tuple(Segment(**part) for part in episode["sequences"]),
+                segments=tuple(Segment(**part) for part in episode["sequences"]),
                 messages=json.loads(episode["messages"] or "null"),
             )
             for episode in episodes
@@ -114,7 +114,7 @@ def _row(step: int, number: int, group: Group, secrets: list[str]) -> dict[str, 
             "extras": _redacted_json(score.extras, secrets) or json.dumps(score.extras),
             "messages": None if completion.messages is None else json.dumps(completion.messages),
             "redacted": _redacted_json(completion.messages or [{"role": "assistant", "content": text}], secrets),
-            "sequences": [part._asdict() for part in completion.parts],
+            "sequences": [part._asdict() for part in completion.segments],
         }
         for completion, text, score in zip(group.completions, group.texts, group.scores, strict=True)
     ]

@@ -3,72 +3,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from headway.config.functions import Function
-from headway.model_ref import ModelRef
-from headway.utils.text import scrub, shorten
+from headway.types import Failure
 
-STANDARD_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 LARGEST_REWARD = 3e38  # anything larger is infinite in float32
 Address = tuple[str, int]  # a host and a port
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class RewardModelSpec:
-    model: ModelRef
-    tokenizer: ModelRef
-    label: int | str | None
-    logit: bool
-    device: str
-    batch_size: int
-    trust_remote_code: bool
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class DialectSpec:
-    """A reward function in a peer's dialect."""
-
-    function: Function
-    dialect: str
-    args: Mapping[str, Any]
-    tokenizer: ModelRef
-    trust_remote_code: bool
-
-
-@dataclass(frozen=True, slots=True)
-class RewardSpec:
-    """A reward function with TRL's signature, or a factory that makes one from `args`."""
-
-    function: Function
-    args: Mapping[str, Any]
-
-
-Spec = Function | RewardSpec | DialectSpec | RewardModelSpec
-
-
-@dataclass(frozen=True, slots=True)
-class WithFiles:
-    """A request or an answer, with the pinned source files that the other side has not seen yet."""
-
-    message: Any
-    files: Mapping[str, bytes]
-
-
-@dataclass(frozen=True, slots=True)
-class Setup:
-    """Load these. The answer is a Signature for each name, or a Failure."""
-
-    functions: Mapping[str, Spec]
-    search_path: list[str]
-    began: float = 0.0  # the wall-clock time at which the run first read its code
-    environments: Mapping[str, Function] = field(default_factory=dict)  # loaded only if a reward takes their instances
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
 class Signature:
+    """What a user's function takes, and which code it is."""
+
     required: list[str]
     accepted: list[str] | None  # None if it takes any keyword
     by_position: bool = False  # whether it needs an argument that no keyword can give
@@ -82,78 +30,67 @@ class Signature:
         return self.accepted is None or name in self.accepted
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class TrainerState:
-    """The part of transformers' TrainerState that rewards use."""
+class LoadedFunction(NamedTuple):
+    """A user's function, inside the worker."""
 
-    global_step: int  # steps finished
-    max_steps: int
-    epoch: float
-    evaluating: bool = False
+    call: Callable[..., Any]
+    signature: Signature
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class RewardCall:
-    """The answer is Scores or a Failure."""
+Functions = Mapping[str, LoadedFunction]
 
-    name: str
-    prompts: list[Any]
-    completions: list[Any]
-    completion_ids: list[Any]  # arrays, which take an eighth of the room of lists
-    prompt_ids: list[Any]
-    finishes: list[str]
-    groups: list[int]
-    columns: Mapping[str, list[Any]]
-    args: Mapping[str, Any]
-    state: TrainerState
+
+class Spec(ABC):
+    """How a worker gets a function."""
+
+    @abstractmethod
+    def load(self, name: str) -> LoadedFunction:
+        """Import or build the function, in the worker. `name` is for messages. Raises InputError."""
 
 
 @dataclass(frozen=True, slots=True)
-class AdvantageCall:
-    """The answer is Scores with one number for each reward, or a Failure."""
+class Setup:
+    """A worker's first request: load these. The answer is a Signature for each name, or a Failure."""
 
-    name: str
-    rewards: list[float]
-
-
-Functions = Mapping[str, Callable[..., Any]]
+    functions: Mapping[str, Spec]
+    search_path: list[str]
+    began: float = 0.0  # the wall-clock time at which the run first read its code
+    environments: Mapping[str, Spec] = field(default_factory=dict)  # loaded only if a reward takes their instances
 
 
 class WorkerCall(ABC):
-    """A request that carries itself out. If it raises, the answer is a Failure."""
+    """A request that carries itself out in the worker. If it raises, the answer is a Failure."""
 
     name: str
-
-    @property
-    def given(self) -> object:
-        """The input that came from the model or the data."""
-        return None
 
     @abstractmethod
     def run(self, functions: Functions) -> object: ...
 
+    @property
+    def given(self) -> object:
+        """The input that came from the model or the data. An address in it is not the function's own server."""
+        return None
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Failure:
-    kind: str  # raised, malformed or not-finite; or what happened to the process
-    what: str  # completes "The reward ..."
-    evidence: Mapping[str, str] = field(default_factory=dict)
-    pid: int = 0
-    remote: bool = False  # whether a server is to blame
-    address: Address | None = None  # that server's, if the user's code always needs it
-    advice: str = ""  # if there is better than the usual for its kind
-
-    def describe(self, who: str) -> str:
-        """Return the line that is kept with a failed episode, such as `exact: raised KeyError: 'answer'`."""
-        what = shorten(scrub(self.what), 500)
-        return f"{who}: {what}" if what.startswith(self.kind) else f"{who}: {self.kind} ({what})"
+    def keywords(self, functions: Functions) -> Collection[str]:
+        """Return the names that the function was offered, for the advice if it fails."""
+        return ()
 
 
-Value = float | list[float] | Failure | None  # for one reply; a list has one number a token
+@dataclass(frozen=True, slots=True)
+class WithFiles:
+    """A request or an answer, with the pinned source files that the other side has not seen yet."""
+
+    message: Any
+    files: Mapping[str, bytes]
+
+
+Value = float | list[float] | Failure | None  # for one completion; a list has one number a token
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Scores:
+    """What one call of a reward or an advantage function returned and logged."""
+
     values: list[Value]
     metrics: list[tuple[str, float]] = field(default_factory=list)
     extras: Mapping[str, list[Any]] = field(default_factory=dict)

@@ -9,8 +9,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from headway.errors import InputError, did_you_mean, summarize
+from headway.types import Failure
 from headway.workers import connections
-from headway.workers.calls import Failure
 
 _OURS = tuple(
     str(Path(__file__).parents[1] / name)

@@ -8,8 +8,8 @@ from headway.config.tables import Deadlines
 from headway.runtime.process.supervised import Supervised
 from headway.runtime.remote import DownError, Remote
 from headway.runtime.reporter import Reporter
+from headway.types import Failure
 from headway.utils.text import shorten
-from headway.workers.calls import Failure
 from headway.workers.connections import Connect
 from headway.workers.pool import Pool
 

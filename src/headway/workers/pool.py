@@ -17,7 +17,8 @@ from headway.runtime.process.supervised import Launch, Supervised
 from headway.runtime.reporter import Reporter
 from headway.runtime.supervision.supervisor import Restarts
 from headway.runtime.waiting import now, together, wait
-from headway.workers.calls import Failure, Scores, Setup, Signature, WithFiles
+from headway.types import Failure
+from headway.workers.calls import Scores, Setup, Signature, WithFiles
 
 Result = Scores | Failure
 _GROW_AFTER = 0.25  # seconds for which a call queues before another process is started

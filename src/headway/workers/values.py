@@ -7,7 +7,8 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from headway.workers.calls import LARGEST_REWARD, Failure, Value
+from headway.types import Failure
+from headway.workers.calls import LARGEST_REWARD, Value
 
 
 def values_of(result: Any, lengths: Sequence[int | None]) -> list[Value] | Failure:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import shutil
 import time
-from collections import Counter
 from dataclasses import replace
 
 from headway import protocol
 from headway.config.config import Config
 from headway.controller import inputs
-from headway.controller.commands.train import Context, warn_of_unused_settings
-from headway.controller.rollouts import RolloutCollector
+from headway.controller.commands.context import Context
+from headway.controller.commands.train import warn_of_unused_settings
+from headway.controller.rollouts import PromptToSample, RolloutCollector
 from headway.controller.samplers.builtin import BuiltinSampler
 from headway.errors import InputError
 from headway.events import Incident, Outcome
@@ -20,7 +20,7 @@ from headway.learner.client.limits import SMALLER
 from headway.model_ref import ModelRef
 from headway.runtime.waiting import offload
 from headway.trackers import following
-from headway.types import DataCursor
+from headway.types import DataCursor, Group
 from headway.utils.text import duration, gigabytes, scrub, shorten
 
 _SAMPLE_TOKENS = 64
@@ -41,14 +41,14 @@ async def check(context: Context) -> Outcome:
         plan = await _plan_memory(context, load)
         return Outcome(0, "It should fit.", {"peak_bytes": [sum(device.parts.values()) for device in plan.devices]})
 
-    context.scorer.outages.patient = False
-    given = await inputs.gather(context.command, context.scorer, {}, context.reporter)
+    context.user_code.outages.patient = False
+    given = await inputs.gather(context.command, context.user_code, {}, context.reporter)
     warn_of_unused_settings(context, given)
     rows, task = given.loader.rows, given.loader.draw(DataCursor(), 1)[0][0][1]
     say(f"data      {len(rows)} rows with columns {', '.join(rows.columns)}; {len(given.held_out)} held out")
     say(f"length    {given.steps} steps")
     say(f"prompts   up to {given.prompt_tokens} tokens in a sample, limit {given.renderer.limit}")
-    say(f"template  {shorten(given.renderer.show(task), 600)!r}")
+    say(f"template  {shorten(given.renderer.decode(task.prompt_ids.tolist()), 600)!r}")
     if given.chat:
         say(f"calls     in {'a prompted' if given.chat.prompted else 'the template’s own'} format")
     if config.sampler.name == "vllm":
@@ -62,16 +62,19 @@ async def check(context: Context) -> Outcome:
         update={"max_new_tokens": min(config.sampling.max_new_tokens, _SAMPLE_TOKENS)}
     )
     brief = replace(given, command=replace(context.command, config=config.model_copy(update={"sampling": sampling})))
-    collector, began = (
-        RolloutCollector(brief, BuiltinSampler(context.learner, brief), context.scorer, context.reporter),
-        time.monotonic(),
-    )
+    collector = RolloutCollector(brief, BuiltinSampler(context.learner, brief), context.user_code)
+    began = time.monotonic()
+
+    async def one_group() -> list[Group]:
+        rollouts = await collector.sample([PromptToSample(task, seeds=[0, 1])], {}, what="the replies of step 1")
+        return await collector.score(rollouts, {}, steps_done=0)
+
     fits_alone = (
         context.shards == 1
         or (await context.learner.run_with_restarts(None, lambda: context.learner.plan(given.load, 1))).fits
     )
     load = replace(given.load, purpose="check" if fits_alone else "eval-model")
-    (group,) = await context.learner.run_with_restarts(load, lambda: collector.groups([task], [[0, 1]], 0, Counter()))
+    (group,) = await context.learner.run_with_restarts(load, one_group)
     took = duration(time.monotonic() - began)
     for verdict in context.learner.verdicts:
         say(f"{'on ' if verdict.on else 'off'}       {verdict.feature}: {verdict.why}")

@@ -8,10 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from headway import protocol
+from headway.algorithms.advantages import Advantages
 from headway.config.command import Command
 from headway.controller import identity, inputs
 from headway.controller.checkpoints import CheckpointManager
-from headway.controller.commands.train import Context
+from headway.controller.commands.context import Context
+from headway.controller.evaluation import Evaluator
+from headway.controller.loop import learn
+from headway.controller.records import RunRecords
 from headway.controller.rollouts import RolloutCollector
 from headway.controller.samplers.builtin import BuiltinSampler
 from headway.controller.update import PolicyUpdater
@@ -20,29 +24,37 @@ from headway.events import Metrics, Outcome
 from headway.runtime.waiting import offload
 from headway.store import checkpoints, files
 from headway.store.journal import Journal
-from headway.types import Group
+from headway.types import Group, RolloutBatch
 
 
 async def replay(context: Context) -> Outcome:
     """Learn the journalled steps again, from the checkpoint before the order's step, and save that step."""
     command, config, reporter = context.command, context.command.config, context.reporter
-    books = CheckpointManager(config, context.learner, reporter)
-    await books.open()
+    records = RunRecords(config, reporter)
+    await records.open()
     sources = await inputs.find_sources(config, command.pinned)
     identity.require_same_model(command, sources, reporter)
-    await context.scorer.start(command.search_path, {}, sources.tokenizer)  # for an advantage of the user's own
-    updater = PolicyUpdater(config, context.learner, context.scorer.advantages)
+    await context.user_code.start(command.search_path, {}, sources.tokenizer)  # for an advantage of the user's own
+    advantages = Advantages(config.algorithm, config.kl, context.user_code.rewards.custom_advantages)
+    updater = PolicyUpdater(config, context.learner)
+    saver = CheckpointManager(config, records, context.learner, reporter)
+
+    async def journalled(step: int) -> RolloutBatch:
+        batch = await records.read_batch(step)
+        if batch is None:
+            raise InputError(f"Step {step} of the journal is missing, thinned or damaged.")
+        return batch
 
     async def work() -> None:
-        state = await books.restore(up_to=command.step)
+        state = await saver.restore(up_to=command.step)
         while state.step < command.step:
             reporter.notice(f"Replaying step {state.step + 1} of {command.step} from the journal.")
-            state, learned = await updater.teach(await books.journalled(state.step + 1), state)
-            state = replace(state, line=books.compare(state.step, learned))
-        await books.checkpoint(state, prune=False)
+            state, learned = await learn(await journalled(state.step + 1), state, advantages, updater)
+            state = replace(state, line=records.compare_replay(state.step, learned))
+        await saver.save(state, prune=False)
 
     tokens = command.record.get("prompt_tokens")  # the same plan for memory gives the same bits
-    tokens = tokens or max(len(group.task.prompt_ids) for group in (await books.journalled(command.step)).groups)
+    tokens = tokens or max(len(group.task.prompt_ids) for group in (await journalled(command.step)).groups)
     await context.learner.placed()
     await context.learner.run_with_restarts(inputs.load_for(command, sources, {}, tokens), work)
     return Outcome(0)
@@ -50,24 +62,24 @@ async def replay(context: Context) -> Outcome:
 
 async def evaluate(context: Context) -> Outcome:
     command = context.command
-    given = await inputs.gather(command, context.scorer, command.pinned, context.reporter, command.record)
+    given = await inputs.gather(command, context.user_code, command.pinned, context.reporter, command.record)
     identity.require_same_model(command, given.sources, context.reporter)
     _warn_of_changes(context, given)
     await _verify(command)
-    baseline: list[Group] = []
+    rivals: list[Group] = []
     if command.config.judge:
         if command.checkpoint:
             read = Journal(command.checkpoint.parents[1]).first_evaluation
-            baseline = await offload(read, what="the first evaluation", seconds=command.config.deadlines.stall)
-        if not baseline:
+            rivals = await offload(read, what="the first evaluation", seconds=command.config.deadlines.stall)
+        if not rivals:
             raise InputError("A judge's scores are relative, so it can evaluate only a run that has held-out data.")
 
     async def work() -> Metrics:
         await _restore(context)
-        collector = RolloutCollector(given, BuiltinSampler(context.learner, given), context.scorer, context.reporter)
-        groups, measured = await collector.held_out(command.step, baseline)
+        collector = RolloutCollector(given, BuiltinSampler(context.learner, given), context.user_code)
+        groups, measured = await Evaluator(given, collector).evaluate(command.step, rivals)
         if all(group.failed for group in groups):
-            raise await context.scorer.give_up("every episode failed")
+            raise await context.user_code.rewards.give_up("every episode failed")
         completions = [{"prompt": g.task.prompt, "reply": g.texts[0], "reward": g.scores[0].total} for g in groups]
         scored = {"checkpoint": str(command.checkpoint), "step": command.step} if command.checkpoint else {}
         return scored | measured | {"replies": completions}
@@ -104,10 +116,10 @@ def _warn_of_changes(context: Context, given: inputs.Inputs) -> None:
     command, tables = context.command, {name.partition(".")[0] for name in context.command.given}
     if not command.record:
         return
-    record = identity.record_of(given, context.scorer.code)
+    record = identity.record_of(given, context.user_code.code.fingerprint)
     changed = []
     if not tables & {"rewards", "tools", "mcp", "agent", "environment", "environments"}:
-        changed += identity.changed_rewards(command.record, record, context.scorer)
+        changed += identity.changed_rewards(command.record, record, context.user_code.code)
     if not tables & {"data", "eval"} and record["identity"]["eval.data"] != command.record["identity"]["eval.data"]:
         changed.append("the held-out data has changed")
     if changed:

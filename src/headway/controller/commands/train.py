@@ -5,70 +5,57 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from headway.config import unused
-from headway.config.command import Command
 from headway.controller import data_edits, identity, inputs, resuming
-from headway.controller.checkpoints import CheckpointManager
-from headway.controller.loop import Controller
-from headway.controller.samplers.builtin import BuiltinSampler, InferenceBackend
+from headway.controller.commands.context import Context
+from headway.controller.loop import TrainingLoop
+from headway.controller.records import RunRecords
+from headway.controller.samplers.backend import InferenceBackend
+from headway.controller.samplers.builtin import BuiltinSampler
 from headway.errors import InputError
-from headway.events import Handover, Job, Outcome
+from headway.events import Handover, Outcome
 from headway.learner.client import placing
-from headway.learner.client.client import LearnerClient
-from headway.rewards.manager import RewardManager
-from headway.runtime.reporter import Reporter
 from headway.trackers import following
 
 _RECORD = "record"  # the memo of what this command began with
 
 
-@dataclass(frozen=True, slots=True)
-class Context:
-    command: Command
-    job: Job
-    learner: LearnerClient
-    scorer: RewardManager
-    reporter: Reporter
-    shards: int  # that training would use, for `check`
-
-
 async def train(context: Context) -> Outcome:
-    config, scorer, reporter = context.command.config, context.scorer, context.reporter
+    config, user_code, reporter = context.command.config, context.user_code, context.reporter
     following.require_clients(config)
-    books = CheckpointManager(config, context.learner, reporter)
-    folder, settings = books.folder, resuming.settings_of(config)
-    earlier = await books.on_disk(folder.record, "run.json") if await books.open() else None
+    records = RunRecords(config, reporter)
+    folder, settings = records.folder, resuming.settings_of(config)
+    earlier = await records.on_disk(folder.record, "run.json") if await records.open() else None
     changes = resuming.Changes()
     if earlier:
-        changes = resuming.changes(await books.on_disk(folder.settings, "config.toml"), settings)
+        changes = resuming.changes(await records.on_disk(folder.settings, "config.toml"), settings)
         if changes.refused:
             raise resuming.refusal(folder.path, changes.refused)
 
     await context.learner.placed()
-    given = await inputs.gather(context.command, scorer, earlier["revisions"] if earlier else {}, reporter, earlier)
-    record = identity.record_of(given, scorer.code)
+    given = await inputs.gather(context.command, user_code, earlier["revisions"] if earlier else {}, reporter, earlier)
+    record = identity.record_of(given, user_code.code.fingerprint)
     _hold_to_the_start(context, given, record)
-    books.before_writing = functools.partial(folder.describe, settings, record)
-    trackers = following.following(config, reporter, lambda: books.log.last)
+    records.before_writing = functools.partial(folder.describe, settings, record)
+    trackers = following.following(config, reporter, lambda: records.log.last)
     if not earlier:
-        await books.on_disk(lambda: books.log.rewind(-1), "metrics.jsonl")  # a step 0 from other settings
-    elif finished := await _resume(context, books, given, earlier, record, changes):
+        await records.on_disk(lambda: records.log.rewind(-1), "metrics.jsonl")  # a step 0 from other settings
+    elif finished := await _resume(context, records, given, earlier, record, changes):
         async with trackers:
             return finished
 
     async with trackers, contextlib.AsyncExitStack() as stack:
-        source: InferenceBackend = BuiltinSampler(context.learner, given)
+        sampler: InferenceBackend = BuiltinSampler(context.learner, given)
         if config.sampler.name == "vllm":
             from headway.controller.samplers.vllm import VllmSampler
 
-            source = await stack.enter_async_context(
+            sampler = await stack.enter_async_context(
                 VllmSampler(context.learner, given, reporter, restarted=context.job.restarted)
             )
         await context.learner.run_with_restarts(
-            given.load, Controller(given, books, context.learner, source, scorer, reporter).train
+            given.load, TrainingLoop(given, records, context.learner, sampler, user_code, reporter).train
         )
     return Outcome(0, f"Finished {given.steps} step{'s' * (given.steps > 1)}. The result is in {folder.final.path}")
 
@@ -88,7 +75,9 @@ def _hold_to_the_start(context: Context, given: inputs.Inputs, record: Mapping[s
         warn_of_unused_settings(context, given)
         return
     models, files = identity.changed_files(began, given.sources)
-    changed = identity.changed_rewards(began, record, context.scorer) + [f"{x} has changed" for x in (*models, *files)]
+    changed = identity.changed_rewards(began, record, context.user_code.code) + [
+        f"{x} has changed" for x in (*models, *files)
+    ]
     if changed:
         raise InputError(
             f"The controller had to restart, and since the command began {' and '.join(changed)}. No step was "
@@ -98,14 +87,14 @@ def _hold_to_the_start(context: Context, given: inputs.Inputs, record: Mapping[s
 
 async def _resume(
     context: Context,
-    books: CheckpointManager,
+    records: RunRecords,
     given: inputs.Inputs,
     earlier: Mapping[str, Any],
     record: Mapping[str, Any],
     changes: resuming.Changes,
 ) -> Outcome | None:
     """Say what differs from the run in the folder. Return an outcome if nothing is left to do. Raises InputError."""
-    folder, reporter, done = books.folder, context.reporter, await books.steps_done()
+    folder, reporter, done = records.folder, context.reporter, await records.steps_done()
     models, files = identity.changed_files(earlier, given.sources)
     clashes = resuming.clashes(earlier, record) + [f"{setting} is not the same" for setting in models]
     if clashes:
@@ -115,7 +104,7 @@ async def _resume(
             f"steps is {given.steps}, but {folder.path} has done {done}. Raise it, or choose another `out`."
         )
 
-    rewards = identity.changed_rewards(earlier, record, context.scorer)
+    rewards = identity.changed_rewards(earlier, record, context.user_code.code)
     different = changes.to_the_result + rewards + [f"the model's {name} has changed" for name in files]
     different += data_edits.describe_edit(data_edits.DataRecord.of(earlier), given.data)
     if given.steps == done and different:
@@ -123,19 +112,19 @@ async def _resume(
             f"{folder.path} has already done its {done} steps, but not like this: {'; '.join(different)}. "
             "Choose another `out` for a new run, or raise `steps` to go on from this one with the change."
         )
-    if given.steps == done == await books.on_disk(folder.final.step, str(folder.final.path)):
+    if given.steps == done == await records.on_disk(folder.final.step, str(folder.final.path)):
         if changes.operational:
             reporter.warn_once("changes", f"No step is left, so this has no effect: {'; '.join(changes.operational)}.")
         extend = "a larger `steps` extends it"
         return Outcome(0, f"Already finished at step {done}; {extend}. The result is in {folder.final.path}")
 
-    await books.require_a_way_back()
+    await records.require_a_way_back()
     reporter.notice(
         f"Resuming after step {done}. {'; '.join(changes.operational)}{'.' * bool(changes.operational)}".strip()
     )
     if different:
         text = f"From here on the run is not as it began: {'; '.join(different)}. The steps that it has are kept."
         reporter.warn_once("changes", text)
-    for runner in context.scorer.runners:
+    for runner in context.user_code.rewards.runners:
         runner.proven = not rewards
     return None

@@ -8,7 +8,7 @@ from typing import Any
 
 from headway.config.config import Config
 from headway.learner.client.client import LearnerClient
-from headway.protocol import Limits, SampleTurns, TurnRequest
+from headway.protocol import GenerationRequest, Limits, SampleTurns
 from headway.runtime.waiting import follow, pause
 from headway.types import Completion
 
@@ -19,7 +19,7 @@ class TurnQueue:
     ) -> None:
         self._rank = rank
         self._learner, self._config, self._eos_ids, self._greedy = learner, config, eos_ids, greedy
-        self._open: dict[int, tuple[TurnRequest, asyncio.Future[Completion]]] = {}
+        self._open: dict[int, tuple[GenerationRequest, asyncio.Future[Completion]]] = {}
         self._numbers, self._sent, self._ended = itertools.count(), -1, list[int]()
         self._limits: Limits | None = None  # under which the sampler has the open turns
         self._news: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -44,7 +44,7 @@ class TurnQueue:
             for _, answer in self._open.values():
                 answer.cancel()
 
-    async def take(self, turn: TurnRequest) -> Completion:
+    async def take(self, turn: GenerationRequest) -> Completion:
         answer: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
         self._open[next(self._numbers)] = turn, answer
         self._wake()
@@ -67,7 +67,7 @@ class TurnQueue:
             turns=turns,
             ended=ended,
             anew=anew,
-            longest=max(len(t.prompt_ids) + len(t.earlier) + t.max_new_tokens for t, _ in self._open.values()),
+            longest=max(turn.max_length for turn, _ in self._open.values()),
             sampling=self._config.sampling,
             eos_ids=self._eos_ids,
             limits=self._limits,

@@ -11,8 +11,8 @@ from typing import Self, TypeVar
 import numpy as np
 
 from headway.controller.inputs import Inputs
-from headway.controller.samplers.builtin import Play
-from headway.controller.update import estimate
+from headway.controller.samplers.backend import PlayEpisodes
+from headway.controller.update import run_models
 from headway.errors import InputError
 from headway.inference.vllm import support
 from headway.inference.vllm.client import Weights
@@ -20,10 +20,10 @@ from headway.inference.vllm.replicas import Replicas
 from headway.inference.vllm.server import Starter
 from headway.learner.client import placing
 from headway.learner.client.client import LearnerClient
-from headway.protocol import USABLE, GenerationRequest, MemoryPlan, PublishWeights, TrainingSample, TurnRequest
+from headway.protocol import USABLE, GenerationRequest, MemoryPlan, PublishWeights
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import each, offload
-from headway.types import Completion, DataCursor
+from headway.types import Completion, DataCursor, TrainingSample
 from headway.utils import machine
 
 T = TypeVar("T")
@@ -73,12 +73,9 @@ class VllmSampler:
             return
         family = f"headway-{zlib.crc32(bytes(self._config.out)):08x}-"
         folder = self._folder / (name := f"{family}{version}-{secrets.token_hex(4)}")
-        ids, wanted = self._probe[1:], {"old": True, "reference": False, "values": False}
-        sample = TrainingSample(
-            group=0, prompt_ids=self._probe[:1], ids=ids, loss_mask=ids >= 0, sampler_logprobs=np.zeros(len(ids))
-        )
-        expected = (await estimate(self._learner, [sample], 1.0, wanted, "of a probe"))[sample].old
-        assert expected is not None
+        ids = self._probe[1:]
+        probe = TrainingSample(group=0, prompt_ids=self._probe[:1], ids=ids, loss_mask=np.ones(len(ids), np.bool_))
+        outputs = await run_models(self._learner, [probe], "the log-probs of a probe", temperature=1.0)
         await self._learner.ask(lambda: PublishWeights(folder), f"version {version} for vLLM")
         self._newest = Weights(
             version=version,
@@ -87,7 +84,7 @@ class VllmSampler:
             folder=folder,
             adapter=bool(self._rank),
             probe=self._probe.tolist(),
-            expected=expected,
+            expected=outputs[probe]["old_logprobs"],
             earlier=[*last.earlier[:1], last.expected] if last else [],
         )
         await offload(self._prune, what="the removal of old weights", seconds=self._config.deadlines.stall)
@@ -101,18 +98,12 @@ class VllmSampler:
     async def rest(self) -> None:
         await self._replicas.rest()
 
-    async def completions(self, queries: list[GenerationRequest], what: str, *, greedy: bool) -> list[list[Completion]]:
-        sampling, nothing = self._config.sampling, np.zeros(0, np.int32)
-        turn = functools.partial(
-            TurnRequest, episode=0, earlier=nothing, max_new_tokens=sampling.max_new_tokens, stop=sampling.stop
-        )
-        turns = [turn(prompt_ids=query.prompt_ids, seed=seed) for query in queries for seed in query.seeds]
+    async def generate(self, requests: list[GenerationRequest], what: str, *, greedy: bool) -> list[Completion]:
         at_once = self._config.sampler.concurrency * len(self._replicas)
-        completions = iter(await each(turns, functools.partial(self._take, greedy), at_once=at_once))
-        return [[next(completions) for _ in query.seeds] for query in queries]
+        return await each(requests, functools.partial(self._complete, greedy), at_once=at_once)
 
-    async def episodes(self, play: Play[T], what: str, *, greedy: bool) -> T:
-        return await play(functools.partial(self._take, greedy), lambda episode: None)
+    async def episodes(self, play: PlayEpisodes[T], what: str, *, greedy: bool) -> T:
+        return await play(functools.partial(self._complete, greedy), lambda episode: None)
 
     async def _starter(self) -> Starter:
         """A server that shares a GPU gets all that the learner leaves free while it samples."""
@@ -133,21 +124,21 @@ class VllmSampler:
         context = self._inputs.renderer.context
         return Starter(config, self._inputs.sources, self._rank, gpus, memory_share=memory_share, context=context)
 
-    async def _take(self, greedy: bool, turn: TurnRequest) -> Completion:
+    async def _complete(self, greedy: bool, request: GenerationRequest) -> Completion:
         """Every setting is sent, since one left out would come from the model's generation config."""
         sampling = self._config.sampling
         body = {
-            "prompt": [*turn.prompt_ids.tolist(), *turn.earlier.tolist()],
-            "max_tokens": turn.max_new_tokens,
-            "seed": turn.seed % 2**63,
-            "stop": turn.stop,
+            "prompt": [*request.prompt_ids.tolist(), *request.earlier],
+            "max_tokens": request.max_new_tokens,
+            "seed": request.seed % 2**63,
+            "stop": request.stop,
             "stop_token_ids": sorted(self._eos_ids),
             "skip_special_tokens": False,
             "temperature": 0.0 if greedy else sampling.temperature,
             "min_p": 0.0,
             **sampling.model_dump(include={"top_p", "top_k", "repetition_penalty"}),
         }
-        return await self._replicas.complete(body, zlib.crc32(turn.prompt_ids.tobytes()), self._eos_ids)
+        return await self._replicas.complete(body, zlib.crc32(request.prompt_key), self._eos_ids)
 
     def _prune(self) -> None:
         for folder in self._folder.iterdir():

@@ -105,7 +105,7 @@ class ModelRunner:
         """Run the prompts as one prefix tree, so that a system prompt is computed once for all of them."""
         policy, cache = self._policy, self._cache
         for prompt in prompts:
-            if known := policy.prefilled.get(prompt.ids.tobytes()):  # the learner has run it, for its update
+            if known := policy.prefilled.get(prompt.key):  # the learner has run it, for its update
                 prompt.last, own = known.last.head_input[0], cache.places([(prompt.pages, range(len(prompt.ids)))])
                 for layer, (keys, values) in enumerate(known.layers):
                     cache.write(layer, own, keys, values)

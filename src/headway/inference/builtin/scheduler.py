@@ -24,6 +24,7 @@ _READ_COST = 8  # this many cached tokens take as much of a prefill's memory as 
 
 @dataclass(slots=True, eq=False)
 class CachedPrompt:
+    key: bytes
     ids: Ids
     pages: list[int]
     rows: int = 0  # that are running on it
@@ -153,7 +154,7 @@ class Scheduler:
         prompt = self._prompts.get(sequence.prompt_key)
         if prompt is None:
             pages = self._take(self.pages_for(len(sequence.prompt_ids)))
-            prompt = self._prompts[sequence.prompt_key] = CachedPrompt(sequence.prompt_ids, pages)
+            prompt = self._prompts[sequence.prompt_key] = CachedPrompt(sequence.prompt_key, sequence.prompt_ids, pages)
         prompt.rows += 1
         own += self._take(self.pages_for(sequence.length) - shared - len(own))
         row = Row(sequence, prompt, prompt.pages[:shared] + own, shared, reused, self._free_slots.pop())

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from headway.types import Completion, Finish, Ids
+from headway.protocol import GenerationRequest
+from headway.types import Completion, Finish, Ids, content_key
 
 
 @dataclass(slots=True, eq=False)
@@ -23,10 +24,15 @@ class Sequence:
     logprobs: list[float] = field(default_factory=list)
     finish: Finish | None = None
 
+    @classmethod
+    def start(cls, request: GenerationRequest) -> Sequence:
+        earlier = list(request.earlier)
+        return cls(request.prompt_ids, request.seed, request.max_new_tokens, request.stop, request.episode, earlier)
+
     @property
     def prompt_key(self) -> bytes:
         """Sequences with the same key share their prompt's pages."""
-        return self.prompt_ids.tobytes()
+        return content_key(self.prompt_ids)
 
     @property
     def after_prompt(self) -> list[int]:

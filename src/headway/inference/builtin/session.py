@@ -21,23 +21,17 @@ _SLICE_SECONDS = 0.1  # how long a turn that has just arrived may have to wait t
 
 
 @torch.no_grad()
-def sample(
-    policy: PolicyModel, request: Sample, decode: Decode, *, poison_cache: bool = False
-) -> list[list[Completion]]:
-    """Return each query's replies."""
-    sampling = request.sampling
-    groups = [
-        [Sequence(query.prompt_ids, seed, sampling.max_new_tokens, sampling.stop) for seed in query.seeds]
-        for query in request.queries
-    ]
-    unfinished = [sequence for group in groups for sequence in group]
+def sample(policy: PolicyModel, request: Sample, decode: Decode, *, poison_cache: bool = False) -> list[Completion]:
+    """Return the completions, in the order in which they were asked for."""
+    sequences = [Sequence.start(generation) for generation in request.generations]
+    unfinished = list(sequences)
     with contextlib.closing(Session(policy, request, decode, poison_cache=poison_cache)) as session:
         session.engine.add(unfinished)
         while unfinished:
             session.engine.step()
             while unfinished and unfinished[-1].finish:
                 unfinished.pop()
-    return [[sequence.completion() for sequence in group] for group in groups]
+    return [sequence.completion() for sequence in sequences]
 
 
 class Session:
@@ -73,12 +67,7 @@ class Session:
         """Take in the new turns, sample for a moment, and return those that have finished."""
         for episode in request.ended:
             self.engine.forget(episode)
-        new = {
-            number: Sequence(
-                turn.prompt_ids, turn.seed, turn.max_new_tokens, turn.stop, turn.episode, turn.earlier.tolist()
-            )
-            for number, turn in request.turns.items()
-        }
+        new = {number: Sequence.start(turn) for number, turn in request.turns.items()}
         self._sequences |= new
         self.engine.add(list(new.values()))
         deadline, finished = time.monotonic() + _SLICE_SECONDS, list[int]()

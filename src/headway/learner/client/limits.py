@@ -29,7 +29,7 @@ def _cut_finer(limits: Limits, request: Divisible, shared: bool, boldly: bool) -
     if isinstance(request, Sample | SampleTurns):
         rows, longest = limits.sampling_rows, _longest(request)
         if isinstance(request, Sample):
-            rows = min(rows, sum(len(query.seeds) for query in request.queries))
+            rows = min(rows, len(request.generations))
         if limits.merge and (boldly or rows <= _FEW_ROWS):
             limits, divisor = replace(limits, merge=False), 2
         elif rows == 1 and limits.cache_tokens <= longest:
@@ -58,10 +58,8 @@ def what_would_fit(request: Divisible, estimate: int) -> str:
 
 
 def _longest(request: Divisible) -> int:
-    if isinstance(request, SampleTurns):
+    if isinstance(request, Sample | SampleTurns):
         return request.longest
-    if isinstance(request, Sample):
-        return max(len(query.prompt_ids) for query in request.queries) + request.sampling.max_new_tokens
     return (
         max(len(sample.prompt_ids) + len(sample.ids) for batch in request.batches for sample in batch)
         if any(request.batches)

@@ -17,8 +17,8 @@ from headway.models.kernels.blockwise import BlockwiseAttention
 from headway.models.kernels.cuda.flash import FlashAttention
 from headway.models.policy import PolicyModel
 from headway.models.prefix_tree import PrefixTree
-from headway.protocol import GenerationRequest, Limits, MicroBatch, Sample, TrainingSample
-from headway.types import Ids
+from headway.protocol import GenerationRequest, Limits, Sample
+from headway.types import Ids, MicroBatch, TrainingSample
 
 # Each prompt's length, and its replies'. A GPU's kernels work in tiles of up to 128 tokens, so its branches are longer.
 _GROUPS = {"cpu": ((7, (4, 2)), (3, (1, 5))), "cuda": ((150, (140, 2)), (3, (1, 70)))}
@@ -41,7 +41,7 @@ def learning_batch(policy: PolicyModel) -> MicroBatch:
     random, batch = np.random.default_rng(0), []
     for group, (length, completions) in enumerate(_GROUPS[policy.device.type]):
         prompt = _tokens(policy, length, random)
-        batch += [_item(group, prompt, _tokens(policy, count, random)) for count in completions]
+        batch += [_sample(group, prompt, _tokens(policy, count, random)) for count in completions]
     return batch
 
 
@@ -76,24 +76,27 @@ def sampler_gap(policy: PolicyModel, sampling: Sampling) -> float:
     """
     random, page = np.random.default_rng(1), PAGE_SIZE[policy.device.type]
     lengths = (2 * page, 3, page - 2) if policy.device.type == "cuda" else (page - 2, 3)  # the first sizes the graph
-    queries = [GenerationRequest(prompt_ids=_tokens(policy, length, random), seeds=[1, 2]) for length in lengths]
+    prompts = [_tokens(policy, length, random) for length in lengths]
+    generations = [
+        GenerationRequest(prompt_ids=prompt, seed=seed, max_new_tokens=_NEW_TOKENS)
+        for prompt in prompts
+        for seed in (1, 2)
+    ]
     limits = Limits(
         micro_batch_tokens=_LONGEST, sampling_rows=4, cache_tokens=32 * page, activation_checkpointing=False, merge=True
     )
     sampling = sampling.model_copy(update={"max_new_tokens": _NEW_TOKENS, "stop": [], "temperature": 1.0})
     if policy.shards:
         policy.shards.gather()
-    request = Sample(queries=queries, sampling=sampling, eos_ids=frozenset(), limits=limits)
-    groups = session.sample(policy, request, decode=str, poison_cache=True)
+    request = Sample(generations=generations, sampling=sampling, eos_ids=frozenset(), limits=limits)
+    completions = session.sample(policy, request, decode=str, poison_cache=True)
     policy.release()
     samples = [
-        replace(_item(number, query.prompt_ids, completion.ids), sampler_logprobs=completion.logprobs)
-        for number, (query, completions) in enumerate(zip(queries, groups, strict=True))
-        for completion in completions
+        _sample(number // 2, prompts[number // 2], completion.ids) for number, completion in enumerate(completions)
     ]
     learned, _ = policy.logprobs(policy.features(samples), samples, temperature=1.0)
     policy.release()
-    return float(np.abs(learned.cpu().numpy() - np.concatenate([sample.sampler_logprobs for sample in samples])).mean())
+    return float(np.abs(learned.cpu().numpy() - np.concatenate([each.logprobs for each in completions])).mean())
 
 
 def kernel_error(kernel: paged.DecodeKernel, shape: LayerShape, dtype: torch.dtype, device: torch.device) -> float:
@@ -163,8 +166,6 @@ def _tokens(policy: PolicyModel, count: int, random: np.random.Generator) -> Ids
     return random.integers(highest // 3, highest, min(count, max(1, context // 2 - 2)), dtype=np.int32)
 
 
-def _item(group: int, prompt: Ids, ids: Ids) -> TrainingSample:
+def _sample(group: int, prompt: Ids, ids: Ids) -> TrainingSample:
     everything = np.ones(len(ids), np.bool_)
-    return TrainingSample(
-        group=group, prompt_ids=prompt, ids=ids, loss_mask=everything, sampler_logprobs=np.zeros(len(ids))
-    )
+    return TrainingSample(group=group, prompt_ids=prompt, ids=ids, loss_mask=everything)

@@ -13,11 +13,10 @@ from headway.events import Incident
 from headway.rewards.judge import prompt
 from headway.rewards.judge.client import Client
 from headway.rewards.judge.prompt import Verdict, VerdictError
-from headway.rewards.runner import RewardResults, Rollout
+from headway.rewards.results import RewardResults
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import each
-from headway.types import Group, Message, Task, as_messages
-from headway.workers.calls import Failure
+from headway.types import Failure, Group, Message, Rollout, Task, as_messages
 
 _EVEN = Verdict(0.5, "There was nothing different to compare it with.")
 
@@ -27,33 +26,33 @@ class JudgeRunner:
         self._settings, self._reporter = settings, reporter
         self.client = Client(settings, deadlines, reporter)
 
-    async def score(self, rollouts: Sequence[Rollout], when: str, baseline: list[Group] | None) -> RewardResults:
-        """With a baseline, a score is 1 for beating its reply to that prompt, 0.5 for a draw and 0 for a loss."""
-        verdicts, earlier = RewardResults(), {_key(group.task): group.episodes(0)[0] for group in baseline or []}
+    async def score(self, rollouts: Sequence[Rollout], when: str, rivals: list[Group] | None) -> RewardResults:
+        """With `rivals`, a score is 1 for beating their reply to that prompt, 0.5 for a draw and 0 for a loss."""
+        results, earlier = RewardResults(), {_key(group.task): group.episodes(0)[0] for group in rivals or []}
 
         async def judge(members: list[int]) -> None:
             task, episodes = rollouts[members[0]].task, [rollouts[n].conversation for n in members]
-            if baseline is not None:
+            if rivals is not None:
                 old, new = earlier.get(_key(task)), rollouts[members[0]]
-                if baseline and (old is None or not any(old.trained)):
-                    verdicts.values[members[0]] = None
+                if rivals and (old is None or not any(old.trained)):
+                    results.values[members[0]] = None
                     return
                 episodes = [as_messages(task.prompt) + said for said in (new.messages, (old or new).messages)]
             found = await self._compare(episodes, f"on row {task.row} {when}")
             if isinstance(found, Failure):
-                verdicts.values |= dict.fromkeys(members, found)
+                results.values |= dict.fromkeys(members, found)
                 return
             for member, verdict in zip(members, found, strict=False):
                 rival = found[-1].score
                 win = (verdict.score > rival) + (verdict.score == rival) / 2
-                verdicts.values[member] = verdict.score if baseline is None else win
-                verdicts.extras[member]["judge"] = verdict.explanation
+                results.values[member] = verdict.score if rivals is None else win
+                results.extras[member]["judge"] = verdict.explanation
 
         self.client.tokens.clear()
         groups = itertools.groupby(range(len(rollouts)), key=lambda n: rollouts[n].group)
         await each([list(members) for _, members in groups], judge, at_once=self._settings.concurrency)
-        verdicts.counts |= {f"judge_{name}": count for name, count in self.client.tokens.items()}
-        return verdicts
+        results.counts |= {f"judge_{name}": count for name, count in self.client.tokens.items()}
+        return results
 
     async def _compare(self, episodes: list[list[Message]], where: str) -> list[Verdict] | Failure:
         """Equal episodes are shown once. The order is shuffled, the same way for the same episodes."""

@@ -1,0 +1,23 @@
+"""What every command is given."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from headway.config.command import Command
+from headway.controller.user_code import UserCode
+from headway.events import Job
+from headway.learner.client.client import LearnerClient
+from headway.runtime.reporter import Reporter
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """The command, and the controller's hold on the processes that will carry it out."""
+
+    command: Command
+    job: Job
+    learner: LearnerClient
+    user_code: UserCode
+    reporter: Reporter
+    shards: int  # that training would use, for `check`

@@ -1,0 +1,99 @@
+"""What follows a step's update: evaluate if it is time to, write the step's line of metrics, show it and check it."""
+
+from __future__ import annotations
+
+import time
+
+from headway.controller import metrics
+from headway.controller.evaluation import Evaluator
+from headway.controller.health import HealthMonitor
+from headway.controller.inputs import Inputs
+from headway.controller.prefetch import RolloutPrefetcher
+from headway.controller.records import RunRecords
+from headway.controller.rollouts import RolloutCollector
+from headway.events import Metrics, Started, StepDone
+from headway.learner.client.client import LearnerClient
+from headway.rewards.manager import RewardManager
+from headway.runtime.reporter import Reporter
+from headway.types import Group, RolloutBatch
+
+_SHOWN_CHARACTERS = 500  # of the prompt and the completion on the display
+
+
+class StepLog:
+    """Records each step exactly once, however often it is replayed."""
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        records: RunRecords,
+        collector: RolloutCollector,
+        prefetcher: RolloutPrefetcher,
+        learner: LearnerClient,
+        rewards: RewardManager,
+        reporter: Reporter,
+    ) -> None:
+        self._steps = inputs.steps
+        self._records = records
+        self._prefetcher = prefetcher
+        self._sampler = collector.sampler
+        self._learner = learner
+        self._reporter = reporter
+        self._evaluator = Evaluator(inputs, collector)
+        self._health = HealthMonitor(inputs.config, rewards, reporter)
+        self._step_began = 0.0
+        self._save_seconds = 0.0
+
+    async def begin(self) -> None:
+        """Announce that training starts. A new run with held-out data gets a step 0, which is only evaluated."""
+        self._reporter.send(Started(max(self._records.last_step, 0), self._steps))
+        if self._records.last_step < 0 and self._evaluator.is_due(0):
+            await self._record({"step": 0}, [])
+        self._step_began = time.monotonic()
+        self._save_seconds = 0.0
+
+    async def finish_step(self, batch: RolloutBatch, learned: Metrics) -> Metrics:
+        """Return the step's line. Raises GaveUpError if the run keeps failing."""
+        step = batch.metadata.step
+        line: Metrics = {"step": step, "seconds": time.monotonic() - self._step_began}
+        line |= metrics.of_groups(batch.groups)
+        line["lag"] = step - 1 - min(group.version for group in batch.groups)
+        line |= learned | dict(batch.metadata.metrics)
+        line["save_seconds"] = self._save_seconds
+
+        if step > self._records.last_step:
+            line = await self._record(line, batch.groups)
+            self._learner.progressed()
+            await self._health.review(line, batch.groups, last=step == self._steps)
+        else:  # it was finished before a restart
+            self._records.compare_replay(step, learned)
+        self._step_began = time.monotonic()
+        return line
+
+    def note_saving(self, seconds: float) -> None:
+        """A checkpoint is written after its step's line, so its time counts in the next step."""
+        self._save_seconds = seconds
+
+    async def _record(self, line: Metrics, groups: list[Group]) -> Metrics:
+        if self._evaluator.is_due(line["step"]):
+            held_out, measured = await self._evaluate(line["step"])
+            line = line | {f"eval_{name}": value for name, value in measured.items()}
+            groups = groups or held_out
+        await self._records.write_line(line)
+
+        prompt = groups[0].task.prompt
+        prompt_text = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
+        reply = groups[0].texts[0][:_SHOWN_CHARACTERS]
+        self._reporter.send(
+            StepDone(metrics=line, steps=self._steps, prompt=prompt_text[-_SHOWN_CHARACTERS:], reply=reply)
+        )
+        return line
+
+    async def _evaluate(self, step: int) -> tuple[list[Group], Metrics]:
+        began = time.monotonic()
+        rivals = await self._records.first_evaluation(before=step)
+        await self._prefetcher.settle()
+        await self._sampler.publish(step)
+        groups, measured = await self._evaluator.evaluate(step, rivals)
+        await self._records.write_evaluation(step, groups)
+        return groups, measured | {"seconds": time.monotonic() - began}
