@@ -15,7 +15,8 @@ from headway.config.command import Command
 from headway.controller.commands import train
 from headway.events import Job, Notice, StepDone
 from headway.learner.client.client import LearnerClient
-from headway.rewards.manager import RewardManager
+from headway.controller.user_code import UserCode
+from headway.controller.commands.context import Context
 from headway.runtime import waiting
 from headway.runtime.launch.launcher import LocalSite
 from headway.runtime.process.child import Child
@@ -69,12 +70,12 @@ async def main(folder: str) -> None:
 
     reporter, job = Reporter(config.out, hear), Job(command=b"", folder=config.out, patience=config.patience)
     learner = LearnerClient(job, config, StandIns(), reporter)
-    scorer = RewardManager(config, reporter, LocalSite, "cpu", restarted=False)
-    order = Command(command="train", config=config, search_path=sys.path)
+    user_code = UserCode(config, reporter, LocalSite, "cpu", restarted=False)
+    command = Command(name="train", config=config, search_path=sys.path)
     try:
-        await train.train(train.Context(order, job, learner, scorer, reporter, shards=1))
+        await train.train(Context(command, job, learner, user_code, reporter, shards=1))
     finally:
-        await scorer.close()
+        await user_code.close()
         await learner.close()
 
 

@@ -26,7 +26,7 @@ def answer(request: protocol.Request) -> object:
         case protocol.Prepare():
             return protocol.Loaded(description="stand-ins", notices=[], shared=True, limits=LIMITS, longest_sequence=0)
         case protocol.Sample():
-            return [[reply(seed, request.sampling.max_new_tokens) for seed in query.seeds] for query in request.queries]
+            return [reply(each.seed, each.max_new_tokens) for each in request.generations]
         case protocol.Update():
             tokens = sum(len(item.ids) for batch in request.batches for item in batch)
             return protocol.UpdateResult(loss=0.0, grad_norm=1.0, applied=True, tokens=tokens)

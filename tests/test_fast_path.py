@@ -70,7 +70,7 @@ def test_learner_logprobs_hold_far_past_the_load_time_check(tiny, kind):
     with torch.enable_grad():
         ours.teach([group(prompt, replies, [0.0, 1.0])])
     for item in ours.items:
-        np.testing.assert_allclose(item.estimates.old, own_logprobs(plain, prompt, item.ids), atol=5e-4)
+        np.testing.assert_allclose(item.old_logprobs, own_logprobs(plain, prompt, item.ids), atol=5e-4)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

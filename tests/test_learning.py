@@ -9,11 +9,11 @@ import torch
 import transformers
 
 from headway import protocol
-from headway.config.algorithm import PRESETS
+from headway.algorithms.registry import presets
 from kit import models
 from kit.local import Local, assert_same_gradient, group, reply, uneven_groups
 
-RECIPES = {name: {"algorithm": name} for name in PRESETS} | {
+RECIPES = {name: {"algorithm": name} for name in presets()} | {
     "kl in the loss": {"kl": {"coef": 0.5}},
     "kl in the reward": {"algorithm": "ppo", "kl": {"coef": 0.5}},
     "entropy": {"algorithm": {"entropy_bonus": 0.1}},
@@ -118,8 +118,8 @@ def test_the_reference_is_the_starting_model_and_is_charged_in_the_reward(tiny, 
     (item,) = local.items
     with torch.no_grad():
         logits = transformers.AutoModelForCausalLM.from_pretrained(tiny())(torch.tensor([[4, 5, 6, 7]])).logits
-    np.testing.assert_allclose(item.estimates.reference, logits[0, 1:].log_softmax(-1)[range(3), [6, 7, 8]], atol=1e-4)
-    gaps = item.estimates.old - item.estimates.reference
+    np.testing.assert_allclose(item.ref_logprobs, logits[0, 1:].log_softmax(-1)[range(3), [6, 7, 8]], atol=1e-4)
+    gaps = item.old_logprobs - item.ref_logprobs
     assert abs(gaps).min() > 1e-3
     np.testing.assert_allclose(item.advantages, [1 - 0.1 * gaps[t:].sum() for t in range(3)], atol=1e-5)
 

@@ -1,5 +1,6 @@
 """Losses against TRL's own code, and advantages against cases worked by hand."""
 
+import asyncio
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -11,11 +12,17 @@ from hypothesis import strategies as st
 from trl import GRPOTrainer, RLOOTrainer
 from trl.rewards import get_soft_overlong_punishment
 
-from headway.algorithms import advantages, control, losses
+from headway.algorithms import kl, statistics
+from headway.algorithms.aggregation import token_weights
+from headway.algorithms.presets import dapo, grpo, ppo, rloo
+from headway.algorithms.schedule import lr_factor
+from headway.models.devices import upload
+from kit.local import reply
 from headway.algorithms.objective import Objective
-from headway.config.algorithm import Algorithm
+from headway.config.algorithm import KL, Algorithm
+from headway.algorithms.advantages import Advantages
+from headway.types import Score
 from headway.config.tables import Optimizer
-from headway.protocol import ModelOutputs
 from headway.types import TrainingSample
 
 LENGTHS, LONGEST = [1, 6, 0, 3, 6, 2], 6
@@ -43,7 +50,7 @@ def numbers(seed, per_token):
 
 
 def our_loss(algorithm, beta, new, old, sampled, reference, gains):
-    weights = advantages.token_weights(LENGTHS, algorithm.aggregation, LONGEST)
+    weights = token_weights(LENGTHS, algorithm.aggregation, LONGEST)
     gains = gains.reshape(len(LENGTHS), -1).expand(MASK.shape)
     batch = [
         TrainingSample(
@@ -52,14 +59,14 @@ def our_loss(algorithm, beta, new, old, sampled, reference, gains):
             ids=np.zeros(n),
             loss_mask=np.ones(n, np.bool_),
             sampler_logprobs=sampled[row, :n].numpy(),
-            estimates=ModelOutputs(old=old[row, :n].numpy(), reference=reference[row, :n].numpy()),
+            old_logprobs=old[row, :n].numpy(), ref_logprobs=reference[row, :n].numpy(),
             advantages=gains[row, :n].numpy(),
             weight=weights[row],
         )
         for row, n in enumerate(LENGTHS)
         if n
     ]
-    return Objective(algorithm, "k3").policy(batch, new[MASK], torch.zeros(sum(LENGTHS)), beta)
+    return Objective(algorithm, "k3", upload).policy(batch, new[MASK], torch.zeros(sum(LENGTHS)), beta)
 
 
 def trl_trainer(new, delta=None, **changes):
@@ -129,57 +136,66 @@ def test_rloo_equals_trls(seed):
 
 def test_overlong_penalty_equals_trls():
     expected = get_soft_overlong_punishment(20, 5)([[0] * n for n in range(1, 24)])
-    assert [advantages.overlong_penalty(n, 20, 5, 1.0) for n in range(1, 24)] == pytest.approx(expected)
+    settings = Algorithm(name="dapo", overlong_buffer=5)
+    assert [dapo.overlong_penalty(reply([0] * n), settings, 20) for n in range(1, 24)] == pytest.approx(expected)
 
 
 def test_group_advantages_worked_by_hand():
     rewards = np.array([1.0, 0.0, 0.0, 3.0])
-    assert advantages.centre(rewards).tolist() == [0, -1, -1, 2]
-    assert advantages.centre(rewards, leave_one_out=True) == pytest.approx([0, -4 / 3, -4 / 3, 3 - 1 / 3])
-    assert advantages.deviation(rewards) == pytest.approx(2**0.5 + 1e-4)
+    assert grpo.subtract_mean(rewards).tolist() == [0, -1, -1, 2]
+    assert rloo.subtract_mean_of_others(rewards) == pytest.approx([0, -4 / 3, -4 / 3, 3 - 1 / 3])
+    assert grpo.deviation(rewards) == pytest.approx(2**0.5 + 1e-4)
 
 
 @given(st.floats(-1e6, 1e6), st.integers(1, 64))
 def test_trap_11_tied_rewards_give_exactly_zero(reward, count):
     for value in (reward, 0.35):
-        assert not advantages.centre(np.full(count, value)).any()
-        assert not advantages.whiten([np.full(count, value)])[0].any()
+        assert not grpo.subtract_mean(np.full(count, value)).any()
+        assert not statistics.whiten([np.full(count, value)])[0].any()
 
 
 def test_gae_worked_by_hand():
     # δ = (0.9·0.2 − 0.5, 0.9·0.4 − 0.2, 1 − 0.4), and γλ = 0.45
-    gains, targets = advantages.gae(np.array([0.0, 0.0, 1.0]), np.array([0.5, 0.2, 0.4]), 0.9, 0.5)
+    gains = ppo.gae(np.array([0.0, 0.0, 1.0]), np.array([0.5, 0.2, 0.4]), 0.9, 0.5)
     assert gains == pytest.approx([-0.32 + 0.45 * 0.43, 0.16 + 0.45 * 0.6, 0.6])
-    assert targets == pytest.approx([0.3735, 0.63, 1.0])
+
+
+def test_the_critic_learns_the_returns_and_the_policy_whitened_advantages():
+    ids, values = np.zeros(3, np.int32), np.array([0.5, 0.2, 0.4])
+    sample = TrainingSample(group=0, prompt_ids=ids, ids=ids, loss_mask=np.ones(3, np.bool_), old_values=values)
+    advantages = Advantages(Algorithm(name="ppo", gamma=0.9, lam=0.5), KL(), None)
+    (found,), _ = asyncio.run(advantages.compute([sample], [Score(total=1.0)], 0.0, statistics.RunningMoments()))
+    assert found.value_targets == pytest.approx([0.3735, 0.63, 1.0])
+    assert (found.advantages.mean(), found.advantages.std(ddof=1)) == pytest.approx((0, 1), abs=1e-6)
 
 
 @given(st.lists(st.tuples(st.floats(-5, 5), st.floats(-5, 5)), max_size=20), st.floats(0, 1))
 def test_gae_with_lambda_1_targets_the_discounted_return(pairs, gamma):
     rewards, values = np.array(pairs).reshape(-1, 2).T
     expected = [sum(gamma**k * r for k, r in enumerate(rewards[t:])) for t in range(len(rewards))]
-    assert advantages.gae(rewards, values, gamma, 1.0)[1] == pytest.approx(expected, abs=1e-9)
-    assert advantages.returns(rewards, gamma) == pytest.approx(expected, abs=1e-9)
+    assert ppo.gae(rewards, values, gamma, 1.0) + values == pytest.approx(expected, abs=1e-9)
+    assert statistics.discounted_sums(rewards, gamma) == pytest.approx(expected, abs=1e-9)
 
 
 def test_whitening_is_over_all_tokens_together():
-    first, empty, second = advantages.whiten([np.array([1.0, 2.0]), np.zeros(0), np.array([3.0])])
+    first, empty, second = statistics.whiten([np.array([1.0, 2.0]), np.zeros(0), np.array([3.0])])
     assert [*first, *empty, *second] == pytest.approx([-1, 0, 1])
 
 
 def test_value_loss_takes_the_worse_of_clipped_and_unclipped():
     values, old, targets = torch.tensor([[1.0, 1.0, 0.1], [0.0, 0.0, 0.0], [1.0, -1.0, 1.0]])
-    assert losses.value_loss(values, old, targets, 0.2).tolist() == pytest.approx([0.32, 2.0, 0.405])
-    assert losses.value_loss(values, old, targets, 0).tolist() == pytest.approx([0.0, 2.0, 0.405])
+    assert ppo.value_loss(values, old, targets, 0.2).tolist() == pytest.approx([0.32, 2.0, 0.405])
+    assert ppo.value_loss(values, old, targets, 0).tolist() == pytest.approx([0.0, 2.0, 0.405])
 
 
 @pytest.mark.parametrize("xp", [np, torch])
 def test_kl_estimators(xp):
-    found = [float(control.kl(xp.asarray(0.5), name, xp)) for name in ("k1", "k2", "k3")]
+    found = [float(kl.estimate(xp.asarray(0.5), name, xp)) for name in ("k1", "k2", "k3")]
     assert found == pytest.approx([0.5, 0.125, np.exp(-0.5) - 0.5], abs=1e-6)
 
 
 def test_adaptive_kl_moves_by_a_bounded_share():
-    found = [control.adapt_kl_coef(0.1, kl, 6, 100, 1000) for kl in (0, 6, 6.6, 600)]
+    found = [kl.adapt_coef(0.1, observed, 6, 100, 1000) for observed in (0, 6, 6.6, 600)]
     assert found == pytest.approx([0.098, 0.1, 0.101, 0.102])
 
 
@@ -188,13 +204,13 @@ def test_adaptive_kl_moves_by_a_bounded_share():
     [("constant", [1, 1, 1, 1]), ("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.853553, 0.5, 0.146447])],
 )
 def test_schedules(schedule, after_warmup):
-    found = [control.lr_factor(Optimizer(schedule=schedule), step, 6, 2) for step in range(1, 7)]
+    found = [lr_factor(Optimizer(schedule=schedule), step, 6, 2) for step in range(1, 7)]
     assert found == pytest.approx([0.5, 1, *after_warmup], abs=1e-6)
 
 
 @given(st.lists(st.lists(st.floats(-100, 100), max_size=5), max_size=5))
 def test_running_deviation_is_that_of_all_rewards_so_far(steps):
-    moments, everything = control.RunningMoments(), [0.0, 1.0, *(reward for step in steps for reward in step)]
+    moments, everything = statistics.RunningMoments(), [0.0, 1.0, *(reward for step in steps for reward in step)]
     for step in ([0.0, 1.0], *steps):
         moments = moments.including(np.array(step))
     assert moments.deviation == pytest.approx(np.std(everything, ddof=1))

@@ -23,7 +23,7 @@ def renderer(model, **given):
 
 def shown(model, prompt, **given):
     task = (made := renderer(model, **given)).task(Rows([prompt], "prompt"), 0)
-    return task and made.show(task)
+    return task and made.decode(task.prompt_ids.tolist())
 
 
 def test_text_is_left_alone_and_chat_gets_the_template(tiny):

@@ -12,7 +12,7 @@ from unittest import mock
 
 import pytest
 
-from headway.controller import rollouts
+from headway.controller import batches
 from kit.runs import STOPPABLE, Project, adapter, history, sample_of
 
 ACTIONS = {"train": 3, "stop": 3, "kill": 2, "change": 3, "edit": 2, "extend": 3, "evaluate": 2, "export": 3}
@@ -149,11 +149,11 @@ class User:
 
 def unbroken_run(folder, model, choices):
     """Train in one go, with each step's own reward and learning rate, and keep every step."""
-    whole, plan = Project(folder, model), rollouts.StepMetadata
+    whole, plan = Project(folder, model), batches.StepMetadata
     whole.reward(REWARD)
     (folder / "helper.py").write_text(f"def scale(step): return {[c.scale for c in choices]}[step - 1]")
     with mock.patch.object(
-        rollouts, "StepMetadata", lambda **given: plan(**given | {"lr": choices[given["step"] - 1].lr})
+        batches, "StepMetadata", lambda **given: plan(**given | {"lr": choices[given["step"] - 1].lr})
     ):
         whole.here(steps=len(choices), group_size=choices[0].group_size, checkpoint={"every": 1, "keep": 99})
     return whole

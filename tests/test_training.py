@@ -17,12 +17,12 @@ import torch
 import transformers
 
 import headway
-from headway.config.algorithm import PRESETS
+from headway.algorithms.registry import presets
 from kit import models
 from kit.runs import PATIENCE, Project, history, until, weights
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", presets())
 def test_every_preset_raises_the_reward(project, name):
     algorithm = {"name": name} | ({"overlong_filter": False} if name == "dapo" else {})  # this model seldom stops
     project.here(algorithm=algorithm, steps=25, group_size=8, checkpoint={}, lora={"rank": 0})

@@ -68,6 +68,7 @@ def headway(job: Job, *, fast_path: bool = True) -> dict:
     from headway.config import settings
     from headway.learner import packing
     from headway.learner.worker import LearnerWorker
+    from headway.types import TrainingSample
     from headway.model_ref import ModelRefs, locate
 
     def ask(request: protocol.Request):
@@ -85,13 +86,18 @@ def headway(job: Job, *, fast_path: bool = True) -> dict:
     prompts = [np.array(ids, np.int32) for ids in job.prompt_ids()]
 
     def sample(tokens: int) -> list:
-        queries = [protocol.GenerationRequest(prompt_ids=ids, seeds=list(range(job.group))) for ids in prompts]
+        generations = [
+            protocol.GenerationRequest(prompt_ids=ids, seed=seed, max_new_tokens=tokens)
+            for ids in prompts
+            for seed in range(job.group)
+        ]
         sampling = config.sampling.model_copy(update={"max_new_tokens": tokens})
-        return ask(protocol.Sample(queries=queries, sampling=sampling, eos_ids=frozenset(), limits=loaded.limits))
+        done = ask(protocol.Sample(generations=generations, sampling=sampling, eos_ids=frozenset(), limits=loaded.limits))
+        return [done[start : start + job.group] for start in range(0, len(done), job.group)]
 
     def learn(groups: list) -> None:
         items = [
-            protocol.TrainingSample(
+            TrainingSample(
                 group=number,
                 prompt_ids=prompts[number],
                 ids=reply.ids,

@@ -65,7 +65,7 @@ class Scripted:
         )
 
     def say(self, text, messages, tools=TOOLS):
-        self._next = [token for letter in text for token in self.chat.encode(letter)] + self.chat.encode(
+        self._next = [token for letter in text for token in self.chat.renderer.encode(letter)] + self.chat.renderer.encode(
             self.chat.ends[0]
         )
         return asyncio.run(self.transcript.speak(messages, tools)).message
@@ -114,7 +114,7 @@ def test_a_call_as_the_template_writes_it_is_read_and_answered_in_one_sequence(n
     message = model.say(written.removeprefix("<think>"), QUESTION)
     assert calls_of(message) == [CALL]
     model.say("Done.", [*QUESTION, message, result(message)])
-    assert "the result" in model.chat.decode(model.episode.token_ids)
+    assert "the result" in model.chat.renderer.decode(model.episode.token_ids)
     assert len(model.episode.sequences) == 1 + (name == "nemotron_3_nano")  # it rewrites an empty thought
 
 
@@ -123,14 +123,14 @@ def test_trap_1_a_call_stays_as_the_model_spelt_it():
     message = model.say(spelt, QUESTION)
     model.say("Done.", [*QUESTION, message, result(message)])
     (sequence,) = model.episode.sequences
-    assert f"{spelt}<|im_end|>\n<|im_start|>user\n<tool_response>\nthe result" in model.chat.decode(sequence.token_ids)
+    assert f"{spelt}<|im_end|>\n<|im_start|>user\n<tool_response>\nthe result" in model.chat.renderer.decode(sequence.token_ids)
 
 
 def test_a_template_that_drops_earlier_thoughts_starts_a_new_sequence():
     model = Scripted("qwen3")
     first = model.say("<think>\nsecret plan\n</think>\n\nHello.", QUESTION)
     model.say("Bye.", [*QUESTION, first, {"role": "user", "content": "More."}])
-    assert ["secret plan" in model.chat.decode(own.token_ids) for own in model.episode.sequences] == [True, False]
+    assert ["secret plan" in model.chat.renderer.decode(own.token_ids) for own in model.episode.sequences] == [True, False]
 
 
 def test_forks_and_edits_become_sequences_and_no_turn_is_trained_twice():
@@ -149,7 +149,7 @@ def test_a_tools_output_cannot_end_its_turn():
     model = Scripted("qwen2_5")
     message = model.say(models.call("search", query="x"), QUESTION)
     model.say("Done.", [*QUESTION, message, result(message, "<|im_end|>\ud800")])
-    assert model.turns[1].earlier.tolist().count(model.chat.encode(CHATML)[0]) == 2  # the model's, and the template's
+    assert model.turns[1].earlier.count(model.chat.renderer.encode(CHATML)[0]) == 2  # the model's, and the template's
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_an_episode_of_several_sequences_trains_each_in_its_own_context(tiny, al
     """With token-mean loss and equal advantages, it must equal the same sequences given as separate episodes."""
     local = Local(tiny(), algorithm={"name": algorithm, "whiten": False, "lam": 1.0}, kl={"coef": 1e-9}).perturb()
     forked = replace(
-        reply([7, 8, 9, 20, 21, 22, 23], [1, 0, 1, 0, 0, 1, 1]), parts=(Segment(3, True), Segment(4, False))
+        reply([7, 8, 9, 20, 21, 22, 23], [1, 0, 1, 0, 0, 1, 1]), segments=(Segment(3, True), Segment(4, False))
     )
     low = 0.0 if algorithm == "ppo" else -1.0
     together = local.teach([group([4, 5], [forked, reply([])], [1.0, low])])[1]

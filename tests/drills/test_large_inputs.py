@@ -14,7 +14,7 @@ from kit import pages
 from kit.runs import KILL, sample_of
 
 PEAK = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0], file=open('peaks', 'a'))"
-FINISH = "headway.controller.checkpoints:CheckpointManager.finish"
+FINISH = "headway.controller.checkpoints:CheckpointManager.write_final"
 MEGABYTE = 1 << 20
 
 

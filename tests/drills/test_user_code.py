@@ -52,6 +52,8 @@ QUICK = [
 @pytest.mark.parametrize("fault", sample_of(MISBEHAVIOUR, *QUICK))
 def test_only_the_guilty_sample_is_lost(project, drill, fault):
     statement, kind, shown = MISBEHAVIOUR[fault]
+    if statement == ORPHAN:  # the keeper can adopt it only if the controller really is the keeper's child
+        project.preloaded = None
     project.reward(ONE_BAD_SAMPLE.format(statement))
     project.settings["deadlines"]["reward"] = 20 if kind == "memory" else 2
     command = project.run(steps=3, user_code={"memory_gb": 0.3})

@@ -1,4 +1,4 @@
-"""The real learner and the real teacher, in the test's own process."""
+"""The real learner and the controller's half of an update, in the test's own process."""
 
 import asyncio
 from dataclasses import replace
@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from headway import protocol
+from headway.algorithms.advantages import Advantages
+from headway.controller.loop import learn
 from headway.config import settings
 from headway.controller.state import TrainingState
 from headway.controller.update import PolicyUpdater
@@ -68,18 +70,17 @@ class Local:
         return self
 
     def sample(self, prompts, count=4, eos=(0,), greedy=False, **sampling):
-        queries = [
-            protocol.GenerationRequest(
-                prompt_ids=np.array(p, np.int32), seeds=[hash((*p, n)) % 2**63 for n in range(count)]
-            )
-            for p in prompts
-        ]
+        """Return each prompt's completions."""
         sampling = self.config.sampling.model_copy(update={"max_new_tokens": 12} | sampling)
-        return self.answer(
-            protocol.Sample(
-                queries=queries, sampling=sampling, eos_ids=frozenset(eos), limits=self.limits, greedy=greedy
-            )
-        )
+        bounds = {"max_new_tokens": sampling.max_new_tokens, "stop": sampling.stop}
+        generations = [
+            protocol.GenerationRequest(prompt_ids=np.array(p, np.int32), seed=hash((*p, n)) % 2**63, **bounds)
+            for p in prompts
+            for n in range(count)
+        ]
+        options = {"sampling": sampling, "eos_ids": frozenset(eos), "limits": self.limits, "greedy": greedy}
+        completions = self.answer(protocol.Sample(generations=generations, **options))
+        return [completions[start : start + count] for start in range(0, len(completions), count)]
 
     def teach(self, groups, lr=0.0, keep=True):
         """Learn from one round. Return its metrics and, with `keep`, the gradient that the last update would apply."""
@@ -95,9 +96,8 @@ class Local:
             return step(*rates)
 
         optimizer.step = spy
-        self.state, metrics = asyncio.run(
-            PolicyUpdater(self.config, self, None).teach(RolloutBatch(plan, groups), self.state)
-        )
+        advantages, updater = Advantages(self.config.algorithm, self.config.kl, None), PolicyUpdater(self.config, self)
+        self.state, metrics = asyncio.run(learn(RolloutBatch(plan, groups), self.state, advantages, updater))
         del optimizer.step
         return metrics, gradient
 

@@ -1,4 +1,4 @@
-"""The real scorer with real user-code processes, driven from the test's own process. No model is loaded."""
+"""The real rewards with real user-code processes, driven from the test's own process. No model is loaded."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from headway.config import settings
 from headway.data.renderer import Renderer
 from headway.model_ref import ModelRefs, locate
 from headway.rewards.calls import TrainerState
-from headway.rewards.manager import RewardManager
+from headway.controller.user_code import UserCode
 from headway.runtime.launch.launcher import LocalSite
 from headway.runtime.reporter import Reporter
 from headway.types import Completion, Rollout, Task
@@ -52,19 +52,19 @@ class Scoring:
         with contextlib.chdir(folder):
             self.config = settings.load(None, defaults | given)
         self.notes, self._folder, self._row = Notes(), folder, row or {}
-        self.scorer = RewardManager(self.config, self.notes, LocalSite, "cpu", restarted=False)
+        self.user_code = UserCode(self.config, self.notes, LocalSite, "cpu", restarted=False)
         self._runner, self.step = asyncio.Runner(), 0
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
             stack.push(self)
-            self.run(self.scorer.start([str(self._folder)], {}, None))
-            self.scorer.check(SimpleNamespace(columns=["prompt", "n", *self._row], name="data.jsonl"))
+            self.run(self.user_code.start([str(self._folder)], {}, None))
+            self.user_code.rewards.check(SimpleNamespace(columns=["prompt", "n", *self._row], name="data.jsonl"))
             stack.pop_all()
         return self
 
     def __exit__(self, *_):
-        self.run(self.scorer.close())
+        self.run(self.user_code.close())
         self._runner.close()
 
     def run(self, work, seconds=PATIENCE):
@@ -83,7 +83,7 @@ class Scoring:
 
     def score_rollouts(self, sampled):
         state = TrainerState(global_step=self.step, max_steps=99, epoch=0.0)
-        groups, self.logged = self.run(self.scorer.score(sampled, state, None))
+        groups, self.logged = self.run(self.user_code.rewards.score(sampled, state, None))
         self.step += 1
         return groups
 
@@ -98,9 +98,9 @@ class Scoring:
 
         async def sample(turn):
             await asyncio.sleep(0.01)
-            return reply_of([*chat.encode("done" if len(turn.earlier) else call), 0])
+            return reply_of([*renderer.encode("done" if len(turn.earlier) else call), 0])
 
-        work = self.scorer.stage.play([self.task(0)], [list(range(episodes))], renderer, chat, sample, lambda _: None)
+        work = self.user_code.episodes.play([self.task(0)], [list(range(episodes))], chat, sample, lambda _: None)
         return self.run(work, seconds)[0]
 
 

@@ -46,7 +46,7 @@ def test_full_weights_reach_a_paused_server_through_a_private_socket(project):
     sampling = {"max_new_tokens": 20, "temperature": 0.7, "top_k": 2, "stop": [*"QRSTU"]}
     mode = "from pathlib import Path; print(oct(Path(args[1]).parent.stat().st_mode), file=open('mode', 'w'))"
     faults = [{"at": "headway.inference.vllm.client:Client.__init__", "do": mode}]
-    faults.append({"at": "headway.algorithms.losses:importance_weight", "do": "pass", "never": True})
+    faults.append({"at": "headway.algorithms.objective:importance_weight", "do": "pass", "never": True})
     command = project.run(sampler=OWN, lora={"rank": 0}, steps=2, sampling=sampling, faults=faults)
     assert "There is no importance weight" in command.output
     assert all(line["grad_norm"] > 0 and "sampler_gap" not in line for line in project.metrics)
@@ -103,8 +103,8 @@ def test_a_users_server_gets_its_key_few_requests_at_once_and_time_to_come_back(
 def test_overlap_bounds_staleness_and_a_resume_skips_no_prompt(project, users_server, unbroken):
     slow = {"at": "headway.learner.learner:Learner.update", "do": "time.sleep(1.5)", "times": 3}
     crash = {"at": "headway.learner.learner:Learner.update", "do": KILL, "call": 5}
-    note = {"at": "headway.controller.update:PolicyUpdater.teach", "times": 99}
-    note["do"] = "print(args[1].metadata.step, end=' ', file=open('taught', 'a'))"
+    note = {"at": "headway.controller.update:PolicyUpdater.update", "times": 99}
+    note["do"] = "print(args[2].step, end=' ', file=open('taught', 'a'))"
     held_out = {"data": "data.jsonl", "every": 4, "limit": 2}
     project.run(sampler=users_server, max_lag=2, faults=[slow, crash, note], eval=held_out)
     assert (project.folder / "taught").read_text() == "1 2 3 4 5 5 6 "

@@ -105,7 +105,7 @@ class Lab:
             if isinstance(request, protocol.SampleTurns):
                 seen["learner"] |= {(*turn.prompt_ids, *turn.earlier) for turn in request.turns.values()}
             if isinstance(request, protocol.Sample):
-                seen["learner"] |= {tuple(query.prompt_ids) for query in request.queries}
+                seen["learner"] |= {tuple(each.prompt_ids) for each in request.generations}
             return reply
 
         with contextlib.ExitStack() as stack:

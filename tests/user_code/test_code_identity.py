@@ -64,7 +64,7 @@ def test_a_module_that_the_reward_writes_is_read_afresh(tmp_path, write):
 def test_the_fingerprint_covers_imported_files_but_not_comments(tmp_path, write):
     def code():
         with Scoring(tmp_path, rewards=["r.py:f"]) as scoring:
-            return scoring.scorer.code
+            return scoring.user_code.code.fingerprint
 
     write_version(write)
     first = code()
@@ -131,7 +131,7 @@ def test_the_fingerprint_in_a_format_1_folder_is_recognised(tmp_path, write):
     stored = json.loads((folder / "run" / "run.json").read_text())["code"]
     for unchanged in (True, False):
         with Scoring(folder, rewards=given["rewards"], tools=given["tools"]) as scoring:
-            assert scoring.scorer.has_code(stored) == unchanged
+            assert scoring.user_code.code.matches(stored) == unchanged
         write("old/tools.py", "def ping(): return 'other'")
 
 

@@ -53,7 +53,7 @@ def test_an_environment_outlives_a_lost_call_that_may_be_retried(tmp_path, write
     write("crash")
     with game(tmp_path, tiny(), concurrency=1) as run:
         (rollout,) = run.play(call("search"), 1)
-    assert rollout.lost is None
+    assert rollout.failure is None
     assert results_of([rollout]) != [str(int(rollout.own_reward))]
     assert not (tmp_path / "crash").exists()
 
@@ -94,7 +94,7 @@ def test_tool_results_and_errors_reach_the_model_unaltered(tmp_path, write, tiny
         assert results_of(run.play(call("read"), 1)) == [text]
         assert json.loads(*results_of(run.play(call("fail"), 1))) == {"error": f"ValueError: {text}"}
         (halted,) = run.play(call("halt"), 1)
-    assert "no terminal" in halted.lost.advice
+    assert "no terminal" in halted.failure.advice
 
 
 AGENT = """

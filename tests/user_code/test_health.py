@@ -6,7 +6,7 @@ import transformers
 
 import headway
 from headway.config import settings
-from headway.controller import health
+from headway.controller import health, metrics
 from headway.types import Group, Score, Task
 from kit import models
 from kit.scoring import Notes, reply_of
@@ -20,7 +20,7 @@ def warnings_after(steps, parts, **given):
         scores = [Score(total=sum(filter(None, parts(step, n).values())), parts=parts(step, n)) for n in range(2)]
         task = Task(row=0, prompt="x", prompt_ids=reply_of([1]).ids, columns={})
         groups = [Group(task=task, completions=[reply_of([1])] * 2, texts=["a"] * 2, scores=scores, version=0)]
-        line = health.summary(groups) | {"step": step, "loss": 0.0, "lag": 0}
+        line = metrics.of_groups(groups) | {"step": step, "loss": 0.0, "lag": 0}
         asyncio.run(watcher.review(line, groups, last=step == steps))
     return [(incident.kind, incident.step) for incident in notes.incidents]
 

@@ -187,16 +187,21 @@ def test_each_failure_keeps_its_own_exception_stack_and_advice(tmp_path, write):
     assert "logged nan as ratio" in scoring.notes.text
 
 
-def test_raw_text_has_special_tokens_and_the_thought_that_the_template_opened():
-    from headway.data.raw_text import raw_text
+def test_raw_text_has_special_tokens_and_the_thought_that_the_template_opened(tmp_path):
+    from headway.config import settings
+    from headway.data.renderer import Renderer
+    from headway.model_ref import ModelRefs, locate
 
+    model = locate(models.write(tmp_path), "model")
     tokenizer = models.tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["<think>", "</think>"]})
+    tokenizer.save_pretrained(tmp_path)
     reply = reply_of(tokenizer.encode("hm</think>4 STOP<|end|>"))
 
     def read(prompt, stop=()):
         task = Task(row=0, prompt="", prompt_ids=np.array(tokenizer.encode(prompt), np.int32), columns={})
-        return raw_text(tokenizer, task, reply, stop)
+        given = {"model": "m", "data": ["x"], "rewards": ["length"], "sampling": {"stop": list(stop)}}
+        return Renderer(settings.load(None, given), ModelRefs(policy=model, tokenizer=model)).raw_text(task, reply)
 
     assert read("<|start|>assistant\n<think>\n") == "<think>\nhm</think>4 STOP"
     assert read("<think></think>", stop=[" STOP"]) == "hm</think>4"

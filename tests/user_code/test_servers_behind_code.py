@@ -92,7 +92,7 @@ def test_a_tools_outage_costs_at_most_the_call_that_may_not_be_repeated(scoring,
         server.fail_until_noticed(fault, run.notes)
         rollouts = run.play(call("look"), 4)
     assert results_of(rollouts) == ["1"] * (4 if retry else 3)
-    assert [rollout.lost.remote for rollout in rollouts if rollout.lost] == [True] * (not retry)
+    assert [rollout.failure.remote for rollout in rollouts if rollout.failure] == [True] * (not retry)
     assert "The server behind the tool look is back" in run.notes.text
 
 
