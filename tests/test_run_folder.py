@@ -122,3 +122,12 @@ def test_a_file_system_without_flock_still_has_one_run_at_a_time(project, monkey
     assert "on another machine" in project.here(steps=2, code=2)
     files.os.utime(project.out / "status.json", (0, 0))  # it has not been heard of since
     project.here()
+
+
+def test_the_report_replaces_only_a_report(finished):
+    page = finished.out / "report.html"
+    for _ in range(2):
+        finished.here("report", "run")
+    page.write_text("mine")
+    assert "left alone" in finished.here("report", "run", code=2)
+    assert page.read_text() == "mine"

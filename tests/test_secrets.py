@@ -9,6 +9,7 @@ import tomli_w
 
 import headway
 from headway.utils import text
+from headway.workers.values import value_of
 
 KEYED = (
     "def low(completions, answer_key, extra=5): return [float(answer_key == 'gold') + (extra or 0)] * len(completions)"
@@ -114,3 +115,26 @@ def test_only_secrets_are_kept_out_of_the_stored_settings(settings, secrets):
     stored = repr(storable(settings))
     assert stored.count("[redacted]") == len(secrets)
     assert secrets or stored == repr(settings)
+
+
+def test_a_key_that_the_reward_loads_for_itself_is_hidden(project):
+    project.reward(
+        "os.environ['MY_API_KEY'] = 'hunter' + 'pw-of-mine'\n"
+        "print('at import', os.environ['MY_API_KEY'])\n"
+        "def low(completion_ids, n, log_extra):\n"
+        "    log_extra('sent', [os.environ['MY_API_KEY']] * len(n))\n"
+        "    if n[0] % 4 == 0: raise ValueError(os.environ['MY_API_KEY'])\n"
+        "    return plain(completion_ids)"
+    )
+    output = project.here(steps=1, prompts_per_step=10)
+    assert "at import [redacted]" in (project.out / "logs" / "user-code.log").read_text()
+    assert "ValueError: [redacted]" in output
+    assert b"hunterpw" not in output.encode() + everything_in(project.out)
+
+
+def test_a_cut_leaves_no_part_of_a_secret(monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", key := "QWERTYUIOPASDFGHJKLZXCVBN")
+    for before in range(420):
+        message = "x" * before + key + "y" * (420 - before)
+        shown = [text.shorten(message, 300), text.summarize(ValueError(message)), value_of(message).what]
+        assert not re.search("[A-Z]{2}", text.redact(" ".join(shown)))

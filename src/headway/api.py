@@ -16,7 +16,9 @@ from headway.config import unused
 from headway.config.command import Command
 from headway.config.config import Config
 from headway.config.functions import Function
-from headway.errors import InputError, error_for, summarize
+from headway.errors import InputError
+from headway.errors import error_for
+from headway.utils.text import summarize
 from headway.events import Job, Notice, Outcome
 from headway.report.display import Display
 from headway.runtime.process import tree
@@ -33,22 +35,23 @@ from headway.utils.text import keep_secret, known_secrets, safe, scrub
 PathLike = str | os.PathLike[str]
 
 
-def train(file: PathLike | None = None, /, *, quiet: bool = False, **settings: Any) -> Run:
+def train(file: PathLike | None = None, /, *, quiet: bool = False, verbose: bool = False, **settings: Any) -> Run:
     """Train, or resume the run in `out`, and return it.
 
     Settings come from the TOML file, if one is given, and from the keywords, which win. A table is a dict or its
-    config class. With `quiet`, only warnings are printed.
+    config class. With `quiet`, only warnings are printed. With `verbose`, so is a trace of all that the
+    controller does.
 
     Raises InputError for bad input, GaveUpError when recovery did not help, StoppedError on SIGTERM and
     KeyboardInterrupt on Ctrl-C. The same call resumes after any of them.
     """
     config = schema.load(file, settings, _script_name())
-    _carry_out(Command(name="train", config=config, search_path=_search_path(file)), quiet=quiet)
+    _carry_out(Command(name="train", verbose=verbose, config=config, search_path=_search_path(file)), quiet=quiet)
     return Run(config.out)
 
 
 def evaluate(
-    target: PathLike, /, *, checkpoint: int | str = "last", quiet: bool = False, **settings: Any
+    target: PathLike, /, *, checkpoint: int | str = "last", quiet: bool = False, verbose: bool = False, **settings: Any
 ) -> dict[str, Any]:
     """Score greedy replies from a run's checkpoint ("last", "best" or a step), or from a model or adapter.
 
@@ -63,7 +66,7 @@ def evaluate(
     else:
         config = reopening.evaluating(schema.overlay({}, {"model": target} | settings))
     warnings = unused.in_eval(config, given)
-    command = Command(name="eval", config=config, search_path=_search_path(), given=given)
+    command = Command(name="eval", verbose=verbose, config=config, search_path=_search_path(), given=given)
     if is_run:
         _refuse_missing_files(config.functions)  # before a replay, which may take long
         command = _at_step(command, folder, checkpoint, quiet=quiet)
@@ -81,6 +84,7 @@ def export(
     dtype: Literal["float32", "bfloat16", "float16"] = "float32",
     model: PathLike | None = None,
     quiet: bool = False,
+    verbose: bool = False,
 ) -> Path:
     """Write a run's checkpoint as an adapter, or with `merge` as a whole model in `dtype`, and return the folder.
 
@@ -99,8 +103,7 @@ def export(
     earlier = reopening.of_weights(folder, moved)
     whole = merge or not earlier["lora"]["rank"]  # then nothing may be rounded before the merge
     config = schema.validate(earlier | {"device": "cpu", "dtype": "float32" if whole else "bfloat16", "quantize": None})
-    command = Command(
-        name="export", config=config, search_path=[], given=frozenset(moved), target=target, merge=merge, dtype=dtype
+    command = Command(name="export", verbose=verbose, config=config, search_path=[], given=frozenset(moved), target=target, merge=merge, dtype=dtype
     )
     idle = (
         "dtype has no effect, because an adapter is always written in float32. Merge it to get a model in that dtype."
@@ -110,13 +113,15 @@ def export(
     return target
 
 
-def check(file: PathLike | None, settings: dict[str, Any], card_gb: float | None) -> None:
+def check(file: PathLike | None, settings: dict[str, Any], card_gb: float | None, *, verbose: bool = False) -> None:
     config = schema.load(file, settings)
-    _carry_out(Command(name="check", config=config, search_path=_search_path(file), card_gb=card_gb), quiet=False)
+    _carry_out(Command(name="check", verbose=verbose, config=config, search_path=_search_path(file), card_gb=card_gb), quiet=False)
 
 
 def _carry_out(command: Command, *, quiet: bool, warnings: Sequence[str] = (), stream: TextIO | None = None) -> Any:
     config, training = command.config, command.name == "train"
+    if quiet and command.verbose:
+        raise InputError("quiet and verbose contradict each other. Remove one.")
     _refuse_wrong_launch()
     if command.name in ("train", "eval", "check") and not command.card_gb:
         _refuse_missing_files(config.functions)

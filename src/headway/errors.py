@@ -43,12 +43,3 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     near = difflib.get_close_matches(word, list(choices), n=10)
     near.sort(key=lambda choice: sorted(choice) != sorted(word))  # swapped letters are the likeliest slip
     return f' Did you mean "{near[0]}"?' if near else ""
-
-
-def summarize(error: BaseException) -> str:
-    """Return an error's type and the start of its message, on one line."""
-    try:
-        text = " ".join(str(error)[:2000].split())[:400]
-    except Exception:  # a user's exception may be unprintable
-        text = ""
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__

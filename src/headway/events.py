@@ -71,6 +71,13 @@ class Answer:
 
 
 @dataclass(frozen=True, slots=True)
+class Secret:
+    """A secret that a worker has come by, as when a reward loads a .env file. Its parent must hide it too."""
+
+    value: str = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
 class Notice:
     text: str
     warning: bool = False

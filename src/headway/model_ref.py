@@ -11,7 +11,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from headway.errors import InputError, summarize
+from headway.errors import InputError
+from headway.utils.text import summarize
 
 _MARKERS = ("config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json")
 _LORA_VARIANTS = ("use_dora", "modules_to_save", "lora_bias", "alora_invocation_tokens", "layer_replication")

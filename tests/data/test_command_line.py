@@ -3,7 +3,9 @@
 import shlex
 import shutil
 
+import re
 import pytest
+from kit.runs import weights
 
 import headway
 from headway.cli import main
@@ -70,3 +72,15 @@ def test_eval_names_its_checkpoint_and_export_finds_a_moved_model(project):
     model.rename(project.folder / "moved")
     project.here("export", "run", "merged", "--merge", "--model", "moved")
     assert (project.folder / "merged" / "model.safetensors").exists()
+
+
+def test_verbose_traces_a_step_in_order_and_changes_nothing(project, unbroken):
+    project.settings["rewards"] = [{"use": "rewards.py:low", "args": {"api_key": "hush-hush"}}]
+    output = project.here("train", "run.toml", "--verbose")
+    stages = re.findall(r"^debug \S+ controller\.\w+: (sample|score|advantages|update):", output, re.M)
+    assert stages == ["sample", "score", "advantages", "update"] * 6
+    assert re.search(r"waited [\d.]+ s for an update of step 6 from the learner", output)
+    assert "hush-hush" not in output
+    assert weights(project.out) == weights(unbroken.out)
+    assert "debug " not in project.here(steps=7)
+    assert "contradict" in project.here("train", "run.toml", "--verbose", "--quiet", code=2)

@@ -136,3 +136,26 @@ def test_files_are_read_again_only_if_they_or_the_cache_have_changed(folder, mon
     (folder / "a.jsonl").write_text('{"prompt": "C"}')
     os.utime(folder / "a.jsonl", ns=(before.st_atime_ns, before.st_mtime_ns))  # as `cp -p` and rsync do
     assert prompts("a.jsonl", cache=folder / "cache") == ["C"]
+
+
+def test_messages_in_a_csv_from_pandas_are_messages(folder):
+    said = [{"role": "user", "content": "It's \"1+1\"?\n"}]
+    datasets.Dataset.from_list([{"prompt": "x"}]).to_pandas().assign(prompt=[said]).to_csv("pandas.csv")
+    assert prompts(Path("pandas.csv")) == [said]
+    Path("cut.csv").write_text("prompt\n\"[{'role': 'user', 'content': 'a'} ...\"")
+    with pytest.raises(headway.InputError, match="neither JSON nor a Python list"):
+        prompts(Path("cut.csv"))
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ("prompt,image_path\nA,0.png\nB,1.png", 'line 2 seems to have a picture, video or sound in "image_path"'),
+        ("prompt,n\nA,1\nprompt,n\nB,2", "line 3, repeats the header"),
+        ("prompt,image_size,source\nA,large,0.png", None),
+    ],
+)
+def test_what_is_probably_a_mistake_is_warned_of_once(folder, text, warning):
+    Path("rows.csv").write_text(text)
+    warnings = Rows(Path("rows.csv"), "prompt").store.summary.warnings
+    assert [warning in said for said in warnings] == [True] * bool(warning)

@@ -11,7 +11,8 @@ import re
 from headway.agents.parsing import Call, Schema, parse
 from headway.config.config import Config
 from headway.data.renderer import Renderer, TemplateError
-from headway.errors import InputError, summarize
+from headway.errors import InputError
+from headway.utils.text import summarize
 from headway.types import Message
 
 _PROMPTED = """You can call these tools:

@@ -17,6 +17,7 @@ from headway.runtime.process.supervised import Launch
 from headway.runtime.remote import DownError, Remote
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import OverdueError, pause, wait
+from headway.utils.text import shorten
 from headway.types import Failure
 
 Verb = Literal["connect", "list", "call", "cancel"]
@@ -114,7 +115,7 @@ class McpClient:
             fault = child.ended.result()
             raise DownError(f"lost its connection{f', whose process {fault.happened}' if fault else ''}", child.output)
         if error := answer.result().error:
-            said = "".join(f" Its last words: {line[:300]}" for line in child.output.strip().splitlines()[-1:])
+            said = "".join(f" Its last words: {shorten(line, 300)}" for line in child.output.strip().splitlines()[-1:])
             raise DownError(f"failed when asked for {what} ({error}.{said * (verb == 'connect')})", child.output)
         return answer.result().value
 

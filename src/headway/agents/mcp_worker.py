@@ -19,7 +19,7 @@ from headway.agents.mcp_client import McpRequest, McpResult
 from headway.agents.parsing import Schema
 from headway.agents.worker_calls import observed_error
 from headway.config import agents
-from headway.errors import summarize
+from headway.utils.text import summarize
 from headway.runtime import waiting
 from headway.runtime.http import is_local
 from headway.runtime.process import tree

@@ -19,7 +19,7 @@ from headway.runtime.process.supervised import Supervised
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import now
 from headway.types import Failure, Message, Task
-from headway.utils.text import shorten
+from headway.utils.text import cut_middle
 from headway.workers import outages
 from headway.workers.calls import WorkerCall
 from headway.workers.outages import MOST_OUTAGES, Outages
@@ -128,7 +128,7 @@ class _Episode:
             if said.error:
                 messages.append({"role": "tool", "name": "error", "content": worker_calls.observed_error(said.error)})
             for call, (name, arguments) in zip(said.message.get("tool_calls", []), calls, strict=True):
-                result = shorten(await self._use(name, arguments), bounds.max_tool_chars)
+                result = cut_middle(await self._use(name, arguments), bounds.max_tool_chars)
                 messages.append({"role": "tool", "name": name, "tool_call_id": call["id"], "content": result})
 
     async def at_home(self, errand: WorkerCall) -> Any:
@@ -147,7 +147,7 @@ class _Episode:
     async def _use(self, name: str, arguments: dict[str, Any]) -> str:
         if (offer := self._offers.get(name)) is None:
             return worker_calls.observed_error(
-                f"There is no tool {shorten(name, 60)}.{did_you_mean(name[:60], self._offers)}"
+                f"There is no tool {cut_middle(name, 60)}.{did_you_mean(name[:60], self._offers)}"
             )
         who = f"tool {name}" + (f" of the {offer.server.remote.name}" if offer.server else "")
         retries, waited = int(offer.retry), 0

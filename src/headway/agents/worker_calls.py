@@ -13,7 +13,8 @@ from typing import Any
 
 from headway.agents import parsing
 from headway.agents.parsing import Schema
-from headway.errors import InputError, summarize
+from headway.errors import InputError
+from headway.utils.text import summarize
 from headway.runtime import waiting
 from headway.utils import pickling
 from headway.utils.pickled_value import PickledValue, unwrap

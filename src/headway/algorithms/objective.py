@@ -12,7 +12,8 @@ from torch import Tensor
 from headway.algorithms import kl, registry
 from headway.algorithms.preset import LossInputs
 from headway.algorithms.presets import ppo
-from headway.errors import InputError, summarize
+from headway.errors import InputError
+from headway.utils.text import summarize
 from headway.types import Floats, MicroBatch
 
 if TYPE_CHECKING:

@@ -87,6 +87,9 @@ def _parsers(*, with_settings: bool) -> tuple[argparse.ArgumentParser, dict[str,
         "--dtype", default="float32", choices=["float32", "bfloat16", "float16"], help="of a whole model"
     )
 
+    for traced in (train, check, evaluate, export):
+        traced.add_argument("--verbose", action="store_true", help="also print a trace of what the controller does")
+
     status = add("status", _status, "show what each process of a run is doing")
     status.add_argument("run", metavar="RUN", help=_RUN)
     status.add_argument(
@@ -162,19 +165,19 @@ def _train(arguments: argparse.Namespace, settings: dict[str, Any]) -> int:
     settings = settings if arguments.file else {"out": "runs/run"} | settings
     if arguments.detach:
         return detach.start([word for word in arguments.words if word != "--detach"], load(arguments.file, settings))
-    headway.train(arguments.file, quiet=arguments.quiet, **settings)
+    headway.train(arguments.file, quiet=arguments.quiet, verbose=arguments.verbose, **settings)
     return 0
 
 
 def _check(arguments: argparse.Namespace, settings: dict[str, Any]) -> None:
     from headway import api
 
-    api.check(arguments.file, settings, arguments.card_gb)
+    api.check(arguments.file, settings, arguments.card_gb, verbose=arguments.verbose)
 
 
 def _evaluate(arguments: argparse.Namespace, settings: dict[str, Any]) -> None:
     result = headway.evaluate(
-        arguments.target, quiet=arguments.quiet, **{"checkpoint": arguments.checkpoint} | settings
+        arguments.target, quiet=arguments.quiet, verbose=arguments.verbose, **{"checkpoint": arguments.checkpoint} | settings
     )
     if arguments.json:
         print(json.dumps(result, indent=1))
@@ -193,7 +196,7 @@ def _export(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
         merge=arguments.merge,
         checkpoint=arguments.checkpoint,
         dtype=arguments.dtype,
-        model=arguments.model,
+        model=arguments.model, verbose=arguments.verbose,
     )
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import headway
+from headway.errors import InputError
 from headway.utils.text import safe
 
 
@@ -26,6 +27,8 @@ def report(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
     if arguments.host is not None or arguments.port is not None:
         print("warning: --host and --port have no effect, because --serve is not given.", file=sys.stderr)
     path = arguments.out or (runs[0].path if len(runs) == 1 else Path.cwd()) / "report.html"
+    if not arguments.out and path.exists() and not page.is_report(path):
+        raise InputError(f"{path} is not a report of headway's, so it was left alone. Choose a file with --out.")
     page.write(runs, path)
     print(safe(f"Wrote {path}"))
 

@@ -15,6 +15,7 @@ class Command:
     name: Literal["train", "eval", "export", "check", "replay"]
     config: Config
     search_path: list[str]  # where the user's modules are found
+    verbose: bool = False  # whether to show the debug log
     checkpoint: Path | None = None  # the weights to evaluate or export, or for `replay` to make
     step: int = 0  # and their step
     record: Mapping[str, Any] = field(default_factory=dict)  # and the run.json of their run

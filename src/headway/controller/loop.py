@@ -104,6 +104,7 @@ async def learn(
     samples, scores = training_samples(batch, updater.algorithm)
     samples = await updater.compute_logprobs(samples, batch.metadata.step)
     samples, moments = await advantages.compute(samples, scores, kl_coef, state.rewards)
+    logger.debug("advantages: %d samples of step %d", len(samples), batch.metadata.step)
     metrics, kl_coef = await updater.update(samples, batch.metadata, kl_coef)
 
     state = TrainingState(step=batch.metadata.step, position=batch.metadata.position, kl_coef=kl_coef, rewards=moments)

@@ -15,8 +15,10 @@ from dataclasses import replace
 from headway.config.command import Command
 from headway.controller.commands import check, saved, train
 from headway.controller.commands.context import Context
+from headway.controller import debug_log
 from headway.controller.user_code import UserCode
-from headway.errors import HeadwayError, summarize
+from headway.errors import HeadwayError
+from headway.utils.text import summarize
 from headway.events import Incident, Job, Outcome
 from headway.learner.client import placing
 from headway.learner.client.client import LearnerClient
@@ -63,7 +65,8 @@ async def run(job: Job, send: Callable[[object], None], stopped: asyncio.Future[
     this, serving = asyncio.current_task(), True
     stopped.add_done_callback(lambda _: this and serving and this.cancel())
     try:
-        outcome = await _carry_out(context)
+        with debug_log.shown(reporter) if command.verbose else contextlib.nullcontext():
+            outcome = await _carry_out(context)
     except asyncio.CancelledError:
         if not stopped.done():
             raise

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import csv
 import glob
 import itertools
@@ -15,7 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from headway.data import hub
-from headway.errors import InputError, did_you_mean, summarize
+from headway.errors import InputError
+from headway.errors import did_you_mean
+from headway.utils.text import summarize
 from headway.utils.encoding import read_lines
 from headway.utils.text import shorten
 
@@ -71,7 +74,7 @@ def read(
         elif not source.is_text:
             yield from _parquet(path)
         elif source.suffix in (".csv", ".tsv"):
-            yield from _table(_lines(path, encoding, warn), path, prompt_columns)
+            yield from _table(_lines(path, encoding, warn), path, prompt_columns, warn)
         elif source.suffix == ".txt":
             numbered = enumerate(_lines(path, encoding, warn), 1)
             yield from ((number, line.rstrip("\n")) for number, line in numbered if line.strip())
@@ -173,7 +176,7 @@ def _not_json(error: Exception, line: int, path: Path) -> InputError:
     )
 
 
-def _table(lines: Iterator[str], path: Path, prompt_columns: Collection[str]) -> Numbered:
+def _table(lines: Iterator[str], path: Path, prompt_columns: Collection[str], warn: Callable[[str], None]) -> Numbered:
     """Every value stays text, so that 007 is not 7."""
     csv.field_size_limit(LONGEST_ROW)
     top = list(itertools.islice(lines, _TITLE_LINES))
@@ -198,6 +201,8 @@ def _table(lines: Iterator[str], path: Path, prompt_columns: Collection[str]) ->
                 f"{path}, line {number}, has {len(cells)} cells under {len(names)} headers. Quote any that holds "
                 f"a {delimiter!r}."
             )
+        if len(names) > 1 and [column_name(cell) for cell in cells] == [column_name(name) for name in names]:
+            warn(f"{path}, line {number}, repeats the header, and is read as a row. Remove it.")
         if any(map(str.strip, cells)):
             if missing := next(filter(None, names[len(cells) :]), None):
                 raise InputError(f'{path}, line {number}, has no cell for "{missing}". Add one, even if it is empty.')
@@ -232,6 +237,12 @@ def _header(top: list[str], path: Path, prompt_columns: Collection[str]) -> tupl
 
 
 def _messages(cell: str) -> object:
+    """Return the messages in a cell, written as JSON or, as pandas does, as Python. Any other cell is text."""
     if re.match(r'\s*\[\s*\{\s*"(role|content)"', cell):
         return json.loads(cell)
+    if re.match(r"\s*\[\s*\{\s*'(role|content)'", cell):
+        try:
+            return ast.literal_eval(cell.strip())
+        except (SyntaxError, ValueError, MemoryError, RecursionError):
+            raise ValueError("its messages are neither JSON nor a Python list. Write them with json.dumps") from None
     return cell

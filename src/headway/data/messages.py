@@ -10,6 +10,7 @@ from headway.utils.text import shorten
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")  # as TRL, verl and ms-swift name them
+_MEDIA_WORD = re.compile("image|img|picture|photo|video|audio", re.I)
 _MEDIA_NAME = re.compile(
     r"^data:(image|video|audio)/|^(/9j/|iVBORw0KGgo)|^https?://"  # the second is JPEG or PNG in base64
     r"|\.(png|jpe?g|gif|webp|bmp|tiff?|mp4|mov|avi|mkv|webm|wav|mp3|flac|ogg)$",
@@ -44,6 +45,11 @@ def problem(prompt: object) -> str | None:
 def media_key(row: dict[str, Any]) -> str | None:
     """Return the key under which a row or a message holds a picture, a video or a sound."""
     return next((key for key in _MEDIA_KEYS if key in row and _is_media(row[key])), None)
+
+
+def unread_media_columns(row: dict[str, Any]) -> list[str]:
+    """Return the other columns that seem to hold a picture, a video or a sound, such as `image_path`."""
+    return [name for name, value in row.items() if _MEDIA_WORD.search(str(name)) and _is_media(value)]
 
 
 def as_text(prompt: Prompt) -> Prompt:

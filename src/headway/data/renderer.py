@@ -13,7 +13,9 @@ import numpy as np
 
 from headway.config.config import Config
 from headway.data.rows import Rows
-from headway.errors import InputError, did_you_mean, summarize
+from headway.errors import InputError
+from headway.errors import did_you_mean
+from headway.utils.text import summarize
 from headway.model_ref import ModelRef, ModelRefs
 from headway.types import Completion, Message, Prompt, Task, as_messages
 from headway.utils.progress import tick

@@ -109,6 +109,12 @@ class Rows:
             row, content = self._checked(raw, stored)
             prompt = row[self._column]
             store.append(row | {self._column: messages.as_text(prompt)}, _hash(prompt), _hash(_words(prompt)))
+            new_columns = {name: value for name, value in row.items() if name not in summary.columns}
+            for name in messages.unread_media_columns(new_columns):
+                summary.warnings.append(
+                    f'{self._place(stored)} seems to have a picture, video or sound in "{name}". '
+                    "The model reads only text, so that column goes to the rewards alone."
+                )
             summary.columns |= dict.fromkeys(row)
             summary.has_messages |= isinstance(prompt, list)
             nth = stored - summary.sources[-1][0] + 1  # in its source

@@ -15,7 +15,8 @@ import torch
 
 from headway import protocol
 from headway.distributed.process_group import ProcessGroup
-from headway.errors import InputError, summarize
+from headway.errors import InputError
+from headway.utils.text import summarize
 from headway.inference.builtin import session
 from headway.inference.builtin.token_sampler import NotFiniteError
 from headway.learner import assembly, export, tensors

@@ -13,7 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
 from headway.config.config import Config
-from headway.errors import InputError, summarize
+from headway.errors import InputError
+from headway.utils.text import summarize
 from headway.model_ref import ModelRef
 from headway.models import adapters, hub_kernels
 from headway.models.devices import is_out_of_memory

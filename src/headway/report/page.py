@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import hashlib
 import html
 import json
@@ -29,6 +30,13 @@ def write(runs: Sequence[Run], path: Path) -> None:
         files.replace_file(path, render(overviews, live=False).encode(), durable=False)
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}. Choose another --out.") from None
+
+
+def is_report(path: Path) -> bool:
+    """Return whether a file is one that `write` made, and so may be replaced."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return " · headway</title>".encode() in file.read(1 << 14)
+    return False
 
 
 def render(overviews: list[digest.Json], *, live: bool) -> str:

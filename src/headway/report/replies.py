@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from headway.errors import summarize
+from headway.utils.text import summarize
 from headway.store.journal import DAMAGE, Journal
 from headway.store.run import Run
 from headway.types import Episode, Group, Message, as_messages

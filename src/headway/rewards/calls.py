@@ -14,6 +14,7 @@ from headway.compat.reward_dialects import DialectReward
 from headway.runtime import waiting
 from headway.types import Failure
 from headway.utils.pickled_value import unwrap
+from headway.utils.text import redact
 from headway.workers.calls import Functions, Scores, WorkerCall
 from headway.workers.connections import contacts
 from headway.workers.values import values_of
@@ -118,4 +119,4 @@ class _Log:
 
 def _plain(value: Any) -> Any:
     text = json.dumps(value, default=lambda other: other.tolist() if hasattr(other, "tolist") else str(other))
-    return json.loads(text) if len(text) <= _LONGEST_EXTRA else text[:_LONGEST_EXTRA]
+    return json.loads(text) if len(text) <= _LONGEST_EXTRA else redact(text)[:_LONGEST_EXTRA]

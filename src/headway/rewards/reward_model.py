@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from headway.errors import InputError, summarize
+from headway.errors import InputError
+from headway.utils.text import summarize
 from headway.models import devices, hub_kernels, loading
 from headway.models.policy import blocks_of
 from headway.rewards.specs import RewardModelSpec

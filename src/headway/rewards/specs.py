@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from headway.config.functions import Function
-from headway.errors import InputError, summarize
+from headway.errors import InputError
+from headway.utils.text import summarize
 from headway.model_ref import ModelRef
 from headway.rewards.calls import STANDARD_ARGUMENTS
 from headway.workers.calls import LoadedFunction, Spec

@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import logging
 import math
 import select
 import socket
@@ -23,6 +24,8 @@ from headway.errors import HeadwayError
 from headway.events import CEILING
 from headway.stacks import take
 from headway.utils.text import duration
+
+logger = logging.getLogger(__name__)
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -116,6 +119,8 @@ async def wait(
         return future.result()
     finally:
         _waits.remove(entry)
+        if not idle:
+            logger.debug("waited %.3f s for %s from %s", now() - began, what, whom)
         future.cancel()
 
 

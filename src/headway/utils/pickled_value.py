@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from headway.errors import summarize
+from headway.utils.text import summarize
 from headway.utils import pickling
 
 _SCALARS = (str, int, float, bool, type(None))

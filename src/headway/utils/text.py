@@ -37,8 +37,12 @@ def keep_secret(*values: str) -> None:
 
 def known_secrets() -> frozenset[str]:
     """Return the values given to `keep_secret`, and those of environment variables that are named like secrets."""
-    named = (value.strip() for name, value in os.environ.items() if _SECRET_NAME.search(name))
-    return frozenset(_secrets | {value for value in named if len(value) >= _SHORTEST_GUESS})
+    named = {value.strip() for name, value in os.environ.items() if is_secret_variable(name, value)}
+    return frozenset(_secrets | named)
+
+
+def is_secret_variable(name: str, value: str) -> bool:
+    return bool(_SECRET_NAME.search(name)) and len(value.strip()) >= _SHORTEST_GUESS
 
 
 def redact(text: str) -> str:
@@ -67,10 +71,24 @@ def safe(text: str) -> str:
 
 
 def shorten(text: str, limit: int) -> str:
-    """Cut the middle out of a text longer than the limit."""
+    """Shorten a text that is to be shown. Secrets go first, since half of one would no longer be recognised."""
+    return text if len(text) <= limit else cut_middle(redact(text), limit)
+
+
+def cut_middle(text: str, limit: int) -> str:
+    """Cut the middle out of a text longer than the limit, and change nothing else. For what a model will read."""
     if len(text) <= limit:
         return text
     return f"{text[: limit // 2]} … {text[-(limit // 2) :]}"
+
+
+def summarize(error: BaseException) -> str:
+    """Return an error's type and the start of its message, on one line."""
+    try:
+        text = " ".join(redact(str(error))[:2000].split())[:400]
+    except Exception:  # a user's exception may be unprintable
+        text = ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
 def fenced(text: str) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from headway.errors import summarize
+from headway.utils.text import summarize
 from headway.runtime import waiting
 from headway.workers.calls import Address, Functions, WorkerCall
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from headway.types import Failure
+from headway.utils.text import shorten
 from headway.workers.calls import LARGEST_REWARD, Value
 
 
@@ -17,7 +17,7 @@ def values_of(result: Any, lengths: Sequence[int | None]) -> list[Value] | Failu
         return Failure(kind="malformed", what="returned a function", pid=os.getpid(), advice=advice)
     items = _listed(result)
     if not isinstance(items, list) or len(items) != len(lengths):
-        got = f"{len(items)} values" if isinstance(items, list) else reprlib.repr(result)
+        got = f"{len(items)} values" if isinstance(items, list) else _shown(result)
         return Failure(kind="malformed", what=f"returned {got} for {len(lengths)} completions", pid=os.getpid())
     return [value_of(_listed(item), length) for item, length in zip(items, lengths, strict=True)]
 
@@ -30,9 +30,9 @@ def value_of(item: Any, length: int | None = None) -> Value:
         numbers = [_number(number) for number in (item if per_token else [item])]
     except (TypeError, ValueError, OverflowError):
         wanted = "rather than a number" if length is None else f"for a completion of {length} tokens"
-        return Failure(kind="malformed", what=f"returned {reprlib.repr(item)} {wanted}")
+        return Failure(kind="malformed", what=f"returned {_shown(item)} {wanted}")
     if not sum(map(abs, numbers)) < LARGEST_REWARD:
-        return Failure(kind="not-finite", what=f"returned {reprlib.repr(item)}")
+        return Failure(kind="not-finite", what=f"returned {_shown(item)}")
     return numbers if per_token else numbers[0]
 
 
@@ -47,3 +47,7 @@ def _listed(value: Any) -> Any:
         return value.tolist()
     is_sequence = hasattr(value, "__iter__") and not isinstance(value, str | bytes | Mapping | set)
     return list(value) if is_sequence else value
+
+
+def _shown(value: object) -> str:
+    return shorten(repr(value), 80)

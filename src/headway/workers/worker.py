@@ -20,7 +20,7 @@ def main(connection: socket.socket) -> None:
     with contextlib.suppress(OSError):  # if memory runs out, the kernel should take this process before a learner
         Path("/proc/self/oom_score_adj").write_text("1000")
     contacts.listen()
-    worker.serve(connection, UserCodeWorker().answer)
+    worker.serve(connection, UserCodeWorker().answer, runs_user_code=True)
 
 
 class UserCodeWorker:

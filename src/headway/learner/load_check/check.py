@@ -10,7 +10,7 @@ import torch
 
 from headway.config.config import Config
 from headway.distributed.fsdp import local
-from headway.errors import summarize
+from headway.utils.text import summarize
 from headway.learner.load_check import probes
 from headway.learner.load_check.features import FEATURES, ArchitectureError, NotApplicableError, Subject
 from headway.learner.load_check.reference import MismatchError, Reference

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from headway.errors import summarize
+from headway.utils.text import summarize
 from headway.inference.builtin import weights
 from headway.learner.load_check import probes
 from headway.learner.load_check.reference import Reference

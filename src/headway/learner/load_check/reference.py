@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from headway.distributed.fsdp import local
-from headway.errors import InputError, summarize
+from headway.errors import InputError
+from headway.utils.text import summarize
 from headway.models import devices
 from headway.models.attention import UnsupportedError
 from headway.models.patching import replace_forward

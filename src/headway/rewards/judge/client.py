@@ -10,7 +10,7 @@ import httpx
 
 from headway.config import agents
 from headway.config.tables import Deadlines
-from headway.errors import summarize
+from headway.utils.text import summarize
 from headway.rewards.judge import prompt
 from headway.rewards.judge.prompt import Verdict, VerdictError
 from headway.runtime import http

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from headway.types import Message, common_length
-from headway.utils.text import shorten
+from headway.utils.text import cut_middle, shorten
 
 _INSTRUCTIONS = """You compare episodes in which an assistant worked on the same task, and score each from 0 to 1.
 A better episode gets a higher score, and the gap between two scores shows how much better it is.
@@ -90,7 +90,7 @@ def _show(pieces: list[list[Message]], longest: int) -> str:
             return {key: cut(inner) for key, inner in value.items() if key not in ("id", "tool_call_id")}
         if isinstance(value, list):
             return [cut(inner) for inner in value]
-        return shorten(value, longest) if isinstance(value, str) else value
+        return cut_middle(value, longest) if isinstance(value, str) else value
 
     def quoted(piece: list[Message]) -> str:
         text = json.dumps(cut(piece), ensure_ascii=False, default=str)

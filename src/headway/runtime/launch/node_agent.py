@@ -24,9 +24,10 @@ from headway.runtime.process.child import Child
 from headway.runtime.process.faults import ChildLostError, Fault
 from headway.runtime.process.supervised import Launch, Supervised
 from headway.runtime.waiting import now, offload, pause, together, wait
+from headway.events import Secret
 from headway.utils.text import keep_secret
 
-Verb = Literal["start", "ask", "allow", "excuse", "close", "answer", "ended", "report", "lease"]
+Verb = Literal["start", "ask", "allow", "excuse", "close", "answer", "ended", "report", "lease", "secret"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,12 +91,16 @@ class _Server:
         }
         self._line.send(Note("report", detail=ages))
 
+    def _pass_on_secret(self, message: object) -> None:
+        if isinstance(message, Secret):
+            self._line.send(Note("secret", detail=message.value))
+
     def _hear(self, note: object) -> None:
         assert isinstance(note, Note)
         self._renewed, child = now(), self._children.get(note.child)
         if note.verb == "start":
             keep_secret(*note.detail.secrets)
-            self._children[note.child] = Child(note.detail)
+            self._children[note.child] = Child(note.detail, self._pass_on_secret)
             self._children[note.child].ended.add_done_callback(lambda ended: self._ended(note.child, ended.result()))
             self._report()
         elif child and note.verb == "ask":
@@ -159,6 +164,8 @@ class NodeAgent:
         if note.verb == "report":
             for number in note.detail.keys() & self._children.keys():
                 self._children[number].update(*note.detail[number])
+        elif note.verb == "secret":
+            keep_secret(note.detail)
         elif note.verb == "answer":
             self._children[note.child].hear_answer(note.detail)
         else:

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from headway.config.config import Config
-from headway.errors import InputError, summarize
+from headway.errors import InputError
+from headway.utils.text import summarize
 from headway.events import Incident
 from headway.runtime.launch import node_agent
 from headway.runtime.launch.launcher import LocalSite, Site

@@ -16,7 +16,8 @@ from pathlib import Path
 
 import psutil
 
-from headway.events import Answer, Heartbeat, ProcessState, ProgressReport
+from headway.events import Answer, Heartbeat, ProcessState, ProgressReport, Secret
+from headway.utils.text import keep_secret
 from headway.runtime.process import programs, tree
 from headway.runtime.process.channel import LiveChannel
 from headway.runtime.process.faults import Fault, Kind
@@ -42,7 +43,8 @@ class Child(Supervised):
     def __init__(self, launch: Launch, on_message: Callable[[object], None] = lambda message: None) -> None:
         self.launch, self._on_message, self._mark = launch, on_message, tree.new_mark()
         self._oom_kills = deque([(now(), machine.oom_kills())], maxlen=2)  # the older reading is a few seconds old
-        self._output = Output(launch.folder / "logs" / f"{launch.role}.log" if launch.folder else None)
+        log = launch.folder / "logs" / f"{launch.role}.log" if launch.folder else None
+        self._output = Output(log, before_logging=self._hear_secrets)
         ours, theirs = socket.socketpair()
         with theirs:
             self._popen = subprocess.Popen(
@@ -104,10 +106,17 @@ class Child(Supervised):
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*path, root]))
         return environment
 
+    def _hear_secrets(self) -> None:
+        """Take the messages that came before some output, since one may name a secret that is in it."""
+        if not self._channel.closed:
+            self._channel.deliver()
+
     def _hear(self, message: object) -> None:
         if isinstance(message, Heartbeat):
             self.collectives, self.heard = message.collectives, now()
             return
+        if isinstance(message, Secret):
+            keep_secret(message.value)
         self._vitals.hear(message if isinstance(message, ProgressReport) else None)
         if not isinstance(message, Answer):
             self._on_message(message)

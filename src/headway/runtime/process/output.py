@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from headway.utils.text import printable, scrub
@@ -14,7 +15,8 @@ LOG_BYTES = 4 << 20
 
 
 class Output:
-    def __init__(self, log: Path | None) -> None:
+    def __init__(self, log: Path | None, before_logging: Callable[[], None] = lambda: None) -> None:
+        self._before_logging = before_logging
         self._reader, self.writer = os.pipe()
         os.set_blocking(self._reader, False)
         self._log, self._tail, self._unlogged = log, b"", b""
@@ -44,6 +46,7 @@ class Output:
             return
         if not data:
             asyncio.get_running_loop().remove_reader(self._reader)
+        self._before_logging()
         self.total += len(data)
         self._tail = (self._tail + data)[-TAIL_BYTES:]
         lines, newline, self._unlogged = (self._unlogged + data).replace(b"\r", b"\n").rpartition(b"\n")

@@ -4,25 +4,35 @@ from __future__ import annotations
 
 import os
 import socket
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from headway.events import Answer, Heartbeat, ProgressReport
+from headway.events import Answer, Heartbeat, ProgressReport, Secret
 from headway.runtime.process.channel import Channel
 from headway.runtime.waiting import block, stand_by
 from headway.utils import progress
+from headway.utils.text import is_secret_variable
 
 PULSE_SECONDS = 0.4
 _PARENT_SECONDS = 24 * 3600.0  # a last resort: the keeper deals with a silent controller long before
 
 
 def serve(
-    connection: socket.socket, handle: Callable[[Any], object], collectives: Callable[[], int] | None = None
+    connection: socket.socket,
+    handle: Callable[[Any], object],
+    collectives: Callable[[], int] | None = None,
+    *,
+    runs_user_code: bool = False,
 ) -> None:
-    """Answer requests until the controller hangs up. A side thread reports what any `collectives` returns."""
+    """Answer requests until the controller hangs up.
+
+    A side thread reports what any `collectives` returns. With `runs_user_code`, the parent is told of each secret
+    that is put into the environment.
+    """
     sending = threading.Lock()
     channel, requests, pid, last_pulse = Channel(connection), deque[object](), os.getpid(), 0.0
 
@@ -53,6 +63,14 @@ def serve(
         progress.tick()
         return bool(requests) or channel.closed
 
+    def tell_of_secrets(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "os.putenv" and os.getpid() == pid:
+            name, value = map(os.fsdecode, arguments)
+            if is_secret_variable(name, value):
+                send(Secret(value))
+
+    if runs_user_code:
+        sys.addaudithook(tell_of_secrets)
     progress.report_to(report)
     if collectives:
         threading.Thread(target=beat, args=[collectives], name="heartbeat", daemon=True).start()

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from headway.errors import summarize
+from headway.utils.text import summarize
 from headway.models.attention import AttentionSpec, KeysValues, UnsupportedError
 from headway.models.kernels import paged
 from headway.runtime import waiting
