@@ -1,13 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
-GSM8K ?= ../shared/data/gsm8k
 
 PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 SIMULATED := SIMCUDA=1 PYTHONPATH=$(CURDIR)/tests/kit/hooks
 # `make test` forks its learners from a process that has imported torch. The drills start each afresh.
 AFRESH := REAL_LAUNCHES=1
 # The GPU targets install nothing. They use .venv if it is there, or else a Python that has headway's dependencies.
-GPU_PYTHON := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard .venv/ready),$(BIN)/python,$(PYTHON))
+GPU_PYTHON := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard .venv/trains),$(BIN)/python,$(PYTHON))
 FLOOR := torch==2.11.0 transformers==5.17.0 huggingface-hub==1.33.0 peft==0.21.0 accelerate==1.15.0
 
 .PHONY: setup demo test lint bench bench-scale drills soak examples docs data
@@ -15,17 +14,22 @@ FLOOR := torch==2.11.0 transformers==5.17.0 huggingface-hub==1.33.0 peft==0.21.0
 
 setup: .venv/ready
 
-# torch goes first and alone, so that pip takes the build that it is set up to prefer.
-.venv/ready: pyproject.toml constraints.txt
+# Only what training needs. torch goes first and alone, so that pip takes the build that it is set up to prefer.
+.venv/trains: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+# And all that the tests, linters and benchmarks need.
+.venv/ready: .venv/trains
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-data: setup
-	$(BIN)/python examples/write_data.py
+data:
+	$(PYTHON) examples/write_data.py
 
-demo: data
+demo: .venv/trains data
 	$(BIN)/python examples/sums/demo.py
 
 test: setup
@@ -60,28 +64,30 @@ drills: setup
 	$(BIN)/python -m bench.faults
 
 soak: setup
-	$(AFRESH) $(BIN)/pytest tests/test_soak.py -m slow -s
-	$(BIN)/pytest tests/test_sequences.py -m '' $(PARALLEL)
+	$(AFRESH) $(BIN)/pytest tests/controller/test_soak.py -m slow -s
+	$(BIN)/pytest tests/controller/test_sequences.py -m '' $(PARALLEL)
 
-examples: data
+# GSM8K=FOLDER, where that has its train.jsonl, adds the example that needs it.
+examples: setup data
 	for name in countdown summaries dialogue maths; do $(BIN)/headway train examples/$$name/small.toml || exit; done
 	for name in sentiment/run lockers/run lockers/agent; do $(BIN)/headway train examples/$$name.toml || exit; done
-	$(BIN)/headway train examples/gsm8k/small.toml --data $(GSM8K)/train.jsonl
+	$(if $(GSM8K),$(BIN)/headway train examples/gsm8k/small.toml --data $(GSM8K)/train.jsonl)
 
 test-install: setup
-	$(BIN)/pytest tests/test_install.py -m slow
+	$(BIN)/pytest tests/project/test_install.py -m slow
 
 # Every test that needs no cluster, vLLM, GPU or soak, including those of which `test` runs only a sample.
 test-all: setup
 	$(BIN)/pytest -m 'not gpu' $(PARALLEL) \
-		$(addprefix --ignore tests/,test_soak.py test_sequences.py test_install.py scale/test_ray.py scale/test_real_vllm.py)
+		$(addprefix --ignore tests/,controller/test_soak.py controller/test_sequences.py project/test_install.py \
+		runtime/test_ray.py inference/test_real_vllm.py)
 	$(MAKE) --no-print-directory test-sim MARKS=gpu
 
 test-ray: setup
-	$(BIN)/pytest tests/scale/test_ray.py -m slow -s
+	$(BIN)/pytest tests/runtime/test_ray.py -m slow -s
 
 test-vllm: setup
-	$(BIN)/pytest tests/scale/test_real_vllm.py -m slow -s
+	$(BIN)/pytest tests/inference/test_real_vllm.py -m slow -s
 
 bench-scale: setup
 	$(BIN)/python -m bench.long
@@ -104,9 +110,8 @@ bench-sim: setup
 	touch $@
 
 test-floor: .venv-floor/ready
-	.venv-floor/bin/pytest $(PARALLEL) $(addprefix tests/,test_fast_path.py test_kernels.py test_sampler.py \
-		test_learning.py test_load_check.py test_formats.py agents/test_turn_sampling.py scale/test_learners.py \
-		scale/test_placing.py)
+	.venv-floor/bin/pytest $(PARALLEL) $(addprefix tests/,models learner distributed algorithms/test_gradients.py \
+		inference/test_sampler.py inference/test_turn_sampling.py store/test_formats.py)
 	.venv-floor/bin/python tests/kit/compile_triton.py
 
 docs: setup

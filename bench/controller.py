@@ -13,10 +13,10 @@ from bench.workloads import MODEL
 from headway.config import settings
 from headway.config.command import Command
 from headway.controller.commands import train
+from headway.controller.commands.context import Context
+from headway.controller.user_code import UserCode
 from headway.events import Job, Notice, StepDone
 from headway.learner.client.client import LearnerClient
-from headway.controller.user_code import UserCode
-from headway.controller.commands.context import Context
 from headway.runtime import waiting
 from headway.runtime.launch.launcher import LocalSite
 from headway.runtime.process.child import Child

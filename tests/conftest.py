@@ -3,6 +3,7 @@ import functools
 import os
 import shutil
 import tempfile
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -98,10 +99,9 @@ def finished(unbroken, tmp_path):
 
 @pytest.fixture
 def gsm8k():
-    folder = Path(__file__).parents[2] / "shared" / "data" / "gsm8k"
-    if not folder.is_dir():
-        pytest.skip(f"GSM8K is not in {folder}")
-    return folder
+    if not os.environ.get("GSM8K"):
+        pytest.skip("set GSM8K to a folder with its train.jsonl and test.jsonl")
+    return Path(os.environ["GSM8K"])
 
 
 @pytest.fixture
@@ -126,3 +126,24 @@ def calling(project):
         return project
 
     return set_up
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    """write("pkg/r.py", source) makes a file in the test's folder, which is also the workers' working directory."""
+    monkeypatch.chdir(tmp_path)
+
+    def write(name, source=""):
+        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(source))
+
+    return write
+
+
+@pytest.fixture
+def server():
+    from kit.scoring import Server
+
+    made = Server()
+    yield made
+    made.stop()

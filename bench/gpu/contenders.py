@@ -68,8 +68,8 @@ def headway(job: Job, *, fast_path: bool = True) -> dict:
     from headway.config import settings
     from headway.learner import packing
     from headway.learner.worker import LearnerWorker
-    from headway.types import TrainingSample
     from headway.model_ref import ModelRefs, locate
+    from headway.types import TrainingSample
 
     def ask(request: protocol.Request):
         if isinstance(answer := host.answer(request), protocol.Refusal):
@@ -92,7 +92,9 @@ def headway(job: Job, *, fast_path: bool = True) -> dict:
             for seed in range(job.group)
         ]
         sampling = config.sampling.model_copy(update={"max_new_tokens": tokens})
-        done = ask(protocol.Sample(generations=generations, sampling=sampling, eos_ids=frozenset(), limits=loaded.limits))
+        done = ask(
+            protocol.Sample(generations=generations, sampling=sampling, eos_ids=frozenset(), limits=loaded.limits)
+        )
         return [done[start : start + job.group] for start in range(0, len(done), job.group)]
 
     def learn(groups: list) -> None:

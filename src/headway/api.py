@@ -16,9 +16,7 @@ from headway.config import unused
 from headway.config.command import Command
 from headway.config.config import Config
 from headway.config.functions import Function
-from headway.errors import InputError
-from headway.errors import error_for
-from headway.utils.text import summarize
+from headway.errors import InputError, error_for
 from headway.events import Job, Notice, Outcome
 from headway.report.display import Display
 from headway.runtime.process import tree
@@ -30,7 +28,7 @@ from headway.store.choosing import choose
 from headway.store.folder import RunFolder
 from headway.store.run import Run
 from headway.store.settings import secrets_in
-from headway.utils.text import keep_secret, known_secrets, safe, scrub
+from headway.utils.text import keep_secret, known_secrets, safe, scrub, summarize
 
 PathLike = str | os.PathLike[str]
 
@@ -103,7 +101,15 @@ def export(
     earlier = reopening.of_weights(folder, moved)
     whole = merge or not earlier["lora"]["rank"]  # then nothing may be rounded before the merge
     config = schema.validate(earlier | {"device": "cpu", "dtype": "float32" if whole else "bfloat16", "quantize": None})
-    command = Command(name="export", verbose=verbose, config=config, search_path=[], given=frozenset(moved), target=target, merge=merge, dtype=dtype
+    command = Command(
+        name="export",
+        verbose=verbose,
+        config=config,
+        search_path=[],
+        given=frozenset(moved),
+        target=target,
+        merge=merge,
+        dtype=dtype,
     )
     idle = (
         "dtype has no effect, because an adapter is always written in float32. Merge it to get a model in that dtype."
@@ -115,7 +121,10 @@ def export(
 
 def check(file: PathLike | None, settings: dict[str, Any], card_gb: float | None, *, verbose: bool = False) -> None:
     config = schema.load(file, settings)
-    _carry_out(Command(name="check", verbose=verbose, config=config, search_path=_search_path(file), card_gb=card_gb), quiet=False)
+    _carry_out(
+        Command(name="check", verbose=verbose, config=config, search_path=_search_path(file), card_gb=card_gb),
+        quiet=False,
+    )
 
 
 def _carry_out(command: Command, *, quiet: bool, warnings: Sequence[str] = (), stream: TextIO | None = None) -> Any:

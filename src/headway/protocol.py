@@ -216,7 +216,7 @@ ModelOutputs = dict[OutputName, Floats]
 
 @dataclass(frozen=True, kw_only=True)
 class ComputeLogprobs(Request[list[ModelOutputs]]):
-    """Run the models with no gradient, for whichever of the old log-probs, the reference's and the values are wanted."""
+    """Run the models with no gradient. `old`, `reference` and `values` say which outputs are wanted."""
 
     batches: list[MicroBatch]
     old: bool

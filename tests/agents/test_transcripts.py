@@ -65,9 +65,9 @@ class Scripted:
         )
 
     def say(self, text, messages, tools=TOOLS):
-        self._next = [token for letter in text for token in self.chat.renderer.encode(letter)] + self.chat.renderer.encode(
-            self.chat.ends[0]
-        )
+        self._next = [
+            token for letter in text for token in self.chat.renderer.encode(letter)
+        ] + self.chat.renderer.encode(self.chat.ends[0])
         return asyncio.run(self.transcript.speak(messages, tools)).message
 
     async def _sample(self, turn):
@@ -118,19 +118,24 @@ def test_a_call_as_the_template_writes_it_is_read_and_answered_in_one_sequence(n
     assert len(model.episode.sequences) == 1 + (name == "nemotron_3_nano")  # it rewrites an empty thought
 
 
-def test_trap_1_a_call_stays_as_the_model_spelt_it():
+def test_a_call_stays_as_the_model_spelt_it():
     model, spelt = Scripted("qwen2_5"), 'the  <tool_call>{"arguments":{"query":"ab"},"name":"search"}</tool_call>'
     message = model.say(spelt, QUESTION)
     model.say("Done.", [*QUESTION, message, result(message)])
     (sequence,) = model.episode.sequences
-    assert f"{spelt}<|im_end|>\n<|im_start|>user\n<tool_response>\nthe result" in model.chat.renderer.decode(sequence.token_ids)
+    assert f"{spelt}<|im_end|>\n<|im_start|>user\n<tool_response>\nthe result" in model.chat.renderer.decode(
+        sequence.token_ids
+    )
 
 
 def test_a_template_that_drops_earlier_thoughts_starts_a_new_sequence():
     model = Scripted("qwen3")
     first = model.say("<think>\nsecret plan\n</think>\n\nHello.", QUESTION)
     model.say("Bye.", [*QUESTION, first, {"role": "user", "content": "More."}])
-    assert ["secret plan" in model.chat.renderer.decode(own.token_ids) for own in model.episode.sequences] == [True, False]
+    assert ["secret plan" in model.chat.renderer.decode(own.token_ids) for own in model.episode.sequences] == [
+        True,
+        False,
+    ]
 
 
 def test_forks_and_edits_become_sequences_and_no_turn_is_trained_twice():

@@ -139,12 +139,12 @@ def test_files_are_read_again_only_if_they_or_the_cache_have_changed(folder, mon
 
 
 def test_messages_in_a_csv_from_pandas_are_messages(folder):
-    said = [{"role": "user", "content": "It's \"1+1\"?\n"}]
+    said = [{"role": "user", "content": 'It\'s "1+1"?\n'}]
     datasets.Dataset.from_list([{"prompt": "x"}]).to_pandas().assign(prompt=[said]).to_csv("pandas.csv")
-    assert prompts(Path("pandas.csv")) == [said]
+    assert prompts("pandas.csv") == [said]
     Path("cut.csv").write_text("prompt\n\"[{'role': 'user', 'content': 'a'} ...\"")
     with pytest.raises(headway.InputError, match="neither JSON nor a Python list"):
-        prompts(Path("cut.csv"))
+        prompts("cut.csv")
 
 
 @pytest.mark.parametrize(
@@ -157,5 +157,5 @@ def test_messages_in_a_csv_from_pandas_are_messages(folder):
 )
 def test_what_is_probably_a_mistake_is_warned_of_once(folder, text, warning):
     Path("rows.csv").write_text(text)
-    warnings = Rows(Path("rows.csv"), "prompt").store.summary.warnings
+    warnings = Rows("rows.csv", "prompt").store.summary.warnings
     assert [warning in said for said in warnings] == [True] * bool(warning)

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -269,8 +270,9 @@ def test_the_command_reads_standard_input():
 
 @pytest.fixture
 def stuck():
-    if not (folder := Path(__file__).parents[3] / "shared" / "data" / "stuck").is_dir():
-        pytest.skip(f"the reports' logs are not in {folder}")
+    if not os.environ.get("STUCK_LOGS"):
+        pytest.skip("set STUCK_LOGS to a folder with the public reports' logs")
+    folder = Path(os.environ["STUCK_LOGS"])
     return lambda name: examine((folder / name).read_bytes())
 
 

@@ -57,7 +57,7 @@ def test_a_long_outage_exits_3_and_the_run_resumes(project, judge, drill):
     assert lost(project) == [0, 0, 0]
 
 
-def test_trap_9_a_group_with_no_usable_verdict_is_unscored_and_its_prompt_is_not_blamed(project, judge, drill):
+def test_a_group_with_no_usable_verdict_is_unscored_and_its_prompt_is_not_blamed(project, judge, drill):
     settings = {"judge": judge.settings | {"concurrency": 1}, "steps": 3, "deadlines": {"judge": 20}}
     command, struck_at = break_after_step_1(project, lambda: judge.script.extend(["15", "prose", "15"]), **settings)
     drill("The judge scores 15 out of 1, three times", command.finish(), "not from 0 to 1", struck_at=struck_at)

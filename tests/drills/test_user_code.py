@@ -136,7 +136,7 @@ def test_when_most_calls_fail_it_gives_up_tells_someone_and_resumes_once_fixed(p
     assert history(project.out) == history(unbroken.out)
 
 
-def test_trap_11_a_constant_reward_ends_dynamic_sampling(project, drill):
+def test_a_constant_reward_ends_dynamic_sampling(project, drill):
     project.reward("def low(completions): struck(); return [0.35] * len(completions)")
     drill("Dynamic sampling rejects every group", project.run(code=3, algorithm={"resample": 2}), "rejected 100%")
 

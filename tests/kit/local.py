@@ -9,8 +9,8 @@ import torch
 
 from headway import protocol
 from headway.algorithms.advantages import Advantages
-from headway.controller.loop import learn
 from headway.config import settings
+from headway.controller.loop import learn
 from headway.controller.state import TrainingState
 from headway.controller.update import PolicyUpdater
 from headway.learner.client.feature_trials import FeatureTrials

@@ -11,10 +11,10 @@ import numpy as np
 
 from headway.agents.chat import Chat
 from headway.config import settings
+from headway.controller.user_code import UserCode
 from headway.data.renderer import Renderer
 from headway.model_ref import ModelRefs, locate
 from headway.rewards.calls import TrainerState
-from headway.controller.user_code import UserCode
 from headway.runtime.launch.launcher import LocalSite
 from headway.runtime.reporter import Reporter
 from headway.types import Completion, Rollout, Task

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from headway.protocol import SampleTurns, GenerationRequest
+from headway.protocol import GenerationRequest, SampleTurns
 
 
 def advance(local, turns, anew=False):
@@ -22,7 +22,9 @@ def play(local, episodes=5, turns=3):
         played[n, t] = [*prompts[n], *earlier[n]]
         fields = {"seed": 10 * n + t, "max_new_tokens": 12, "stop": []}
         return {
-            10 * n + t: GenerationRequest(episode=n, prompt_ids=prompts[n], earlier=list(map(int, earlier[n])), **fields)
+            10 * n + t: GenerationRequest(
+                episode=n, prompt_ids=prompts[n], earlier=list(map(int, earlier[n])), **fields
+            )
         }
 
     new, replies = {number: made for n in range(episodes) for number, made in turn(n, 0).items()}, {}

@@ -12,8 +12,8 @@ from headway.agents.parsing import Call, Schema, parse
 from headway.config.config import Config
 from headway.data.renderer import Renderer, TemplateError
 from headway.errors import InputError
-from headway.utils.text import summarize
 from headway.types import Message
+from headway.utils.text import summarize
 
 _PROMPTED = """You can call these tools:
 {tools}

@@ -17,8 +17,8 @@ from headway.runtime.process.supervised import Launch
 from headway.runtime.remote import DownError, Remote
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import OverdueError, pause, wait
-from headway.utils.text import shorten
 from headway.types import Failure
+from headway.utils.text import shorten
 
 Verb = Literal["connect", "list", "call", "cancel"]
 _CLOSE_SECONDS = 1.5

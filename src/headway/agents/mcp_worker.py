@@ -19,11 +19,11 @@ from headway.agents.mcp_client import McpRequest, McpResult
 from headway.agents.parsing import Schema
 from headway.agents.worker_calls import observed_error
 from headway.config import agents
-from headway.utils.text import summarize
 from headway.runtime import waiting
 from headway.runtime.http import is_local
 from headway.runtime.process import tree
 from headway.runtime.process.parent_connection import ParentConnection
+from headway.utils.text import summarize
 
 _BAD_CALL = (-32601, -32602)  # JSON-RPC's "no such method" and "invalid parameters"
 _MOST_PAGES = 1000

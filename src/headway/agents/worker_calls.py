@@ -14,10 +14,10 @@ from typing import Any
 from headway.agents import parsing
 from headway.agents.parsing import Schema
 from headway.errors import InputError
-from headway.utils.text import summarize
 from headway.runtime import waiting
 from headway.utils import pickling
 from headway.utils.pickled_value import PickledValue, unwrap
+from headway.utils.text import summarize
 from headway.workers import connections
 from headway.workers.calls import Functions, Value, WorkerCall
 from headway.workers.failures import wants_a_terminal

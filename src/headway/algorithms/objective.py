@@ -13,8 +13,8 @@ from headway.algorithms import kl, registry
 from headway.algorithms.preset import LossInputs
 from headway.algorithms.presets import ppo
 from headway.errors import InputError
-from headway.utils.text import summarize
 from headway.types import Floats, MicroBatch
+from headway.utils.text import summarize
 
 if TYPE_CHECKING:
     from headway.config.algorithm import Algorithm

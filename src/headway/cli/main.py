@@ -177,7 +177,10 @@ def _check(arguments: argparse.Namespace, settings: dict[str, Any]) -> None:
 
 def _evaluate(arguments: argparse.Namespace, settings: dict[str, Any]) -> None:
     result = headway.evaluate(
-        arguments.target, quiet=arguments.quiet, verbose=arguments.verbose, **{"checkpoint": arguments.checkpoint} | settings
+        arguments.target,
+        quiet=arguments.quiet,
+        verbose=arguments.verbose,
+        **{"checkpoint": arguments.checkpoint} | settings,
     )
     if arguments.json:
         print(json.dumps(result, indent=1))
@@ -196,7 +199,8 @@ def _export(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
         merge=arguments.merge,
         checkpoint=arguments.checkpoint,
         dtype=arguments.dtype,
-        model=arguments.model, verbose=arguments.verbose,
+        model=arguments.model,
+        verbose=arguments.verbose,
     )
 
 

@@ -15,10 +15,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from headway.errors import InputError
-from headway.errors import did_you_mean
-from headway.utils.text import summarize
+from headway.errors import InputError, did_you_mean
 from headway.utils import fingerprints, pickling, user_files
+from headway.utils.text import summarize
 
 _BUILTINS = "headway.rewards.builtins"
 

@@ -13,12 +13,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from headway.config.command import Command
+from headway.controller import debug_log
 from headway.controller.commands import check, saved, train
 from headway.controller.commands.context import Context
-from headway.controller import debug_log
 from headway.controller.user_code import UserCode
 from headway.errors import HeadwayError
-from headway.utils.text import summarize
 from headway.events import Incident, Job, Outcome
 from headway.learner.client import placing
 from headway.learner.client.client import LearnerClient
@@ -28,7 +27,7 @@ from headway.runtime.reporter import Reporter
 from headway.runtime.supervision.supervisor import stopped_by
 from headway.runtime.waiting import OverdueError, offload
 from headway.store.folder import RunFolder
-from headway.utils.text import scrub
+from headway.utils.text import scrub, summarize
 
 _COMMANDS = {
     "train": train.train,

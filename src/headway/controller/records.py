@@ -119,7 +119,8 @@ class RunRecords:
             await self.report_damage(
                 "journal",
                 f"Step {step} is missing from the journal, or damaged.",
-                "Sampling again from there. What was recorded of later steps is kept in unusable-* and metrics.dropped.",
+                "Sampling again from there. "
+                "What was recorded of later steps is kept in unusable-* and metrics.dropped.",
             )
         return batch
 

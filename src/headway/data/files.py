@@ -16,11 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from headway.data import hub
-from headway.errors import InputError
-from headway.errors import did_you_mean
-from headway.utils.text import summarize
+from headway.errors import InputError, did_you_mean
 from headway.utils.encoding import read_lines
-from headway.utils.text import shorten
+from headway.utils.text import shorten, summarize
 
 LONGEST_ROW = 64 << 20
 LARGEST_ARRAY = 256 << 20  # a JSON array is read whole

@@ -13,12 +13,11 @@ import numpy as np
 
 from headway.config.config import Config
 from headway.data.rows import Rows
-from headway.errors import InputError
-from headway.errors import did_you_mean
-from headway.utils.text import summarize
+from headway.errors import InputError, did_you_mean
 from headway.model_ref import ModelRef, ModelRefs
 from headway.types import Completion, Message, Prompt, Task, as_messages
 from headway.utils.progress import tick
+from headway.utils.text import summarize
 
 _OPENED_THOUGHT = re.compile(r"[<\[][\w:|]*think\w*\|?[>\]]\s*\Z", re.I)  # <think>, <seed:think>, [THINK]
 _LONGEST_OPENING = 16  # tokens

@@ -17,8 +17,8 @@ from typing import Any
 from headway.doctor import logs, signs
 from headway.doctor.case import Case, Collective, Process
 from headway.errors import InputError
-from headway.utils.text import summarize
 from headway.stacks import read
+from headway.utils.text import summarize
 
 _LARGEST_DUMP = 32 << 20
 _MOST_FILES = 5000

@@ -16,7 +16,6 @@ import torch
 from headway import protocol
 from headway.distributed.process_group import ProcessGroup
 from headway.errors import InputError
-from headway.utils.text import summarize
 from headway.inference.builtin import session
 from headway.inference.builtin.token_sampler import NotFiniteError
 from headway.learner import assembly, export, tensors
@@ -32,6 +31,7 @@ from headway.runtime.waiting import OverdueError, block
 from headway.store import files
 from headway.utils import machine, progress
 from headway.utils.progress import Pace, phase
+from headway.utils.text import summarize
 
 _ECHO = re.compile("by peer|[Cc]onnection (reset|closed)|Broken pipe|remote process exited")
 _ECHO_SECONDS = 3.0

@@ -14,11 +14,11 @@ from transformers.pytorch_utils import Conv1D
 
 from headway.config.config import Config
 from headway.errors import InputError
-from headway.utils.text import summarize
 from headway.model_ref import ModelRef
 from headway.models import adapters, hub_kernels
 from headway.models.devices import is_out_of_memory
 from headway.models.policy import PolicyModel, blocks_of
+from headway.utils.text import summarize
 
 
 def stay_quiet() -> None:

@@ -8,11 +8,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from headway.utils.text import summarize
 from headway.store.journal import DAMAGE, Journal
 from headway.store.run import Run
 from headway.types import Episode, Group, Message, as_messages
-from headway.utils.text import redact
+from headway.utils.text import redact, summarize
 
 Json = dict[str, Any]
 Place = tuple[str, int]  # "train" or "eval", and a step

@@ -103,7 +103,7 @@ class RewardManager:
         return groups, self._measured([reward.results for reward in rewards])
 
     async def custom_advantages(self, groups: Sequence[Floats]) -> list[Floats]:
-        """Call the user's advantage function on each group's rewards. It shares the rewards' pool, and has two tries."""
+        """Call the user's advantage function on each group's rewards. It gets two tries."""
         calls = [AdvantageCall(ADVANTAGE, rewards.tolist()) for rewards in groups]
         failure = None
         for _ in range(2):

@@ -8,12 +8,12 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from headway.errors import InputError
-from headway.utils.text import summarize
 from headway.models import devices, hub_kernels, loading
 from headway.models.policy import blocks_of
 from headway.rewards.specs import RewardModelSpec
 from headway.types import as_messages
 from headway.utils.progress import tick
+from headway.utils.text import summarize
 
 
 class RewardModel:

@@ -10,9 +10,9 @@ from typing import Any
 
 from headway.config.functions import Function
 from headway.errors import InputError
-from headway.utils.text import summarize
 from headway.model_ref import ModelRef
 from headway.rewards.calls import STANDARD_ARGUMENTS
+from headway.utils.text import summarize
 from headway.workers.calls import LoadedFunction, Spec
 from headway.workers.signatures import signature_of, with_fingerprints
 

@@ -1,4 +1,4 @@
-"""The waiting primitive. Nothing else in headway blocks, and tests/test_no_stray_waits.py keeps it so.
+"""The waiting primitive. Nothing else in headway blocks, and tests/runtime/test_no_stray_waits.py keeps it so.
 
 Every wait says what it is for and from whom, and ends at a deadline. A deadline times the silence since the last
 progress, on a clock that stands still while this process is suspended. Progress renews it only up to a ceiling.

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headway.errors import InputError
-from headway.utils.text import summarize
 from headway.store import metrics, status
 from headway.store.folder import RunFolder
+from headway.utils.text import summarize
 
 if TYPE_CHECKING:
     from headway.types import Episode

@@ -7,8 +7,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from headway.utils.text import summarize
 from headway.utils import pickling
+from headway.utils.text import summarize
 
 _SCALARS = (str, int, float, bool, type(None))
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from headway.utils.text import summarize
 from headway.runtime import waiting
+from headway.utils.text import summarize
 from headway.workers.calls import Address, Functions, WorkerCall
 
 # Exceptions are known by name, since the user may have any HTTP client, or none.

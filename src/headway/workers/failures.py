@@ -8,10 +8,9 @@ import traceback
 from collections.abc import Collection
 from pathlib import Path
 
-from headway.errors import InputError
-from headway.errors import did_you_mean
-from headway.utils.text import summarize
+from headway.errors import InputError, did_you_mean
 from headway.types import Failure
+from headway.utils.text import summarize
 from headway.workers import connections
 
 _OURS = tuple(

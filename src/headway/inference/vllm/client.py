@@ -14,10 +14,9 @@ import numpy as np
 from headway.config.agents import address
 from headway.config.tables import Deadlines, Sampling
 from headway.errors import InputError
-from headway.utils.text import summarize
 from headway.runtime.waiting import OverdueError, now, wait
 from headway.types import Completion, Finish, Floats
-from headway.utils.text import redact, shorten
+from headway.utils.text import redact, shorten, summarize
 
 T = TypeVar("T")
 

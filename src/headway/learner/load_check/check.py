@@ -10,7 +10,6 @@ import torch
 
 from headway.config.config import Config
 from headway.distributed.fsdp import local
-from headway.utils.text import summarize
 from headway.learner.load_check import probes
 from headway.learner.load_check.features import FEATURES, ArchitectureError, NotApplicableError, Subject
 from headway.learner.load_check.reference import MismatchError, Reference
@@ -19,6 +18,7 @@ from headway.models.attention import UnsupportedError
 from headway.models.kernels.cuda.graphs import CaptureError
 from headway.models.policy import PolicyModel
 from headway.protocol import FeatureVerdict
+from headway.utils.text import summarize
 
 _ADAPTER_NOISE = 0.08  # moves a typical layer's output by a few percent
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from headway.utils.text import summarize
 from headway.inference.builtin import weights
 from headway.learner.load_check import probes
 from headway.learner.load_check.reference import Reference
@@ -21,6 +20,7 @@ from headway.models.kernels import paged
 from headway.models.kernels.cpu import native
 from headway.models.kernels.cuda import flash
 from headway.models.policy import PolicyModel, blocks_of
+from headway.utils.text import summarize
 
 _WORTH_BUILDING = 10_000_000  # parameters; below that, the CPU's kernels would never repay their second of compiling
 _FAR_FROM_ZERO = 24  # GPT-2's logits lie around −100, where bfloat16 moves in steps of 0.5

@@ -16,12 +16,12 @@ from torch.utils.checkpoint import checkpoint
 
 from headway.distributed.fsdp import local
 from headway.errors import InputError
-from headway.utils.text import summarize
 from headway.models import devices
 from headway.models.attention import UnsupportedError
 from headway.models.patching import replace_forward
 from headway.models.policy import PolicyModel, blocks_of
 from headway.types import MicroBatch
+from headway.utils.text import summarize
 
 _LEAST_ALLOWED, _LARGE_ERROR = 2e-3, 0.5
 _ASSUMED_ERROR = 0.04  # of half precision, for a model that cannot be run in float32

@@ -10,7 +10,6 @@ import httpx
 
 from headway.config import agents
 from headway.config.tables import Deadlines
-from headway.utils.text import summarize
 from headway.rewards.judge import prompt
 from headway.rewards.judge.prompt import Verdict, VerdictError
 from headway.runtime import http
@@ -18,7 +17,7 @@ from headway.runtime.remote import DownError, Remote
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import OverdueError, now, pause, wait
 from headway.types import Message
-from headway.utils.text import scrub, shorten
+from headway.utils.text import scrub, shorten, summarize
 
 _TRIES = 3  # of a request that a server which is up has failed, and of one that outages have interrupted
 _FIRST_PROBE_SECONDS = 30.0

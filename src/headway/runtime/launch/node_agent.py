@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from headway.events import ProcessState
+from headway.events import ProcessState, Secret
 from headway.runtime import waiting
 from headway.runtime.process import tree
 from headway.runtime.process.channel import LiveChannel
@@ -24,7 +24,6 @@ from headway.runtime.process.child import Child
 from headway.runtime.process.faults import ChildLostError, Fault
 from headway.runtime.process.supervised import Launch, Supervised
 from headway.runtime.waiting import now, offload, pause, together, wait
-from headway.events import Secret
 from headway.utils.text import keep_secret
 
 Verb = Literal["start", "ask", "allow", "excuse", "close", "answer", "ended", "report", "lease", "secret"]

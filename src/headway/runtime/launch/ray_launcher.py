@@ -16,14 +16,13 @@ from typing import Any, TypeVar
 
 from headway.config.config import Config
 from headway.errors import InputError
-from headway.utils.text import summarize
 from headway.events import Incident
 from headway.runtime.launch import node_agent
 from headway.runtime.launch.launcher import LocalSite, Site
 from headway.runtime.launch.node_agent import NodeAgent, Posting
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import OverdueError, now, offload, pause, take_call
-from headway.utils.text import duration
+from headway.utils.text import duration, summarize
 
 T = TypeVar("T")
 

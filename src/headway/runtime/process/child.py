@@ -17,7 +17,6 @@ from pathlib import Path
 import psutil
 
 from headway.events import Answer, Heartbeat, ProcessState, ProgressReport, Secret
-from headway.utils.text import keep_secret
 from headway.runtime.process import programs, tree
 from headway.runtime.process.channel import LiveChannel
 from headway.runtime.process.faults import Fault, Kind
@@ -27,6 +26,7 @@ from headway.runtime.process.supervised import KILL_SECONDS, Launch, Supervised
 from headway.runtime.waiting import OverdueError, now, pause
 from headway.stacks import take
 from headway.utils import machine
+from headway.utils.text import keep_secret
 
 _QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",

@@ -12,11 +12,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from headway.utils.text import summarize
 from headway.models.attention import AttentionSpec, KeysValues, UnsupportedError
 from headway.models.kernels import paged
 from headway.runtime import waiting
 from headway.runtime.process import programs
+from headway.utils.text import summarize
 
 _PANEL = 32
 _BUILD_SECONDS = 60.0

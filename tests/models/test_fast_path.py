@@ -152,7 +152,7 @@ def test_the_gradient_follows_the_temperature_and_a_soft_cap(tiny):
 
 
 @pytest.mark.parametrize("rank", [4, 0])
-def test_trap_10_no_tensor_holds_tokens_times_vocabulary(tiny, monkeypatch, rank):
+def test_no_tensor_holds_tokens_times_vocabulary(tiny, monkeypatch, rank):
     local, rows = Local(tiny(), lora={"rank": rank}).perturb(), []
 
     class Watch(TorchDispatchMode):

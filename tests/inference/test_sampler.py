@@ -100,7 +100,7 @@ def test_a_stop_string_ends_a_reply_across_tokens(local):
     assert whole[:6] in [r.ids.tolist() for r in stopped]
 
 
-def test_trap_4_nothing_stale_outlives_an_update(tiny):
+def test_nothing_stale_outlives_an_update(tiny):
     used, fresh = Local(tiny()), Local(tiny()).perturb()
     used.sample(PROMPTS)
     for mine, theirs in zip(used.perturb().sample(PROMPTS), fresh.sample(PROMPTS), strict=True):
@@ -108,7 +108,7 @@ def test_trap_4_nothing_stale_outlives_an_update(tiny):
 
 
 @pytest.mark.parametrize("fast", [True, False])
-def test_trap_12_temperature_is_shared_and_hidden_defaults_are_ignored(tmp_path, fast):
+def test_temperature_is_shared_and_hidden_defaults_are_ignored(tmp_path, fast):
     model = models.write(tmp_path)
     transformers.GenerationConfig(do_sample=True, top_k=1, repetition_penalty=3.0).save_pretrained(model)
     local = Local(model, fast_path=fast, sampling={"temperature": 0.7}).perturb()
@@ -117,7 +117,7 @@ def test_trap_12_temperature_is_shared_and_hidden_defaults_are_ignored(tmp_path,
     assert local.teach([group(PROMPTS[0], replies, list(range(8)))])[0]["sampler_gap"] < 1e-4
 
 
-def test_trap_1_the_trained_ids_are_the_sampled_ones(local):
+def test_the_trained_ids_are_the_sampled_ones(local):
     tokenizer = models.tokenizer()
     (replies,) = local.sample(PROMPTS[:1], count=8)
     assert any(tokenizer(tokenizer.decode(r.ids))["input_ids"] != r.ids.tolist() for r in replies)

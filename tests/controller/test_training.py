@@ -60,7 +60,7 @@ PPO = {
 
 
 @pytest.mark.parametrize("recipe", ["grpo", "ppo"])
-def test_trap_7_a_killed_run_resumes_exactly(project, tmp_path, tiny, recipe):
+def test_a_killed_run_resumes_exactly(project, tmp_path, tiny, recipe):
     settings = PPO | {"critic": {"model": tiny("qwen2"), "warmup_steps": 3}} if recipe == "ppo" else {}
     settings |= {"steps": 9, "checkpoint": {"every": 5}}  # an epoch is 5 steps
     whole = Project(tmp_path / "whole", tiny())

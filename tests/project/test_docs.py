@@ -6,7 +6,7 @@ from pathlib import Path
 import headway
 from docs import write_settings
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def test_the_settings_page_is_current():

@@ -13,17 +13,16 @@ from trl import GRPOTrainer, RLOOTrainer
 from trl.rewards import get_soft_overlong_punishment
 
 from headway.algorithms import kl, statistics
+from headway.algorithms.advantages import Advantages
 from headway.algorithms.aggregation import token_weights
+from headway.algorithms.objective import Objective
 from headway.algorithms.presets import dapo, grpo, ppo, rloo
 from headway.algorithms.schedule import lr_factor
-from headway.models.devices import upload
-from kit.local import reply
-from headway.algorithms.objective import Objective
 from headway.config.algorithm import KL, Algorithm
-from headway.algorithms.advantages import Advantages
-from headway.types import Score
 from headway.config.tables import Optimizer
-from headway.types import TrainingSample
+from headway.models.devices import upload
+from headway.types import Score, TrainingSample
+from kit.local import reply
 
 LENGTHS, LONGEST = [1, 6, 0, 3, 6, 2], 6
 MASK = torch.arange(LONGEST) < torch.tensor(LENGTHS)[:, None]
@@ -59,7 +58,8 @@ def our_loss(algorithm, beta, new, old, sampled, reference, gains):
             ids=np.zeros(n),
             loss_mask=np.ones(n, np.bool_),
             sampler_logprobs=sampled[row, :n].numpy(),
-            old_logprobs=old[row, :n].numpy(), ref_logprobs=reference[row, :n].numpy(),
+            old_logprobs=old[row, :n].numpy(),
+            ref_logprobs=reference[row, :n].numpy(),
             advantages=gains[row, :n].numpy(),
             weight=weights[row],
         )
@@ -148,7 +148,7 @@ def test_group_advantages_worked_by_hand():
 
 
 @given(st.floats(-1e6, 1e6), st.integers(1, 64))
-def test_trap_11_tied_rewards_give_exactly_zero(reward, count):
+def test_tied_rewards_give_exactly_zero(reward, count):
     for value in (reward, 0.35):
         assert not grpo.subtract_mean(np.full(count, value)).any()
         assert not statistics.whiten([np.full(count, value)])[0].any()

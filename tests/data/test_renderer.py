@@ -1,4 +1,5 @@
-import json
+"""From rows to tokens, and from tokens to the text that rewards read."""
+
 import re
 
 import numpy as np
@@ -11,7 +12,6 @@ from headway.config import settings
 from headway.data.renderer import Renderer
 from headway.data.rows import Rows
 from headway.model_ref import ModelRefs, locate
-from headway.rewards import builtins
 from kit import models
 from kit.local import Local, reply
 
@@ -96,7 +96,7 @@ def test_long_prompts_follow_the_policy(tiny):
         shown(tiny(), "123456", max_prompt_tokens=4, long_prompts="error")
 
 
-def test_trap_5_every_eos_id_ends_a_reply_and_is_trained(tmp_path):
+def test_every_eos_id_ends_a_reply_and_is_trained(tmp_path):
     model = models.write(tmp_path)
     transformers.GenerationConfig(eos_token_id=[2, 40]).save_pretrained(model)
     ends = renderer(model, sampling={"eos_token_ids": [50]}).eos_ids
@@ -110,32 +110,3 @@ def test_trap_5_every_eos_id_ends_a_reply_and_is_trained(tmp_path):
 def test_rewards_read_the_text_before_a_stop_string(tiny):
     ids = models.tokenizer()("Fine.\nHuman: and")["input_ids"]
     assert renderer(tiny(), sampling={"stop": ["\nHuman:"]}).text(reply(ids, finish="stop")) == "Fine."
-
-
-@pytest.mark.parametrize(
-    ("text", "answer", "expected"),
-    [
-        ("So she has 3 and then 72.", "48/2 = 24\n#### 72", 1),
-        ("#### 1200", "#### 1,200", 1),
-        ("<answer>0.5</answer> or 7", r"\frac{1}{2}", 1),
-        (r"It is \boxed{2x}", "x + x", 1),
-        ("72 was wrong; it is 71", "#### 72", 0),
-        ("", 72, 0),
-        ("72", None, None),
-    ],
-)
-def test_math(text, answer, expected):
-    assert builtins.math([[{"role": "assistant", "content": text}]], answer=[answer]) == [expected]
-
-
-def test_math_reads_gsm8k(gsm8k):
-    answers = [json.loads(line)["answer"] for line in (gsm8k / "test.jsonl").read_text().splitlines()[:150]]
-    assert builtins.math(answers, answer=answers) == [1] * 150
-    wrong = [answer.replace("#### ", "#### 9").replace("9-", "") for answer in answers]
-    assert builtins.math(wrong, answer=answers) == [0] * 150
-
-
-def test_exact_format_and_length():
-    assert builtins.exact([" 007\n", "7"], column="code", code=["007", "007"]) == [1, 0]
-    assert builtins.format(["<think>a\nb</think> <answer>c</answer>", "<answer>c</answer>"]) == [1, 0]
-    assert builtins.length([[1] * 30, [1] * 5], target=10, scale=10) == [-2, -0.5]

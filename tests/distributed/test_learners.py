@@ -71,7 +71,7 @@ def final_logits(project):
 
 
 @pytest.mark.parametrize(("recipe", "count", "shard"), LAYOUTS)
-def test_trap_2_any_number_of_learners_gives_the_same_run(project, alone, recipe, count, shard):
+def test_any_number_of_learners_gives_the_same_run(project, alone, recipe, count, shard):
     expected = alone(recipe)
     output = project.run(**expected.settings | {"cluster": {"learners": count, "shard": shard}}).output
     assert f"{count} learners ({'sharded' if shard else 'replicated'})" in output
@@ -100,7 +100,7 @@ def test_a_run_resumes_on_any_number(project, alone):
 
 
 @pytest.mark.parametrize("shard", sample_of([False, True], True))
-def test_trap_15_a_rank_with_only_empty_replies_keeps_step(project, tmp_path, tiny, shard):
+def test_a_rank_with_only_empty_replies_keeps_step(project, tmp_path, tiny, shard):
     empty = "if args[0].prompt_ids[4] % 2: args[0].ids.clear(); args[0].logprobs.clear()"  # those to every other row
     settings = COMMON | {
         "faults": [{"at": "headway.inference.builtin.sequence:Sequence.completion", "do": empty, "times": 9999}],

@@ -12,7 +12,7 @@ from headway.config import settings
 from headway.learner.worker import LearnerWorker
 from headway.model_ref import ModelRefs, locate
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 QWEN = {  # shape, vocabulary, tied embeddings, billions of parameters
     "1.5B": ((1536, 8960, 28, 12, 2), 151936, True, 1.54),

@@ -29,7 +29,7 @@ def test_the_common_beginning_is_sent_once_and_the_longest_message_is_cut_to_fit
     assert [text.count(part) for part in ("The one question.", "start", 'end"', "short and whole")] == [1] * 4
 
 
-def test_trap_9_scores_are_matched_by_id():
+def test_scores_are_matched_by_id():
     verdicts = prompt.read('<think>{</think>So: {"2": {"score": 1}, "1": {"explanation": "x", "score": 0.25}}.', 2)
     assert [verdict.score for verdict in verdicts] == [0.25, 1.0]
 
@@ -41,6 +41,6 @@ def test_trap_9_scores_are_matched_by_id():
         *(f'{{"1": 0.5, "2": {{"score": {bad}}}}}' for bad in ("15", "-0.1", "NaN", '"1"', "true", "null")),
     ],
 )
-def test_trap_9_a_bad_verdict_is_no_score(text):
+def test_a_bad_verdict_is_no_score(text):
     with pytest.raises(prompt.VerdictError):
         prompt.read(text, 2)

@@ -192,10 +192,11 @@ def test_raw_text_has_special_tokens_and_the_thought_that_the_template_opened(tm
     from headway.data.renderer import Renderer
     from headway.model_ref import ModelRefs, locate
 
-    model = locate(models.write(tmp_path), "model")
+    models.write(tmp_path)
     tokenizer = models.tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["<think>", "</think>"]})
     tokenizer.save_pretrained(tmp_path)
+    model = locate(str(tmp_path), "model")
     reply = reply_of(tokenizer.encode("hm</think>4 STOP<|end|>"))
 
     def read(prompt, stop=()):

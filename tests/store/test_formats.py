@@ -13,7 +13,7 @@ from kit.runs import weights
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
 def test_an_old_run_opens_and_resumes(tmp_path, version):
     """The fixture is PPO with a tool: two steps, with a checkpoint after each."""
-    folder = shutil.copytree(Path(__file__).parent / "fixtures" / f"format-{version}", tmp_path / "old")
+    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures" / f"format-{version}", tmp_path / "old")
     run = headway.open_run(folder / "run")
     lines, before = run.metrics(), weights(run.path)
     assert [line["step"] for line in lines] == [0, 1, 2]

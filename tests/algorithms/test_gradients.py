@@ -26,7 +26,7 @@ def same_weights(a, b):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_trap_2_the_gradient_does_not_depend_on_the_split(tiny, recipe):
+def test_the_gradient_does_not_depend_on_the_split(tiny, recipe):
     local = Local(tiny(), **RECIPES[recipe]).perturb()
     start = local.state
     metrics, whole = local.teach(uneven_groups())
@@ -39,7 +39,7 @@ def test_trap_2_the_gradient_does_not_depend_on_the_split(tiny, recipe):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_trap_15_empty_and_wholly_masked_steps_are_harmless(tiny, recipe):
+def test_empty_and_wholly_masked_steps_are_harmless(tiny, recipe):
     local = Local(tiny(), **RECIPES[recipe]).perturb()
     before = local.weights()
     for replies, rewards in (
@@ -51,7 +51,7 @@ def test_trap_15_empty_and_wholly_masked_steps_are_harmless(tiny, recipe):
     assert same_weights(local.weights(), before)
 
 
-def test_trap_8_a_failed_reward_is_outside_the_baseline_and_the_loss(tiny):
+def test_a_failed_reward_is_outside_the_baseline_and_the_loss(tiny):
     local, replies = Local(tiny()).perturb(), [reply([5, 6]), reply([7]), reply([8, 9, 10])]
     without = local.teach([group([4], replies[:2], [1.0, 3.0])])[1]
     assert_same_gradient(local.teach([group([4], replies, [1.0, 3.0, None])])[1], without)
@@ -67,7 +67,7 @@ def test_a_tied_group_costs_nothing_but_counts_in_the_mean(tiny):
 
 
 @pytest.mark.parametrize("fast", [True, False])
-def test_trap_6_the_final_eos_is_trained_whatever_the_pad_id(tiny, fast):
+def test_the_final_eos_is_trained_whatever_the_pad_id(tiny, fast):
     groups = [group([4, 0, 4], [reply([5, 0]), reply([7, 8, 9, 0])], [0.0, 1.0])]
     local = Local(tiny(), fast_path=fast).perturb()
     gradient = local.teach(groups)[1]
@@ -76,14 +76,14 @@ def test_trap_6_the_final_eos_is_trained_whatever_the_pad_id(tiny, fast):
     assert_same_gradient(local.teach(groups)[1], gradient)
 
 
-def test_trap_13_dropout_is_off(tiny):
+def test_dropout_is_off(tiny):
     local = Local(tiny("gpt2"), algorithm={"name": "gspo", "epochs": 2}).perturb()  # its dropout is 0.5
     first, second = local.teach(uneven_groups()), local.teach(uneven_groups())
     assert first[0]["clip_fraction"] == 0  # even at GSPO's 3e-4
     assert same_weights(first[1], second[1])
 
 
-def test_trap_14_tool_tokens_get_no_credit_and_do_not_discount(tiny):
+def test_tool_tokens_get_no_credit_and_do_not_discount(tiny):
     local, found = Local(tiny(), algorithm={"name": "ppo", "gamma": 0.9, "whiten": False}), []
     for tool in (1, 9):  # the value head starts at 0, so values are fixed
         episode = reply([5, 6, *[7] * tool, 8, 9], [1, 1, *[0] * tool, 1, 0])

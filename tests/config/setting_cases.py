@@ -108,16 +108,16 @@ IN_ORDER = {"shuffle": False, "steps": 1, "group_size": 2}
 TWO_ROWS = {"data": "two.jsonl"}
 LONG = {"data": "long.jsonl"}
 
-_LAYOUTS = "scale/test_learners.py::test_trap_2_any_number_of_learners_gives_the_same_run"
-_PLACES = "scale/test_placing.py::test_each_gets_its_own_gpus"
-_TRACKERS = "report/test_trackers.py::test_each_tracker_gets_every_step_once_and_samples_in_one_run_across_a_resume"
-_OWN_VLLM = (
-    "scale/test_vllm_sampler.py::test_trap_3_adapters_reach_every_replica_and_a_lost_ones_requests_go_to_another"
+_LAYOUTS = "distributed/test_learners.py::test_any_number_of_learners_gives_the_same_run"
+_PLACES = "learner/test_placing.py::test_each_gets_its_own_gpus"
+_TRACKERS = "trackers/test_trackers.py::test_each_tracker_gets_every_step_once_and_samples_in_one_run_across_a_resume"
+_OWN_VLLM = "inference/test_vllm_sampler.py::test_adapters_reach_every_replica_and_a_lost_ones_requests_go_to_another"
+_USERS_VLLM = (
+    "inference/test_vllm_sampler.py::test_a_users_server_gets_its_key_few_requests_at_once_and_time_to_come_back"
 )
-_USERS_VLLM = "scale/test_vllm_sampler.py::test_a_users_server_gets_its_key_few_requests_at_once_and_time_to_come_back"
 _NOTIFY = "drills/test_user_code.py::test_when_most_calls_fail_it_gives_up_tells_someone_and_resumes_once_fixed"
 _OWN_PROCESSES = "drills/test_own_processes.py::"
-_PLACEMENT = "scale/test_ray.py::test_placement_fails_with_its_numbers_and_a_crash_leaves_the_cluster_clean"
+_PLACEMENT = "runtime/test_ray.py::test_placement_fails_with_its_numbers_and_a_crash_leaves_the_cluster_clean"
 
 CASES = {
     "model": Case("other"),
@@ -132,7 +132,7 @@ CASES = {
     "group_size": Case(3),
     "seed": Case(1),
     "max_lag": Case(
-        1, VLLM, shown_by="scale/test_vllm_sampler.py::test_overlap_bounds_staleness_and_a_resume_skips_no_prompt"
+        1, VLLM, shown_by="inference/test_vllm_sampler.py::test_overlap_bounds_staleness_and_a_resume_skips_no_prompt"
     ),
     "shuffle": Case(False),
     "prompt_column": Case("question"),
@@ -242,7 +242,7 @@ CASES = {
     "cluster.shard": Case(True, {"cluster": {"learners": 2}}, shown_by=_LAYOUTS),
     "cluster.offload": Case(True, SHARDS, shown_by=_LAYOUTS),
     "cluster.ray": Case("auto", shown_by=_PLACEMENT),
-    "cluster.min_learners": Case(2, RAY, shown_by="scale/test_ray.py::test_too_few_learners_end_the_run"),
+    "cluster.min_learners": Case(2, RAY, shown_by="runtime/test_ray.py::test_too_few_learners_end_the_run"),
     "sampler.name": Case("vllm", shown_by=_OWN_VLLM),
     "sampler.urls": Case(["http://127.0.0.1:9"], VLLM, shown_by=_USERS_VLLM),
     "sampler.key_env": Case(
@@ -251,9 +251,9 @@ CASES = {
     "sampler.replicas": Case(2, VLLM, shown_by=_OWN_VLLM),
     "sampler.tensor_parallel": Case(2, VLLM, shown_by=_PLACES),
     "sampler.gpus": Case([1], VLLM, shown_by=_PLACES),
-    "sampler.command": Case(["x"], VLLM, shown_by="scale/test_vllm_sampler.py::test_a_missing_server_is_bad_input"),
+    "sampler.command": Case(["x"], VLLM, shown_by="inference/test_vllm_sampler.py::test_a_missing_server_is_bad_input"),
     "sampler.args": Case(
-        ["--x"], VLLM, shown_by="scale/test_vllm_sampler.py::test_a_servers_context_is_read_and_named"
+        ["--x"], VLLM, shown_by="inference/test_vllm_sampler.py::test_a_servers_context_is_read_and_named"
     ),
     "sampler.concurrency": Case(1, VLLM, shown_by=_USERS_VLLM),
     "episodes.max_turns": Case(1, TOOLS, when=CALLER),
@@ -287,7 +287,7 @@ CASES = {
     "deadlines.tracker": Case(
         5,
         WANDB,
-        shown_by="report/test_trackers.py::test_a_tracker_that_hangs_or_dies_holds_nothing_up_and_is_caught_up_later",
+        shown_by="trackers/test_trackers.py::test_a_tracker_that_hangs_or_dies_holds_nothing_up_and_is_caught_up_later",
     ),
     "deadlines.stall": Case(4, shown_by=f"{_OWN_PROCESSES}test_a_learner_that_spins_is_caught_with_its_stack"),
     "deadlines.startup": Case(20, shown_by="drills/test_user_code.py::test_an_import_that_never_ends"),
@@ -309,7 +309,7 @@ CASES = {
         False, SHARDS, shown_by="gpu/test_runs.py::test_fsdp_gathers_in_bfloat16_and_reduces_once_an_update"
     ),
     "memory.sequence_parallel": Case(
-        True, SHARDS, shown_by="scale/test_learners.py::test_sequence_parallel_gradients_are_the_plain_ones"
+        True, SHARDS, shown_by="distributed/test_learners.py::test_sequence_parallel_gradients_are_the_plain_ones"
     ),
     "features.chunked_logits": Case(False),
     "features.fused_lora": Case(False),

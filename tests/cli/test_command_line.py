@@ -1,14 +1,14 @@
 """A command's own arguments and the settings may come in any order."""
 
+import re
 import shlex
 import shutil
 
-import re
 import pytest
-from kit.runs import weights
 
 import headway
 from headway.cli import main
+from kit.runs import weights
 
 
 @pytest.fixture

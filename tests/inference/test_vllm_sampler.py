@@ -57,7 +57,7 @@ def test_full_weights_reach_a_paused_server_through_a_private_socket(project):
     assert not (project.out / "sampler").exists()
 
 
-def test_trap_3_adapters_reach_every_replica_and_a_lost_ones_requests_go_to_another(project):
+def test_adapters_reach_every_replica_and_a_lost_ones_requests_go_to_another(project):
     command = project.run(
         sampler=OWN | {"replicas": 2}, deadlines={"stall": 4}, steps=8, faults=from_version(5, "deadlocks")
     )

@@ -29,7 +29,7 @@ def test_no_token_is_computed_twice(tiny):
     assert sum(seen) == 25 + after_prompts  # the shorter prompt begins the longer
 
 
-def test_trap_4_parked_keys_do_not_outlive_an_update(tiny):
+def test_parked_keys_do_not_outlive_an_update(tiny):
     used, fresh = Local(tiny()), Local(tiny())
     play(used)
     for local in (used, fresh):
