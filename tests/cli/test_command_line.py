@@ -21,7 +21,7 @@ def understood(monkeypatch):
     def run(line):
         main.run(shlex.split(line))
         target, options = calls.pop()
-        defaults = {"quiet": False, "checkpoint": "last", "out": "runs/run"}
+        defaults = {"quiet": False, "verbose": False, "checkpoint": "last", "out": "runs/run"}
         return target, {name: value for name, value in options.items() if value != defaults.get(name)}
 
     return run
