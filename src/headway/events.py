@@ -1,4 +1,4 @@
-"""What a process tells the one above it, and the job that it is given."""
+"""The messages between a process and its parent: the job that goes down, and the reports that come up."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from headway.utils.progress import Pace
 
 Metrics = dict[str, Any]  # one line of metrics.jsonl
 
-CEILING = 12 * 3600.0
+CEILING = 12 * 3600.0  # the default of deadlines.ceiling, in seconds
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,7 +26,7 @@ class Patience:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
-    """What the caller hands down. The keeper never opens `order`, so it imports nothing heavy."""
+    """The work that the caller hands down. The keeper never unpickles `command`, so it imports nothing heavy."""
 
     command: bytes
     folder: Path | None  # where status, logs and incidents go, if anywhere
@@ -39,6 +39,8 @@ class Job:
 
 @dataclass(frozen=True, slots=True)
 class ProcessState:
+    """What one process is doing, and since when, as `headway status` shows it."""
+
     role: str
     pid: int
     doing: str
@@ -48,17 +50,20 @@ class ProcessState:
 
 @dataclass(frozen=True, slots=True)
 class ProgressReport:
-    """Sent by the thread that does the work, so it stops when the work does."""
+    """Says that a process is making progress. The thread that does the work sends it, so it stops with the work."""
 
     doing: str
     pace: Pace = Pace.STEADY
     since: float | None = None
-    below: tuple[ProcessState, ...] = ()
+    below: tuple[ProcessState, ...] = ()  # the processes that the sender supervises
 
 
 @dataclass(frozen=True, slots=True)
 class Heartbeat:
-    """Sent by a rank's side thread, so it proves no progress. It tells who waits for whom, and who is silent."""
+    """Says how far a rank has got, which shows who waits for whom, and who is silent.
+
+    A side thread sends it, so it proves no progress.
+    """
 
     collectives: int  # entered so far
 
@@ -79,6 +84,8 @@ class Secret:
 
 @dataclass(frozen=True, slots=True)
 class Notice:
+    """A line of text to show to the user."""
+
     text: str
     warning: bool = False
 
@@ -93,6 +100,8 @@ class Started:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StepDone:
+    """A training step has finished. It carries the step's metrics, and one prompt and completion to display."""
+
     metrics: Metrics
     steps: int
     prompt: str = ""
@@ -109,12 +118,14 @@ class Handover:
 
 @dataclass(frozen=True, slots=True)
 class Stop:
+    """Asks a process to stop, because of this signal."""
+
     signal: int
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """A process's last word."""
+    """How a process's job ended. It is the last message that the process sends."""
 
     exit_code: int
     message: str = ""

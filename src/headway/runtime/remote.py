@@ -24,19 +24,27 @@ class DownError(Exception):
 
 
 class Remote:
+    """Checks that a server is up. In an outage, all callers wait for one shared recovery, which probes it."""
+
     def __init__(
         self, kind: str, title: str, probe: Callable[[], Awaitable[object]], deadlines: Deadlines, reporter: Reporter
     ) -> None:
         """probe() makes a harmless request under its own deadline, or raises DownError."""
-        self.name, self.slug = f"{kind} {title}", f"{kind}-{title}"
-        self._probe, self._deadlines, self._reporter = probe, deadlines, reporter
+        self.name = f"{kind} {title}"
+        self.slug = f"{kind}-{title}"
+        self._probe = probe
+        self._deadlines = deadlines
+        self._reporter = reporter
         self._recovery: asyncio.Task[bool] | None = None
 
     async def try_first(self, *, patiently: bool) -> None:
-        """Raise InputError if it is down; or, for a controller that has been restarted, treat that as an outage."""
+        """Probe the server before its first use, and raise InputError if it is down.
+
+        With `patiently`, as after a restart of the controller, wait for it as in any other outage.
+        """
         if patiently:
             await self.recover()
-        elif error := await self._trouble():
+        elif error := await self._probe_error():
             raise InputError(f"The {self.name} {error}. Check its settings, and that it runs.")
 
     async def ready(self) -> None:
@@ -56,8 +64,11 @@ class Remote:
             self._recovery.cancel()
 
     async def _recover(self) -> bool:
-        began, limit, delay = now(), self._deadlines.outage, 0.25
-        if (error := await self._trouble()) is None:
+        began = now()
+        limit = self._deadlines.outage
+        delay = 0.25
+        error = await self._probe_error()
+        if error is None:
             return False
         incident = Incident(
             kind=f"outage-{self.slug}",
@@ -68,8 +79,10 @@ class Remote:
         )
         await self._reporter.incident(incident, every_time=True)
         while (left := began + limit - now()) > 0:
-            await pause(min(delay := min(2 * delay, _LONGEST_PAUSE), left))
-            if (error := await self._trouble()) is None:
+            delay = min(2 * delay, _LONGEST_PAUSE)
+            await pause(min(delay, left))
+            error = await self._probe_error()
+            if error is None:
                 self._reporter.notice(f"The {self.name} is back after {duration(now() - began)}.")
                 return True
         incident = Incident(
@@ -81,7 +94,7 @@ class Remote:
         )
         raise await self._reporter.giving_up(incident)
 
-    async def _trouble(self) -> DownError | None:
+    async def _probe_error(self) -> DownError | None:
         try:
             await self._probe()
         except DownError as error:

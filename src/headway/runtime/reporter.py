@@ -1,4 +1,4 @@
-"""Tell the user, now on the display and for good in the run folder."""
+"""Report notices and incidents to the user: at once on the display, and permanently in the run folder."""
 
 from __future__ import annotations
 
@@ -19,29 +19,35 @@ _PRINTED = ("Stack", "Last output")  # evidence that a program wrote; the rest m
 
 
 class Reporter:
+    """Sends notices and warnings to the display, and writes incidents to the run folder if there is one."""
+
     def __init__(self, folder: Path | None, send: Callable[[object], None]) -> None:
-        self.folder, self.send = folder, send
-        self._told: set[str] = set()
+        self.folder = folder
+        self.send = send
+        self._warned_topics: set[str] = set()
         self.last_failure: Incident | None = None  # the latest fault that cost an episode
 
     def notice(self, text: str) -> None:
         self.send(Notice(scrub(text)))
 
     def warn_once(self, topic: str, text: str) -> None:
-        if topic not in self._told:
-            self._told.add(topic)
+        if topic not in self._warned_topics:
+            self._warned_topics.add(topic)
             self.send(Notice(scrub(text), warning=True))
 
     async def incident(self, incident: Incident, *, every_time: bool = False, advise: bool = False) -> None:
+        """Record an incident, and warn of it: once for each kind, unless `every_time` is set.
+
+        The warning says what was done about it, or with `advise`, what the user should try.
+        """
         if every_time:
-            self._told.discard(incident.kind)
-        self.warn_once(
-            incident.kind,
-            f"{incident.summary} {incident.advice if advise else incident.action}{self.pointer(incident)}",
-        )
+            self._warned_topics.discard(incident.kind)
+        follow_up = incident.advice if advise else incident.action
+        self.warn_once(incident.kind, f"{incident.summary} {follow_up}{self.pointer(incident)}")
         await self._write(incident)
 
     async def episode_failed(self, incident: Incident, *, every_time: bool = False) -> None:
+        """Report an incident that cost an episode, and keep it as `last_failure`."""
         self.last_failure = incident
         await self.incident(incident, every_time=every_time)
 
@@ -54,9 +60,11 @@ class Reporter:
         return GaveUpError(f"{incident.summary} {incident.action} {incident.advice}{details}")
 
     def pointer(self, incident: Incident) -> str:
+        """Return " See FILE" for the incident's file, or nothing if there is no run folder."""
         return f" See {incidents.path_of(self.folder, incident.kind)}" if self.folder else ""
 
     async def _write(self, incident: Incident) -> bool:
+        """Write the incident to the run folder with its secrets hidden, and return whether that worked."""
         if reading := meaning.of_dump(incident.evidence.get("Stack", "")):
             incident = replace(incident, evidence={"What the stack shows": f"It was {reading}.", **incident.evidence})
         printed = {name: scrub(text) for name, text in incident.evidence.items() if name in _PRINTED}

@@ -35,9 +35,12 @@ _LONGEST_GAP = 0.75  # a longer gap between two looks means that we were not run
 
 
 class _Clock:
+    """A monotonic clock, in seconds, that stands still while this process is suspended."""
+
     def __init__(self) -> None:
         self._lock = threading.RLock()  # re-entrant, since signal handlers read the clock too
-        self._seen, self._running = time.monotonic(), 0.0
+        self._seen = time.monotonic()
+        self._running = 0.0
 
     def __call__(self) -> float:
         with self._lock:
@@ -51,11 +54,15 @@ now = _Clock()
 
 
 class OverdueError(HeadwayError):
+    """A wait saw no progress for longer than its deadline."""
+
     def __init__(self, what: str, whom: str, seconds: float) -> None:
         super().__init__(f"Waited {seconds:.1f} s for {what} from {whom}, with no progress.")
 
 
 class EndlessError(OverdueError):
+    """A wait kept seeing progress, but reached its ceiling without finishing."""
+
     def __init__(self, what: str, whom: str, seconds: float) -> None:
         message = f"Waited {duration(seconds)} for {what} from {whom}, which stayed busy but did not finish."
         HeadwayError.__init__(self, f"{message} If it really takes so long, raise deadlines.ceiling.")
@@ -63,10 +70,12 @@ class EndlessError(OverdueError):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Wait:
+    """A wait that is under way, for the status to show."""
+
     what: str
     whom: str
     since: float  # wall-clock time
-    idle: bool
+    idle: bool  # whether it only queues behind other waits
 
 
 _waits: list[Wait] = []
@@ -81,7 +90,7 @@ def set_ceiling(seconds: float) -> None:
 
 
 def current() -> list[Wait]:
-    """Return what this process is waiting for, the most telling first."""
+    """Return what this process is waiting for: the oldest wait first, but idle ones last."""
     return sorted(_waits, key=lambda entry: entry.idle)
 
 
@@ -107,15 +116,19 @@ async def wait(
     until the wait has lasted `ceiling` seconds in all (default: deadlines.ceiling). An `idle` wait only queues behind
     others, which say more about what holds things up.
     """
-    future, began, entry = asyncio.ensure_future(awaitable), now(), Wait(what, whom, time.time(), idle)
+    future = asyncio.ensure_future(awaitable)
+    began = now()
+    entry = Wait(what, whom, time.time(), idle)
     _waits.append(entry)
     try:
         silence = 0.0
         while not future.done():
             # The oldest wait keeps the clock running; the others need only wake for their own deadlines.
-            await asyncio.wait([future], timeout=TICK if _waits[0] is entry else max(TICK, min(seconds - silence, 5)))
+            until_deadline = seconds - silence
+            timeout = TICK if _waits[0] is entry else max(TICK, min(until_deadline, 5))
+            await asyncio.wait([future], timeout=timeout)
             if not future.done():
-                silence = _silence(what, whom, began, seconds, moved, ceiling)
+                silence = _check_deadline(what, whom, began, seconds, moved, ceiling)
         return future.result()
     finally:
         _waits.remove(entry)
@@ -132,11 +145,12 @@ async def follow(awaitable: Awaitable[T], *, what: str, whom: str) -> T:
     return await wait(awaitable, what=what, whom=whom, seconds=2 * _ceiling, idle=True)
 
 
-def _silence(
+def _check_deadline(
     what: str, whom: str, began: float, seconds: float, moved: Callable[[], float] | None, ceiling: float | None
 ) -> float:
     """Return how long a wait has seen no progress. Raises OverdueError past its deadline or its ceiling."""
-    silence = now() - max(began, moved() if moved else began)
+    last_progress = max(began, moved()) if moved else began
+    silence = now() - last_progress
     if silence > seconds:
         raise OverdueError(what, whom, silence)
     if moved and now() - began > max(seconds, ceiling or _ceiling):
@@ -164,7 +178,8 @@ async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 
 async def each(items: Sequence[S], work: Callable[[S], Awaitable[T]], *, at_once: int) -> list[T]:
     """Return work(item) for every item, in order, with only so many under way. The first error cancels the rest."""
-    pending, results = iter(enumerate(items)), dict[int, T]()
+    pending = iter(enumerate(items))
+    results = dict[int, T]()
 
     async def lane() -> None:
         for number, item in pending:
@@ -180,9 +195,13 @@ async def offload(function: Callable[[], T], *, what: str, whom: str = "the disk
     future: asyncio.Future[T] = loop.create_future()
     ticked = now()
 
-    def settle(setter: Callable[[Any], None], value: object) -> None:
+    def deliver(setter: Callable[[Any], None], value: object) -> None:
+        def set_unless_abandoned() -> None:
+            if not future.done():
+                setter(value)
+
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(lambda: None if future.done() else setter(value))
+            loop.call_soon_threadsafe(set_unless_abandoned)
 
     def tick() -> None:
         nonlocal ticked
@@ -191,9 +210,9 @@ async def offload(function: Callable[[], T], *, what: str, whom: str = "the disk
     def work() -> None:
         _offloaded.tick = tick
         try:
-            settle(future.set_result, function())
+            deliver(future.set_result, function())
         except Exception as error:
-            settle(future.set_exception, error)
+            deliver(future.set_exception, error)
 
     threading.Thread(target=work, name=what, daemon=True).start()
     return await wait(future, what=what, whom=whom, seconds=seconds, moved=lambda: ticked)
@@ -211,13 +230,17 @@ def block(
     writable: Sequence[int] = (),
 ) -> None:
     """`wait` for code with no event loop: call ready() until it is true, waking early on the descriptors."""
-    began, poller = now(), select.poll()
+    began = now()
+    poller = select.poll()
     for descriptors, event in ((readable, select.POLLIN), (writable, select.POLLOUT)):
         for descriptor in descriptors:
             poller.register(descriptor, event)
     while not ready():
-        _silence(what, whom, began, seconds, moved, ceiling)
-        poller.poll(1000 * (TICK if readable or writable else min(TICK, 0.005 + (now() - began) / 10)))
+        _check_deadline(what, whom, began, seconds, moved, ceiling)
+        timeout = TICK
+        if not (readable or writable):  # nothing can wake us early, so look often at first
+            timeout = min(TICK, 0.005 + (now() - began) / 10)
+        poller.poll(1000 * timeout)
 
 
 def stand_by(ready: Callable[[], object], readable: Sequence[int] = ()) -> None:
@@ -249,7 +272,7 @@ def settle(result: Any) -> Any:
 
 @functools.cache
 def _users_loop() -> asyncio.AbstractEventLoop:
-    """One loop for every call, so that clients and sessions made on it stay usable."""
+    """Return the event loop for the user's coroutines. All calls share it, so clients made on it stay usable."""
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     return loop

@@ -1,4 +1,4 @@
-"""Where workers run. This is the seam behind which Ray sits."""
+"""Where workers run: the interface, and its implementation for this machine. The one for Ray is in ray_launcher.py."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ class Site(Protocol):
 
 
 class Launcher(Protocol):
+    """Finds the sites at which workers are started."""
+
     async def sites(self) -> list[Site]:
         """Return a site for each learner, replacing any that has been lost. Raises InputError or GaveUpError."""
 
@@ -29,6 +31,8 @@ class Launcher(Protocol):
 
 
 class LocalSite:
+    """Starts workers as child processes on this machine."""
+
     host = LOOPBACK
 
     def start(self, launch: Launch) -> Supervised:
@@ -36,6 +40,8 @@ class LocalSite:
 
 
 class LocalLauncher:
+    """Puts every learner on this machine."""
+
     def __init__(self, learners: int) -> None:
         self._learners = learners
 

@@ -18,6 +18,7 @@ KEEPER = "headway.runtime.supervision.keeper"
 
 
 def main(module: str, descriptor: str) -> None:
+    """Prepare this process for supervision, then run the module's main() on the socket to the parent."""
     take.dump_on_request()
     if module == KEEPER:  # it outlives its parent just long enough to clean up, even if the job was suspended
         tree.wake_when_orphaned()
@@ -25,18 +26,23 @@ def main(module: str, descriptor: str) -> None:
         tree.die_with_parent()
     tree.let_parent_inspect()
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))  # a dump takes minutes
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # each rank and each request to vLLM takes some
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65_536), most))
+    _set_resource_limits()
     try:
         gc.disable()  # what imports make lives for ever, and scanning it again and again costs a second
-        entrance = importlib.import_module(module).main
+        module_main = importlib.import_module(module).main
         gc.freeze()
         gc.enable()
-        entrance(socket.socket(fileno=int(descriptor)))
+        module_main(socket.socket(fileno=int(descriptor)))
     except BaseException:
         traceback.print_exc()
         os._exit(1)  # no thread that a library left behind may keep a failed process alive
+
+
+def _set_resource_limits() -> None:
+    _, largest_core = resource.getrlimit(resource.RLIMIT_CORE)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, largest_core))  # a core dump takes minutes
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # each rank and each request to vLLM takes some
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65_536), most_files))
 
 
 if __name__ == "__main__":

@@ -13,15 +13,20 @@ _CHUNK = 1 << 18
 
 
 class Channel:
+    """Sends and receives pickled messages, each after its length. What cannot be sent yet waits in a buffer."""
+
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         connection.set_inheritable(False)
-        self._socket, self.descriptor = connection, connection.fileno()
-        self._incoming, self._outgoing = bytearray(), bytearray()
+        self._socket = connection
+        self.descriptor = connection.fileno()
+        self._incoming = bytearray()
+        self._outgoing = bytearray()
         self.closed = False
 
     @property
     def backlog(self) -> int:
+        """The number of bytes that wait to be sent."""
         return len(self._outgoing)
 
     def send(self, message: object) -> None:
@@ -35,7 +40,8 @@ class Channel:
         """Send what the other side has room for, and return whether that was all."""
         while self._outgoing:
             try:
-                del self._outgoing[: self._socket.send(self._outgoing[:_CHUNK])]
+                sent = self._socket.send(self._outgoing[:_CHUNK])
+                del self._outgoing[:sent]
             except BlockingIOError:
                 return False
             except OSError:
@@ -44,18 +50,11 @@ class Channel:
 
     def take(self) -> list[object]:
         """Return the messages that have arrived."""
-        while not self.closed:
-            try:
-                data = self._socket.recv(_CHUNK, socket.MSG_DONTWAIT)
-            except BlockingIOError:
-                break
-            except OSError:
-                data = b""
-            self._incoming += data
-            self.closed = not data
+        self._receive()
         messages = []
         while len(self._incoming) >= _HEADER.size:
-            end = _HEADER.size + _HEADER.unpack_from(self._incoming)[0]
+            (length,) = _HEADER.unpack_from(self._incoming)
+            end = _HEADER.size + length
             if len(self._incoming) < end:
                 break
             messages.append(pickle.loads(self._incoming[_HEADER.size : end]))
@@ -67,13 +66,26 @@ class Channel:
         self._outgoing.clear()
         self._socket.close()
 
+    def _receive(self) -> None:
+        """Move the bytes that have arrived into the buffer, and note if the other side has hung up."""
+        while not self.closed:
+            try:
+                data = self._socket.recv(_CHUNK, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                break
+            except OSError:
+                data = b""
+            self._incoming += data
+            self.closed = not data
+
 
 class LiveChannel(Channel):
     """A channel that the event loop keeps moving. `hung_up` is done once the other side has gone."""
 
     def __init__(self, connection: socket.socket, on_message: Callable[[object], None]) -> None:
         super().__init__(connection)
-        self._loop, self._on_message = asyncio.get_running_loop(), on_message
+        self._loop = asyncio.get_running_loop()
+        self._on_message = on_message
         self.hung_up: asyncio.Future[None] = self._loop.create_future()
         self._loop.add_reader(self.descriptor, self.deliver)
 
@@ -86,6 +98,7 @@ class LiveChannel(Channel):
         return done
 
     def deliver(self) -> None:
+        """Pass each message that has arrived to `on_message`."""
         for message in self.take():
             self._on_message(message)
         if self.closed:

@@ -40,11 +40,15 @@ _STACK_SECONDS = 1.0
 
 
 class Child(Supervised):
+    """Starts a process, talks to it over a socket, logs its output, and watches it until it ends."""
+
     def __init__(self, launch: Launch, on_message: Callable[[object], None] = lambda message: None) -> None:
-        self.launch, self._on_message, self._mark = launch, on_message, tree.new_mark()
+        self.launch = launch
+        self._on_message = on_message
+        self._mark = tree.new_mark()
         self._oom_kills = deque([(now(), machine.oom_kills())], maxlen=2)  # the older reading is a few seconds old
         log = launch.folder / "logs" / f"{launch.role}.log" if launch.folder else None
-        self._output = Output(log, before_logging=self._hear_secrets)
+        self._output = Output(log, before_logging=self._receive_secrets)
         ours, theirs = socket.socketpair()
         with theirs:
             self._popen = subprocess.Popen(
@@ -57,24 +61,23 @@ class Child(Supervised):
                 start_new_session=True,
             )
         os.close(self._output.writer)
-        self.pid, self._process = self._popen.pid, psutil.Process(self._popen.pid)
-        self._vitals = ProgressMonitor(self._process, launch.patience)
-        self._channel = LiveChannel(ours, self._hear)
-        self._asked_at = 0  # in the output
-        self._asked_when = now()
+        self.pid = self._popen.pid
+        self._process = psutil.Process(self._popen.pid)
+        self._monitor = ProgressMonitor(self._process, launch.patience)
+        self._channel = LiveChannel(ours, self._handle)
+        self._printed_when_asked = 0  # bytes of output before the latest request
+        self._asked_at = now()
         self._closing_by: float | None = None
         super().__init__(launch, asyncio.ensure_future(self._watch()))
 
     def states(self) -> tuple[ProcessState, ...]:
-        pulse = self._vitals.pulse
-        return (
-            ProcessState(self.launch.role, self.pid, pulse.doing, self._vitals.since, self.launch.label),
-            *pulse.below,
-        )
+        report = self._monitor.report
+        own = ProcessState(self.launch.role, self.pid, report.doing, self._monitor.since, self.launch.label)
+        return (own, *report.below)
 
     @property
     def moved(self) -> float:
-        return self._vitals.moved
+        return self._monitor.moved
 
     @property
     def output(self) -> str:
@@ -84,13 +87,14 @@ class Child(Supervised):
         self._channel.send(message)
 
     def allow(self, seconds: float | None) -> None:
-        self._vitals.allow(seconds)
+        self._monitor.allow(seconds)
 
     def excuse(self) -> None:
-        self._vitals.hear()
+        self._monitor.hear()
 
     def _request(self, request: object, seconds: float | None) -> None:
-        self._asked_at, self._asked_when = self._output.total, now()
+        self._printed_when_asked = self._output.total
+        self._asked_at = now()
         self.allow(seconds)
         self.send(request)
 
@@ -101,56 +105,67 @@ class Child(Supervised):
     def _environment(self) -> dict[str, str]:
         environment = {**os.environ, **_QUIET, **self.launch.environment}
         environment[tree.LINEAGE] = f"{environment.get(tree.LINEAGE, '')}.{self._mark}".lstrip(".")
-        root, path = str(Path(__file__).parents[3]), environment.get("PYTHONPATH", "").split(os.pathsep)
+        root = str(Path(__file__).parents[3])  # the folder from which headway was imported
+        path = environment.get("PYTHONPATH", "").split(os.pathsep)
         if root not in (*site.getsitepackages(), *path):
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*path, root]))
         return environment
 
-    def _hear_secrets(self) -> None:
+    def _receive_secrets(self) -> None:
         """Take the messages that came before some output, since one may name a secret that is in it."""
         if not self._channel.closed:
             self._channel.deliver()
 
-    def _hear(self, message: object) -> None:
+    def _handle(self, message: object) -> None:
         if isinstance(message, Heartbeat):
-            self.collectives, self.heard = message.collectives, now()
+            self.collectives = message.collectives
+            self.heard = now()
             return
         if isinstance(message, Secret):
             keep_secret(message.value)
-        self._vitals.hear(message if isinstance(message, ProgressReport) else None)
+        self._monitor.hear(message if isinstance(message, ProgressReport) else None)
         if not isinstance(message, Answer):
             self._on_message(message)
         elif self._answered(message.value):
-            self._vitals.allow(None)
+            self._monitor.allow(None)
 
     async def _watch(self) -> Fault | None:
+        """Watch the process until it fails or is closed, then kill its tree. Return the fault, if there was one."""
         try:
-            while (fault := self._examine()) is None and self._closing_by is None:
+            fault = self._find_fault()
+            while fault is None and self._closing_by is None:
                 await pause(unless=self._channel.hung_up)
+                fault = self._find_fault()
             if self._closing_by is not None or fault is None:
                 await self._await_exit(self._closing_by or 0.0)
                 return None
             self.ailing = True
-            return await self._autopsy(fault)
+            return await self._with_evidence(fault)
         finally:
-            await self._bury()
+            await self._reap()
 
-    def _examine(self) -> Fault | None:
+    def _find_fault(self) -> Fault | None:
         exited = self._popen.poll() is not None
         self._channel.deliver()
         if exited or self._channel.closed:
             return self._fault("died")
-        if now() - self._oom_kills[-1][0] > KILL_SECONDS / 2:  # the count is the whole machine's
+        last_read_at, _ = self._oom_kills[-1]
+        if now() - last_read_at > KILL_SECONDS / 2:  # the count is the whole machine's
             self._oom_kills.append((now(), machine.oom_kills()))
-        if self.launch.memory_limit and (used := tree.memory_over(self._process, self.launch.memory_limit)):
-            return replace(self._fault("memory"), memory=used)
-        if self.busy and (seconds := now() - self._asked_when) > self.launch.patience.ceiling:
-            return self._fault("endless", seconds)
-        trouble = self._vitals.trouble(self._output.total)
+        if self.launch.memory_limit:
+            used = tree.memory_over(self._process, self.launch.memory_limit)
+            if used:
+                return replace(self._fault("memory"), memory=used)
+        if self.busy:
+            seconds = now() - self._asked_at
+            if seconds > self.launch.patience.ceiling:
+                return self._fault("endless", seconds)
+        trouble = self._monitor.trouble(self._output.total)
         return self._fault(*trouble) if trouble else None
 
     def _fault(self, kind: Kind, seconds: float = 0.0) -> Fault:
-        doing, stopped = self._vitals.pulse.doing, tree.is_stopped(self._process)
+        doing = self._monitor.report.doing
+        stopped = tree.is_stopped(self._process)
         return Fault(
             role=self.launch.role,
             pid=self.pid,
@@ -161,37 +176,54 @@ class Child(Supervised):
             label=self.launch.label,
         )
 
-    async def _autopsy(self, fault: Fault) -> Fault:
+    async def _with_evidence(self, fault: Fault) -> Fault:
+        """Add the process's last output to a fault, and its exit code or, if it has not exited, its stack."""
         if fault.kind == "died":
             await self._await_exit(now() + KILL_SECONDS / 5)
             fault = replace(fault, exit_code=self._popen.poll())
-            fault = replace(fault, oom_killed=fault.killed and machine.oom_kills() > self._oom_kills[0][1])
-        output = self._output.tail(self._asked_at)
-        return replace(fault, output=output, stack="" if fault.exit_code is not None else await self._stack(fault))
+            _, earlier_oom_kills = self._oom_kills[0]
+            fault = replace(fault, oom_killed=fault.killed and machine.oom_kills() > earlier_oom_kills)
+        output = self._output.tail(self._printed_when_asked)
+        stack = await self._stack(fault) if fault.exit_code is None else ""
+        return replace(fault, output=output, stack=stack)
 
     async def _stack(self, fault: Fault) -> str:
-        """Ask the process itself, which is quick; py-spy reads one that cannot answer."""
+        """Return the process's stack. Asking the process itself is quick; py-spy reads one that cannot answer."""
         if not fault.stopped:
-            mark, deadline = self._output.total, now() + _STACK_SECONDS / 4
-            tree.send([self._process], take.DUMP_SIGNAL)
-            while self._output.total == mark and now() < deadline:
-                await pause(0.01)
-            tree.send([self._process], take.TASKS_SIGNAL)
-            await pause(0.03)
-            if (start := (dump := self._output.tail(mark)).lower().find("thread 0x")) >= 0:
-                return dump[dump.rfind("\n", 0, start) + 1 :]
-        if (command := take.py_spy_command(self.pid)) is None:
+            dump = await self._ask_for_stack()
+            if dump:
+                return dump
+        command = take.py_spy_command(self.pid)
+        if command is None:
             return "No stack: the process did not answer, and py-spy is not installed."
         try:
-            return (await programs.run(command, what="a stack", seconds=_STACK_SECONDS))[1]
+            _, dump = await programs.run(command, what="a stack", seconds=_STACK_SECONDS)
         except (OverdueError, OSError) as error:
             return f"No stack: {error}"
+        return dump
+
+    async def _ask_for_stack(self) -> str | None:
+        """Signal the process to print its threads and coroutines. Return them, or None if it does not."""
+        printed_before = self._output.total
+        deadline = now() + _STACK_SECONDS / 4
+        tree.send([self._process], take.DUMP_SIGNAL)
+        while self._output.total == printed_before and now() < deadline:
+            await pause(0.01)
+        tree.send([self._process], take.TASKS_SIGNAL)
+        await pause(0.03)
+        printed = self._output.tail(printed_before)
+        first_header = printed.lower().find("thread 0x")
+        if first_header < 0:
+            return None
+        line_start = printed.rfind("\n", 0, first_header) + 1
+        return printed[line_start:]
 
     async def _await_exit(self, deadline: float) -> None:
         while self._popen.poll() is None and now() < deadline:
             await pause(0.01)
 
-    async def _bury(self) -> None:
+    async def _reap(self) -> None:
+        """Kill the process and all that it started, and close its channel and its output."""
         self._channel.close()
         deadline = now() + KILL_SECONDS
         with contextlib.suppress(asyncio.CancelledError):

@@ -14,6 +14,8 @@ Kind = Literal["died", "frozen", "overdue", "endless", "memory", "unreachable"]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Fault:
+    """How a supervised process failed, with the evidence. Its properties put that into words for the user."""
+
     role: str
     pid: int
     kind: Kind
@@ -45,29 +47,31 @@ class Fault:
 
     @property
     def happened(self) -> str:
+        """What happened, as the words that follow the process's name: "exited with code 1", for example."""
         if self.kind == "frozen":
-            return f"made no progress for {self.seconds:.1f} s{' (it was stopped by a signal)' * self.stopped}"
+            cause = " (it was stopped by a signal)" if self.stopped else ""
+            return f"made no progress for {self.seconds:.1f} s{cause}"
         if self.kind == "overdue":
             return f"did not finish in {self.seconds:.1f} s"
         if self.kind == "endless":
             return f"stayed busy for {duration(self.seconds)} without finishing"
         if self.kind == "unreachable":
-            return f"was lost with its node, {f'silent for {self.seconds:.1f} s' if self.seconds else 'which hung up'},"
+            how = f"silent for {self.seconds:.1f} s" if self.seconds else "which hung up"
+            return f"was lost with its node, {how},"
         if self.kind == "memory":
             return f"used {gigabytes(self.memory)} of memory"
         if self.oom_killed:
             return "was killed by the kernel for lack of memory (SIGKILL)"
         if self.exit_code is None:
             return "closed its channel"
-        return (
-            f"was killed by {signal_name(-self.exit_code)}"
-            if self.exit_code < 0
-            else f"exited with code {self.exit_code}"
-        )
+        if self.exit_code < 0:
+            return f"was killed by {signal_name(-self.exit_code)}"
+        return f"exited with code {self.exit_code}"
 
     def __str__(self) -> str:
         lines = self.output.strip().splitlines()
-        last = f" Its last words: {shorten(lines[-1], 400)}" if lines and (self.exit_code or 0) > 0 else ""
+        exited_with_error = (self.exit_code or 0) > 0
+        last = f" Its last words: {shorten(lines[-1], 400)}" if lines and exited_with_error else ""
         return f"The {who(self.role, self.label, self.pid)} {self.happened} while {self.doing}.{last}"
 
     @property
@@ -94,7 +98,9 @@ class Fault:
 
     def incident(self, action: str) -> Incident:
         code = self.exit_code or 0
-        kind = f"{self.role}-{self.kind}" + (f"-{signal_name(-code)}" if code < 0 else "")
+        kind = f"{self.role}-{self.kind}"
+        if code < 0:
+            kind += f"-{signal_name(-code)}"
         return Incident(kind=kind, summary=str(self), action=action, advice=self.advice, evidence=self.evidence)
 
 
@@ -107,7 +113,8 @@ class ChildLostError(Exception):
 
 
 def who(role: str, label: str, pid: int) -> str:
-    return f"{role} ({label}{', ' * bool(label)}pid {pid})"
+    """Return a process's name for messages, such as "learner (rank 1, pid 8113)"."""
+    return f"{role} ({label}, pid {pid})" if label else f"{role} (pid {pid})"
 
 
 def signal_name(number: int) -> str:

@@ -15,12 +15,16 @@ LOG_BYTES = 4 << 20
 
 
 class Output:
+    """Reads a child's stdout and stderr from a pipe. It keeps their end in memory, and appends them to a log."""
+
     def __init__(self, log: Path | None, before_logging: Callable[[], None] = lambda: None) -> None:
         self._before_logging = before_logging
         self._reader, self.writer = os.pipe()
         os.set_blocking(self._reader, False)
-        self._log, self._tail, self._unlogged = log, b"", b""
-        self.total = 0
+        self._log = log
+        self._tail = b""
+        self._unlogged = b""  # a last line that has not ended yet
+        self.total = 0  # bytes read so far
         asyncio.get_running_loop().add_reader(self._reader, self._read)
 
     def tail(self, since: int = 0) -> str:
@@ -49,8 +53,9 @@ class Output:
         self._before_logging()
         self.total += len(data)
         self._tail = (self._tail + data)[-TAIL_BYTES:]
-        lines, newline, self._unlogged = (self._unlogged + data).replace(b"\r", b"\n").rpartition(b"\n")
-        self._unlogged = self._unlogged[:TAIL_BYTES]
+        pending = (self._unlogged + data).replace(b"\r", b"\n")
+        lines, newline, unfinished = pending.rpartition(b"\n")
+        self._unlogged = unfinished[:TAIL_BYTES]
         self._append(lines + newline)
 
     def _append(self, data: bytes) -> None:
@@ -58,8 +63,10 @@ class Output:
             return
         with contextlib.suppress(OSError):
             self._log.parent.mkdir(exist_ok=True)
-            with open(os.open(self._log, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o644), "ab") as file:
-                if (room := LOG_BYTES - file.tell()) > 0:
+            descriptor = os.open(self._log, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o644)
+            with open(descriptor, "ab") as file:
+                room = LOG_BYTES - file.tell()
+                if room > 0:
                     text = printable(scrub(data.decode(errors="replace"))).encode()
                     file.write(text if len(text) < room else text[:room] + b"\n[This log is full.]\n")
                 else:

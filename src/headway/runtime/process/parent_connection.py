@@ -1,4 +1,4 @@
-"""The line to the process above, for a process that runs an event loop."""
+"""The connection to the parent process, for a process that runs an event loop."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ _BACKLOG = 1 << 16
 
 
 class ParentConnection:
-    """Pulses come from the event loop, which does all of this process's work, so they stop if it is stuck."""
+    """Receives the job and requests to stop, and sends progress reports and the outcome.
+
+    The reports come from the event loop, which does all of this process's work, so they stop if it is stuck.
+    """
 
     def __init__(
         self, connection: socket.socket, otherwise_doing: str, on_message: Callable[[object], None] | None = None
@@ -30,33 +33,36 @@ class ParentConnection:
         loop = asyncio.get_running_loop()
         self._job: asyncio.Future[Job] = loop.create_future()
         self.stopped: asyncio.Future[int] = loop.create_future()  # the signal that asks us to stop
-        self._channel = LiveChannel(connection, self._hear)
+        self._channel = LiveChannel(connection, self._handle)
         self.send: Callable[[object], None] = self._channel.send
         self.hung_up = self._channel.hung_up
-        self._otherwise_doing, self._on_message = otherwise_doing, on_message
+        self._otherwise_doing = otherwise_doing
+        self._on_message = on_message
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            loop.add_signal_handler(number, self._hear, Stop(int(number)))
+            loop.add_signal_handler(number, self._handle, Stop(int(number)))
         self.hung_up.add_done_callback(lambda _: self._hang_up())
         progress.report_to(lambda *_: waiting.note_progress())
-        self._beating = asyncio.ensure_future(self._beat())
+        self._reporting = asyncio.ensure_future(self._keep_reporting())
 
     async def job(self) -> Job:
         return await wait(self._job, what="the job", whom="the parent process", seconds=_JOB_SECONDS)
 
-    def pulse(self) -> ProgressReport:
-        if not (waits := waiting.current()):
+    def _progress_report(self) -> ProgressReport:
+        waits = waiting.current()
+        if not waits:
             return ProgressReport(self._otherwise_doing, below=supervised.states())
         more = f" (and {len(waits) - 1} more)" if len(waits) > 1 else ""
         doing = f"waiting for {waits[0].what} from {waits[0].whom}{more}"
         return ProgressReport(doing, since=waits[0].since, below=supervised.states())
 
     def conclude(self, outcome: Outcome) -> None:
-        self._beating.cancel()
+        """Stop reporting progress, send the outcome, and block until it has gone out."""
+        self._reporting.cancel()
         self.send(outcome)
         with contextlib.suppress(OverdueError):
             block(self._channel.flush, what="room", whom="the parent process", seconds=_JOB_SECONDS)
 
-    def _hear(self, message: object) -> None:
+    def _handle(self, message: object) -> None:
         if isinstance(message, Job):
             keep_secret(*message.secrets)
             waiting.set_ceiling(message.patience.ceiling)
@@ -68,10 +74,10 @@ class ParentConnection:
 
     def _hang_up(self) -> None:
         self._job.cancel()
-        self._hear(Stop(int(signal.SIGHUP)))
+        self._handle(Stop(int(signal.SIGHUP)))
 
-    async def _beat(self) -> None:
+    async def _keep_reporting(self) -> None:
         while True:
             if self._channel.backlog < _BACKLOG:  # a suspended parent does not need old news
-                self.send(self.pulse())
+                self.send(self._progress_report())
             await pause(PULSE_SECONDS)

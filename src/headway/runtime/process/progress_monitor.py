@@ -1,4 +1,4 @@
-"""Whether a process is making progress, judged from its pulses and, where it cannot send any, from the kernel."""
+"""Judge whether a process is making progress: from its reports, or where it cannot send any, from the kernel."""
 
 from __future__ import annotations
 
@@ -13,41 +13,64 @@ from headway.runtime.waiting import now
 from headway.utils.progress import Pace
 
 # Data renews the start-up deadline only at the pace of a download, and not at that of a loop which polls a file.
-_LEAST_BYTES, _LEAST_BYTES_A_SECOND = 1 << 20, 50_000
+_LEAST_BYTES = 1 << 20
+_LEAST_BYTES_A_SECOND = 50_000
 
 
 class ProgressMonitor:
+    """Tracks one process's signs of life, and says when it is frozen or overdue."""
+
     def __init__(self, process: psutil.Process, patience: Patience) -> None:
-        self._process, self._patience = process, patience
-        self.pulse, self.since = ProgressReport("starting", Pace.OPAQUE), time.time()
+        self._process = process
+        self._patience = patience
+        self.report = ProgressReport("starting", Pace.OPAQUE)  # the latest
+        self.since = time.time()  # when it began what that report names
         self.moved = now()  # the last sign of life
         self._advanced = now()  # the last sign of real progress, which CPU time alone is not
-        self._activity, self._bytes = (0.0, 0), 0
+        self._activity = (0.0, 0)  # its CPU seconds and bytes of I/O, at the last look
+        self._data_bytes = 0  # the data that it had moved when data last counted as progress
         self._allowance: float | None = None
         self._data_step = max(_LEAST_BYTES, _LEAST_BYTES_A_SECOND * patience.startup)
 
     def allow(self, seconds: float | None) -> None:
-        """Begin a call of this length, during which no pulse can come, or end one."""
-        self._allowance, self._advanced = seconds, now()
+        """Begin a call of this length, during which no report can come. None ends the call."""
+        self._allowance = seconds
+        self._advanced = now()
 
-    def hear(self, pulse: ProgressReport | None = None) -> None:
+    def hear(self, report: ProgressReport | None = None) -> None:
+        """Count this moment as progress, and keep the report if there is one."""
         self.moved = self._advanced = now()
-        if pulse is not None:
-            self.since = pulse.since or (self.since if pulse.doing == self.pulse.doing else time.time())
-            self.pulse = pulse
+        if report is None:
+            return
+        if report.since:
+            self.since = report.since
+        elif report.doing != self.report.doing:
+            self.since = time.time()
+        self.report = report
 
     def trouble(self, printed: int) -> tuple[Kind, float] | None:
         """Return what is wrong and for how many seconds. `printed` bytes of its I/O were only output."""
-        pace = Pace.PATIENT if self._allowance else self.pulse.pace
+        pace = Pace.PATIENT if self._allowance else self.report.pace
         if pace is not Pace.STEADY:
-            cpu, moved = tree.activity(self._process)
-            if not tree.is_stopped(self._process) and (pace is Pace.PATIENT or (cpu, moved) != self._activity):
-                self.moved = now()
-            if not self._allowance and moved - printed > self._bytes + self._data_step:
-                self._advanced, self._bytes = now(), moved - printed
-            self._activity = cpu, moved
-            if (seconds := now() - self._advanced) > (self._allowance or self._patience.startup):
-                return "frozen" if tree.is_stopped(self._process) else "overdue", seconds
-        if (seconds := now() - self.moved) > self._patience.stall:
+            self._read_activity(pace, printed)
+            seconds = now() - self._advanced
+            if seconds > (self._allowance or self._patience.startup):
+                kind: Kind = "frozen" if tree.is_stopped(self._process) else "overdue"
+                return kind, seconds
+        seconds = now() - self.moved
+        if seconds > self._patience.stall:
             return "frozen", seconds
         return None
+
+    def _read_activity(self, pace: Pace, printed: int) -> None:
+        """Take signs of life and of progress from the kernel's counters, since the process cannot report any."""
+        activity = tree.activity(self._process)
+        seems_alive = pace is Pace.PATIENT or activity != self._activity
+        if not tree.is_stopped(self._process) and seems_alive:
+            self.moved = now()
+        _, io_bytes = activity
+        data_bytes = io_bytes - printed
+        if not self._allowance and data_bytes > self._data_bytes + self._data_step:
+            self._advanced = now()
+            self._data_bytes = data_bytes
+        self._activity = activity

@@ -1,4 +1,4 @@
-"""What a parent holds of a process, on this machine or another."""
+"""A parent's handle on a child process, on this machine or another."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from headway.runtime.waiting import now, wait
 from headway.utils.text import known_secrets
 
 KILL_SECONDS = 10.0  # a process in uninterruptible sleep cannot die; go on without it
-_AUTOPSY_SECONDS = 3 * KILL_SECONDS
+_CLEAN_UP_SECONDS = 3 * KILL_SECONDS  # to collect a fault's evidence and kill the process's tree
 
 _living: list[Supervised] = []
 
@@ -41,14 +41,19 @@ class Launch:
 
 
 class Supervised(ABC):
-    """Watched from birth, busy or idle. At a fault its stack is taken, its tree is killed and `ended` is set."""
+    """A child process that is watched from its start, busy or idle.
+
+    At a fault its stack is taken, its tree is killed and `ended` is set.
+    """
 
     pid: int
 
     def __init__(self, launch: Launch, ended: asyncio.Future[Fault | None]) -> None:
-        self.launch, self.ended = launch, ended
+        self.launch = launch
+        self.ended = ended
         self.ailing = False  # set as soon as a fault is seen, before the stack is taken
-        self.collectives, self.heard = 0, now()  # from a rank's heartbeats
+        self.collectives = 0  # how many a rank has entered, by its last heartbeat
+        self.heard = now()  # when that heartbeat came
         self._answer: asyncio.Future[Any] | None = None
         _living.append(self)
         ended.add_done_callback(lambda _: _living.remove(self))
@@ -71,7 +76,9 @@ class Supervised(ABC):
         self._request(request, seconds)
         either = asyncio.wait([answer, self.ended], return_when=asyncio.FIRST_COMPLETED)
         patience = self.launch.patience
-        limit, ceiling = patience.stall + _AUTOPSY_SECONDS, patience.ceiling + _AUTOPSY_SECONDS  # the watch acts first
+        # These are only a backstop: whatever watches the process acts first.
+        limit = patience.stall + _CLEAN_UP_SECONDS
+        ceiling = patience.ceiling + _CLEAN_UP_SECONDS
         await wait(
             either, what=what, whom=str(self), seconds=limit, moved=lambda: self.moved, ceiling=ceiling, idle=idle
         )
@@ -86,10 +93,11 @@ class Supervised(ABC):
     async def close(self, grace: float = 0.0) -> None:
         """End the process and its tree, after giving it a moment to leave by itself."""
         self._hang_up(grace)
-        limit = grace + self.launch.patience.stall + _AUTOPSY_SECONDS
+        limit = grace + self.launch.patience.stall + _CLEAN_UP_SECONDS
         await wait(asyncio.shield(self.ended), what="its exit", whom=str(self), seconds=limit)
 
     def _answered(self, value: object) -> bool:
+        """Hand an answer to `ask`, and return whether it was accepted."""
         if self._answer is None or self._answer.done() or self.ailing:
             return False
         self._answer.set_result(value)
@@ -101,7 +109,8 @@ class Supervised(ABC):
         """The `now()` of its last progress."""
 
     @abstractmethod
-    def states(self) -> tuple[ProcessState, ...]: ...
+    def states(self) -> tuple[ProcessState, ...]:
+        """Return what this process is doing, followed by the processes below it."""
 
     @abstractmethod
     def allow(self, seconds: float | None) -> None:

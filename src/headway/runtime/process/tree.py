@@ -14,12 +14,17 @@ from pathlib import Path
 import psutil
 
 LINEAGE = "HEADWAY_LINEAGE"  # inherited by every descendant, so it finds those that left their parent and session
-_SET_PDEATHSIG, _SET_CHILD_SUBREAPER, _SET_PTRACER = 1, 36, 0x59616D61
+# Options of prctl(2).
+_SET_PDEATHSIG = 1
+_SET_CHILD_SUBREAPER = 36
+_SET_PTRACER = 0x59616D61
+
 _LISTS_CHILDREN = Path(f"/proc/self/task/{os.getpid()}/children").exists()
 _GONE = (psutil.Error, OSError)
 
 
 def new_mark() -> str:
+    """Return a random tag to add to LINEAGE, by which `family` finds a process and its descendants."""
     return secrets.token_hex(8)
 
 
@@ -32,6 +37,7 @@ def wake_when_orphaned() -> None:
 
 
 def adopt_orphans() -> None:
+    """Become the parent of every descendant whose own parent dies."""
     _prctl(_SET_CHILD_SUBREAPER, 1)
 
 
@@ -64,9 +70,16 @@ def family(mark: str, leader: int | None = None) -> list[psutil.Process]:
     for pid in psutil.pids():
         with contextlib.suppress(*_GONE):
             process = psutil.Process(pid)
-            if pid not in found and (os.getsid(pid) == leader or mark in process.environ().get(LINEAGE, "").split(".")):
+            if pid in found:
+                continue
+            if os.getsid(pid) == leader or mark in _marks_of(process):
                 found |= {member.pid: member for member in (process, *descendants(pid))}
     return [process for process in found.values() if is_alive(process)]
+
+
+def _marks_of(process: psutil.Process) -> list[str]:
+    lineage: str = process.environ().get(LINEAGE, "")
+    return lineage.split(".")
 
 
 def send(processes: Iterable[psutil.Process], number: int) -> None:
@@ -91,7 +104,10 @@ def reap_orphans(spare: int | None) -> None:
 
 
 def is_alive(process: psutil.Process) -> bool:
-    """A process whose main thread has exited still counts while other threads hold its memory and files."""
+    """Return whether a process is alive.
+
+    One whose main thread has exited still counts while other threads hold its memory and files.
+    """
     with contextlib.suppress(*_GONE):
         return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     return False
@@ -108,7 +124,7 @@ def activity(process: psutil.Process) -> tuple[float, int]:
     cpu, moved = 0.0, 0
     for member in (process, *descendants(process.pid)):
         with contextlib.suppress(*_GONE, AttributeError):  # not every system counts I/O
-            cpu += sum(member.cpu_times()[:4])
+            cpu += sum(member.cpu_times()[:4])  # user and system time, its own and its children's
             io = member.io_counters()
             moved += max(io.read_chars, io.read_bytes) + io.write_chars
     return cpu, moved
@@ -117,12 +133,13 @@ def activity(process: psutil.Process) -> tuple[float, int]:
 def memory_over(process: psutil.Process, limit: float) -> int | None:
     """Return the resident memory of a process and its descendants, if it is over the limit."""
     members = [process, *descendants(process.pid)]
+    # RSS is quick to read, but counts pages shared by forks again and again. So PSS must confirm it.
     measures: list[Callable[[psutil.Process], int]] = [
         lambda p: p.memory_info().rss,
         lambda p: p.memory_full_info().pss,
     ]
     for measure in measures:
-        total = 0  # RSS is quick to read, but counts pages shared by forks again and again
+        total = 0
         for member in members:
             with contextlib.suppress(*_GONE):
                 total += measure(member)

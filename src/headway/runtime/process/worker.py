@@ -17,7 +17,7 @@ from headway.runtime.waiting import block, stand_by
 from headway.utils import progress
 from headway.utils.text import is_secret_variable
 
-PULSE_SECONDS = 0.4
+PULSE_SECONDS = 0.4  # between progress reports
 _PARENT_SECONDS = 24 * 3600.0  # a last resort: the keeper deals with a silent controller long before
 
 
@@ -30,11 +30,14 @@ def serve(
 ) -> None:
     """Answer requests until the controller hangs up.
 
-    A side thread reports what any `collectives` returns. With `runs_user_code`, the parent is told of each secret
-    that is put into the environment.
+    If `collectives` is given, a side thread sends the count that it returns in heartbeats. With `runs_user_code`, the
+    parent is told of each secret that is put into the environment.
     """
     sending = threading.Lock()
-    channel, requests, pid, last_pulse = Channel(connection), deque[object](), os.getpid(), 0.0
+    channel = Channel(connection)
+    requests = deque[object]()
+    pid = os.getpid()
+    last_report = 0.0
 
     def send(message: object) -> None:
         if os.getpid() != pid:
@@ -53,9 +56,9 @@ def serve(
         stand_by(hung_up)
 
     def report(doing: str, pace: progress.Pace, changed: bool) -> None:
-        nonlocal last_pulse
-        if changed or time.monotonic() - last_pulse > PULSE_SECONDS:
-            last_pulse = time.monotonic()
+        nonlocal last_report
+        if changed or time.monotonic() - last_report > PULSE_SECONDS:
+            last_report = time.monotonic()
             send(ProgressReport(doing, pace))
 
     def asked() -> bool:

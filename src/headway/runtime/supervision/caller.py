@@ -31,13 +31,18 @@ _UNLOCKED = (
 
 
 class Caller:
-    """Supervises from a thread with its own event loop, since a notebook's main thread already runs one."""
+    """Runs a job under a keeper process, and returns its outcome.
+
+    It supervises from a thread with its own event loop, since a notebook's main thread already runs one.
+    """
 
     def __init__(
         self, job: Job, relay: Callable[[object], None], on_failure: Callable[[Outcome], Awaitable[None]]
     ) -> None:
         """on_failure is awaited if training ends badly. A refusal at the start, or a signal, is no such end."""
-        self._job, self._relay, self._on_failure = job, relay, on_failure
+        self._job = job
+        self._relay = relay
+        self._on_failure = on_failure
         self._started = False  # whether training has begun
         self._mark = tree.new_mark()
         self._signals: list[int] = []
@@ -59,7 +64,7 @@ class Caller:
                     ceiling=math.inf,  # this is the whole run, whose every piece of work has a ceiling
                 )
             except BaseException:
-                self._signals += [signal.SIGTERM] * 2
+                self._signals += [signal.SIGTERM] * 2  # a second signal means: kill at once
                 tree.kill(tree.family(self._mark))
                 raise
         if isinstance(self._ending, BaseException):
@@ -74,31 +79,38 @@ class Caller:
             self._ending = error
 
     async def _supervise(self) -> Outcome:
-        job, stopped = self._job, asyncio.get_running_loop().create_future()
-        listening = asyncio.ensure_future(self._listen(stopped))
-        outcome = await self._run_in(job.folder, stopped) if job.folder else await self._run_keeper(stopped, [])
+        job = self._job
+        stopped = asyncio.get_running_loop().create_future()
+        listening = asyncio.ensure_future(self._act_on_signals(stopped))
+        if job.folder:
+            outcome = await self._run_in(job.folder, stopped)
+        else:
+            outcome = await self._run_keeper(stopped, [])
         if self._trained(outcome) and outcome.exit_code in (InputError.exit_code, GaveUpError.exit_code):
             await self._on_failure(outcome)
         listening.cancel()
         return outcome
 
     async def _run_in(self, folder: Path, stopped: asyncio.Future[int]) -> Outcome:
+        """Run the keeper while holding the run folder's lock, and write the final status."""
         limit = self._job.patience.stall + TAKEOVER_SECONDS
-        tenancy = await offload(lambda: FolderLease(folder, self._mark), what=f"the lock of {folder}", seconds=limit)
-        if not tenancy.lock.enforced:
+        lease = await offload(lambda: FolderLease(folder, self._mark), what=f"the lock of {folder}", seconds=limit)
+        if not lease.lock.enforced:
             self._relay(Notice(_UNLOCKED.format(folder), warning=True))
-        watching = asyncio.ensure_future(self._stop_if_displaced(tenancy))
+        watching = asyncio.ensure_future(self._stop_if_displaced(lease))
         try:
-            outcome = await self._run_keeper(stopped, [tenancy.lock.descriptor])
-            if outcome.exit_code and (message := await self._displacement(tenancy, seconds=2)):
-                outcome = Outcome(GaveUpError.exit_code, message)
+            outcome = await self._run_keeper(stopped, [lease.lock.descriptor])
+            if outcome.exit_code:
+                message = await self._displacement(lease, seconds=2)
+                if message:
+                    outcome = Outcome(GaveUpError.exit_code, message)
             with contextlib.suppress(OSError, OverdueError):
-                sign_off = functools.partial(tenancy.sign_off, outcome, trained=self._trained(outcome))
+                sign_off = functools.partial(lease.sign_off, outcome, trained=self._trained(outcome))
                 await offload(sign_off, what="status.json", seconds=2)
             return outcome
         finally:
             watching.cancel()
-            tenancy.lock.close()
+            lease.lock.close()
 
     async def _run_keeper(self, stopped: asyncio.Future[int], descriptors: list[int]) -> Outcome:
         job = self._job
@@ -111,30 +123,32 @@ class Caller:
             descriptors=descriptors,
         )
         try:
-            return await Supervisor(launch, job, self._hear, stop_seconds=keeper.STOP_SECONDS + 1).run(stopped)
+            return await Supervisor(launch, job, self._handle, stop_seconds=keeper.STOP_SECONDS + 1).run(stopped)
         except HeadwayError as error:
             return Outcome(error.exit_code, str(error))
 
-    def _hear(self, message: object) -> None:
-        self._started = self._started or isinstance(message, Started)
+    def _handle(self, message: object) -> None:
+        if isinstance(message, Started):
+            self._started = True
         self._relay(message)
 
     def _trained(self, outcome: Outcome) -> bool:
         """Return whether this outcome is the run's. Input that is refused at the start leaves the run as it was."""
         return self._job.trains and (self._started or outcome.exit_code != InputError.exit_code)
 
-    async def _stop_if_displaced(self, tenancy: FolderLease) -> None:
-        while not await self._displacement(tenancy, seconds=self._job.patience.startup):
+    async def _stop_if_displaced(self, lease: FolderLease) -> None:
+        while not await self._displacement(lease, seconds=self._job.patience.startup):
             await waiting.pause(_LOOK_SECONDS)
         self._signals.append(signal.SIGTERM)
 
     @staticmethod
-    async def _displacement(tenancy: FolderLease, seconds: float) -> str | None:
+    async def _displacement(lease: FolderLease, seconds: float) -> str | None:
         with contextlib.suppress(OSError, OverdueError):  # the controller reports a bad disk
-            return await offload(tenancy.displacement, what="the lock", seconds=seconds)
+            return await offload(lease.displacement, what="the lock", seconds=seconds)
         return None
 
-    async def _listen(self, stopped: asyncio.Future[int]) -> None:
+    async def _act_on_signals(self, stopped: asyncio.Future[int]) -> None:
+        """Stop the run at the first signal, and kill it at the second. Each round shows that this thread is alive."""
         while True:
             self._alive_at = now()
             if self._signals and not stopped.done():
@@ -162,7 +176,7 @@ class Caller:
         self._signals.append(number)
 
     def _on_suspend(self, number: int, _: FrameType | None) -> None:
-        """Ctrl-Z reaches only this process, because the others have sessions of their own."""
+        """Suspend and resume the whole run. Ctrl-Z reaches only this process: the others have their own sessions."""
         processes = tree.family(self._mark)
         tree.send(processes, signal.SIGSTOP)
         os.kill(os.getpid(), signal.SIGSTOP)

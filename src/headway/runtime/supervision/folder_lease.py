@@ -20,7 +20,7 @@ TAKEOVER_SECONDS = 10.0
 
 
 class FolderLease:
-    """Every method touches the disk, so it is called through `offload`."""
+    """Holds a run folder's lock for one command. Every method touches the disk, so call it through `offload`."""
 
     def __init__(self, folder: Path, mark: str) -> None:
         """Lock the folder, and end what a dead holder left running. Raises InputError."""
@@ -71,15 +71,20 @@ class FolderLease:
         with contextlib.suppress(OverdueError):
             block(lock.try_take, what="the lock", whom="its holder", seconds=0.3)
         holder = lock.holder()
-        here = holder.get("host") == socket.gethostname()
-        if not lock.try_take() and (not here or _is_running(holder["pid"])):
+        same_host = holder.get("host") == socket.gethostname()
+        if not lock.try_take() and (not same_host or _is_running(holder["pid"])):
             raise InputError(
                 f"{self._folder} is in use by pid {holder.get('pid', 'unknown')} on {holder.get('host', 'this host')}. "
                 "Stop that run, or choose another `out`."
             )
-        if here and not _is_running(holder["pid"]):
+        if same_host and not _is_running(holder["pid"]):
+
+            def take_over() -> bool:
+                none_left = tree.kill(tree.family(holder["lineage"]))
+                return none_left and lock.try_take()
+
             block(
-                lambda: tree.kill(tree.family(holder["lineage"])) and lock.try_take(),
+                take_over,
                 what="the lock",
                 whom=f"what pid {holder['pid']} left running",
                 seconds=TAKEOVER_SECONDS,

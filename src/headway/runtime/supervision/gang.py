@@ -14,9 +14,12 @@ _SILENT = 0.8  # seconds without a heartbeat: stopped, cut off, or holding the G
 
 
 class Gang:
+    """Watches a set of ranks, and closes them all when one of them ends."""
+
     def __init__(self, ranks: Sequence[Supervised], on_fault: Callable[[Fault], None]) -> None:
         """on_fault is called once all the ranks are gone, and before `ended` is done."""
-        self.ranks, self._on_fault = ranks, on_fault
+        self.ranks = ranks
+        self._on_fault = on_fault
         self._one_ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         for rank in ranks:
             rank.ended.add_done_callback(lambda _: self._one_ended.cancel())
@@ -26,27 +29,36 @@ class Gang:
         await together(rank.close() for rank in self.ranks)
 
     async def _watch(self) -> None:
-        first, peers = None, ""
+        first: Supervised | None = None
+        peers = ""
         while first is None or not first.ended.done():
             await pause(unless=first.ended if first else self._one_ended)
-            if first is None and (first := self._first_to_fail()):
-                peers = "\n".join(self._describe(rank) for rank in self.ranks if rank is not first)
+            if first is None:
+                first = self._first_to_fail()
+                if first:
+                    peers = "\n".join(self._describe(rank) for rank in self.ranks if rank is not first)
             self._excuse_waiters()
         await self.close()
         if fault := first.ended.result():
             self._on_fault(replace(fault, peers=peers))
 
     def _first_to_fail(self) -> Supervised | None:
+        """Return the failing rank that has entered the fewest collectives, or in a tie, has been silent longest."""
         failing = [rank for rank in self.ranks if rank.ailing or rank.ended.done()]
         return min(failing, key=lambda rank: (rank.collectives, rank.heard), default=None)
 
     def _excuse_waiters(self) -> None:
-        """A rank that is ahead of one still at work is waiting for it. So may any be, for one that has gone silent."""
-        busy, moment = [rank for rank in self.ranks if rank.busy], now()
+        """Count waiting for another rank as progress.
+
+        A rank that is ahead of one still at work is waiting for it. If one has gone silent, any other may be waiting.
+        """
+        busy = [rank for rank in self.ranks if rank.busy]
+        moment = now()
         beating = [rank for rank in busy if moment - rank.heard < _SILENT]
-        behind = min((rank.collectives for rank in busy), default=0)
+        one_is_silent = len(beating) < len(busy)
+        fewest_collectives = min((rank.collectives for rank in busy), default=0)
         for rank in beating:
-            if rank.collectives > behind or len(beating) < len(busy):
+            if rank.collectives > fewest_collectives or one_is_silent:
                 rank.excuse()
 
     @staticmethod

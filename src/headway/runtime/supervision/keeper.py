@@ -35,33 +35,33 @@ def main(connection: socket.socket) -> None:
 
 
 async def _keep(connection: socket.socket) -> None:
-    uplink = ParentConnection(connection, _DOING)
-    job = await uplink.job()
+    parent = ParentConnection(connection, _DOING)
+    job = await parent.job()
 
     def relay(message: object) -> None:
-        if not isinstance(message, ProgressReport):  # our own pulses carry the controller's
-            uplink.send(message)
+        if not isinstance(message, ProgressReport):  # our own progress reports carry the controller's
+            parent.send(message)
 
     launch = Launch(role="controller", module=CONTROLLER, patience=job.patience, folder=job.folder)
     supervisor = Supervisor(launch, job, relay, stop_seconds=STOP_SECONDS)
-    chores = asyncio.ensure_future(_do_chores(supervisor, job.folder, job.patience.startup))
-    uplink.hung_up.add_done_callback(lambda _: _end_descendants())  # the caller was killed: no time for manners
+    upkeep = asyncio.ensure_future(_reap_and_write_status(supervisor, job.folder, job.patience.startup))
+    parent.hung_up.add_done_callback(lambda _: _end_descendants())  # the caller was killed: kill the rest at once
     try:
-        outcome = await supervisor.run(uplink.stopped, between=_end_descendants)
+        outcome = await supervisor.run(parent.stopped, between=_end_descendants)
     except HeadwayError as error:
         outcome = Outcome(error.exit_code, str(error))
-    chores.cancel()
-    uplink.conclude(outcome)
+    upkeep.cancel()
+    parent.conclude(outcome)
 
 
-async def _do_chores(supervisor: Supervisor, folder: Path | None, patience: float) -> None:
+async def _reap_and_write_status(supervisor: Supervisor, folder: Path | None, write_seconds: float) -> None:
     keeper = ProcessState("keeper", os.getpid(), _DOING, time.time())
     while True:
         tree.reap_orphans(spare=supervisor.child.pid if supervisor.child else None)
         if folder:
             with contextlib.suppress(OSError, OverdueError):  # the controller reports a bad disk
                 write = functools.partial(status.write, folder, supervisor.state, (keeper, *supervised.states()))
-                await offload(write, what="status.json", seconds=patience)
+                await offload(write, what="status.json", seconds=write_seconds)
         await pause(_STATUS_SECONDS)
 
 

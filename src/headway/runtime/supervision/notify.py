@@ -18,7 +18,10 @@ _DISCORD_LIMIT = 1900  # it refuses a message of over 2,000 characters
 async def tell(
     news: Mapping[str, object], webhook: str | None, command: Sequence[str], relay: Callable[[object], None]
 ) -> None:
-    """Send the news both ways. A failure is only a warning, which names no URL, since that may be a secret."""
+    """Send the news to the webhook and to the command, whichever are set.
+
+    A failure is only a warning. It names no URL, since that may be a secret.
+    """
     # Slack reads `text`. Discord reads `content`, in which a quoted "@everyone" must stay text.
     news = {**news, "content": shorten(str(news["text"]), _DISCORD_LIMIT), "allowed_mentions": {"parse": []}}
 
@@ -47,6 +50,11 @@ async def tell(
             return f"notify.command failed: {error}"
         return f"notify.command exited with code {code}." if code else None
 
-    for problem in await together([*([post(webhook)] if webhook else []), *([run()] if command else [])]):
+    deliveries = []
+    if webhook:
+        deliveries.append(post(webhook))
+    if command:
+        deliveries.append(run())
+    for problem in await together(deliveries):
         if problem:
             relay(Notice(problem, warning=True))

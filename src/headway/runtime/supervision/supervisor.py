@@ -18,7 +18,9 @@ class Restarts:
     """Counts restarts in a row that brought no new step."""
 
     def __init__(self, limit: int, reporter: Reporter) -> None:
-        self._limit, self._reporter, self._count = limit, reporter, 0
+        self._limit = limit
+        self._reporter = reporter
+        self._count = 0
 
     def progressed(self) -> None:
         self._count = 0
@@ -34,36 +36,47 @@ class Restarts:
 
 
 class Supervisor:
+    """Starts a process with a job, relays its messages, and restarts it after a fault."""
+
     def __init__(self, launch: Launch, job: Job, relay: Callable[[object], None], *, stop_seconds: float) -> None:
-        self._launch, self._job, self._relay, self._stop_seconds = launch, job, relay, stop_seconds
+        self._launch = launch
+        self._job = job
+        self._relay = relay
+        self._stop_seconds = stop_seconds
         self._restarts = Restarts(job.patience.restarts, Reporter(job.folder, relay))
         self._outcome: Outcome | None = None
-        self._step = -1
+        self._step = -1  # the highest step that was reported, or -1 before the first report
         self.state = "starting"
         self.child: Child | None = None
 
     async def run(self, stopped: asyncio.Future[int], between: Callable[[], None] = lambda: None) -> Outcome:
         """Return the child's outcome, or raise GaveUpError. between() runs after each child has gone."""
         while not stopped.done():
-            child = self.child = Child(self._launch, self._hear)
+            child = self.child = Child(self._launch, self._handle)
             child.send(self._job)
             while not (child.ended.done() or stopped.done() or self._outcome):
                 await pause(unless=child.ended)
             if stopped.done():
-                child.send(Stop(stopped.result()))
-                deadline = now() + self._stop_seconds
-                while not (child.ended.done() or self._outcome) and now() < deadline:
-                    await pause(0.02)
+                await self._ask_to_stop(child, stopped.result())
             await child.close()
             between()
             if self._outcome:
                 return self._outcome
-            if (fault := child.ended.result()) and not stopped.done():
-                self.state, self._job = "recovering", replace(self._job, restarted=True)
+            fault = child.ended.result()
+            if fault and not stopped.done():
+                self.state = "recovering"
+                self._job = replace(self._job, restarted=True)
                 await self._restarts.allow(fault)
         return stopped_by(stopped.result())
 
-    def _hear(self, message: object) -> None:
+    async def _ask_to_stop(self, child: Child, signal: int) -> None:
+        """Pass a signal on to the child, and give it a moment to send its outcome."""
+        child.send(Stop(signal))
+        deadline = now() + self._stop_seconds
+        while not (child.ended.done() or self._outcome) and now() < deadline:
+            await pause(0.02)
+
+    def _handle(self, message: object) -> None:
         if isinstance(message, Outcome):
             self._outcome = message
             return
@@ -72,11 +85,12 @@ class Supervisor:
         elif isinstance(message, Started | StepDone):
             self.state = "running"
             step = message.step if isinstance(message, Started) else message.metrics["step"]
-            if step > self._step >= 0:
+            if self._step >= 0 and step > self._step:
                 self._restarts.progressed()
             self._step = max(step, self._step)
         self._relay(message)
 
 
 def stopped_by(number: int) -> Outcome:
+    """Return the outcome of a job that this signal stopped."""
     return Outcome(128 + number, f"Stopped by {signal_name(number)}.")
