@@ -13,6 +13,8 @@ from headway.stacks.read import Frame, Thread
 
 
 class Doing(Enum):
+    """What a thread can be doing. Each value completes the sentence "It was ..."."""
+
     COLLECTIVE = "waiting in a collective"
     RENDEZVOUS = "waiting for the other ranks to join"
     PLACEMENT = "waiting for Ray to place something"
@@ -89,18 +91,22 @@ WAITS = (Doing.QUEUE, Doing.THREAD, Doing.EVENT_LOOP, Doing.SLEEP, Doing.CHILD)
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Reading:
+    """What one thread's stack shows it to be doing, and where."""
+
     thread: Thread
     doing: Doing
     frame: Frame  # that shows it
     caller: Frame | None  # the innermost frame of the user's own code
 
     def mentions(self, expression: str) -> Frame | None:
-        return next((f for f in self.thread.frames if re.search(expression, f"{f.file} {f.function}", re.I)), None)
+        """Return the innermost frame whose "file function" matches the regular expression, in any case."""
+        return next((frame for frame in self.thread.frames if re.search(expression, _name(frame), re.I)), None)
 
     @property
     def scoring(self) -> bool:
         """Whether it is inside a reward, judge or tool. Trainers name their whole sampling step after scoring too."""
-        names = (f"{f.file.rpartition('/')[2]} {f.function}" for f in self.thread.frames if "generat" not in f.function)
+        frames = [frame for frame in self.thread.frames if "generat" not in frame.function]
+        names = [f"{frame.file.rpartition('/')[2]} {frame.function}" for frame in frames]
         return any(re.search(_SCORING, name, re.I) for name in names)
 
     @property
@@ -109,6 +115,7 @@ class Reading:
 
     @property
     def housekeeping(self) -> bool:
+        """Whether it is a background thread, such as a logger's or an idle one, which says nothing about a hang."""
         if self.mentions(_HOUSEKEEPING) and not self.scoring:
             return True
         idle = self.doing in WAITS or (self.doing is Doing.PYTHON and not self.thread.running)
@@ -120,7 +127,7 @@ class Reading:
 
 
 def of_thread(thread: Thread) -> Reading:
-    """The thread must have a frame."""
+    """Return what a thread is doing. It must have at least one frame."""
     doing, frame = _classify(thread.frames)
     caller = next((f for f in thread.frames if not re.search(_LIBRARY, f.file)), None)
     if doing is Doing.RAY and any(".ready()" in f.source for f in thread.frames):
@@ -133,7 +140,8 @@ def of_thread(thread: Thread) -> Reading:
 
 def of_process(threads: Sequence[Thread]) -> Reading | None:
     """Return the thread that matters: the main one, unless that is only waiting for another."""
-    readings = [reading for thread in threads if thread.frames and not (reading := of_thread(thread)).housekeeping]
+    readings = [of_thread(thread) for thread in threads if thread.frames]
+    readings = [reading for reading in readings if not reading.housekeeping]
     main = next((reading for reading in readings if reading.thread.is_main), None)
     others = [reading for reading in readings if reading is not main]
     if main and main.doing not in (Doing.BACKWARD, Doing.THREAD, Doing.QUEUE, Doing.EVENT_LOOP):
@@ -142,25 +150,49 @@ def of_process(threads: Sequence[Thread]) -> Reading | None:
 
 
 def of_dump(text: str) -> Reading | None:
-    return of_process([thread for passage in NormalizedLog.split(text) for _, thread in read.threads(passage)])
+    """Return the thread that matters in the text of a stack dump, or None if it has none."""
+    return of_process([thread for log in NormalizedLog.split(text) for _, thread in read.threads(log)])
 
 
 def _classify(frames: Sequence[Frame]) -> tuple[Doing, Frame]:
+    """Return what a stack is doing, and the frame that shows it."""
+    if found := _by_innermost_frames(frames):
+        return found
+    if found := _by_calling_library(frames):
+        return found
+    innermost = frames[0]
+    doing = Doing.THREAD if re.search(_PLUMBING, f"{innermost.file} ") else Doing.PYTHON
+    return doing, innermost
+
+
+def _by_innermost_frames(frames: Sequence[Frame]) -> tuple[Doing, Frame] | None:
+    """Try the frames from the innermost outward, as far as the first that is not plumbing."""
     for depth, frame in enumerate(frames):
-        name = f"{frame.file} {frame.function}"
-        if doing := next((doing for doing, rule in _RULES if re.search(rule, name)), None):
+        if doing := _first_match(_RULES, _name(frame)):
             return doing, frame
-        if not re.search(_PLUMBING, name):
-            if depth:  # it called into the plumbing
-                return Doing.THREAD if "threading" in frames[0].file else Doing.CHILD, frames[depth - 1]
-            if doing := next((doing for doing, rule in _SOURCE_RULES if re.search(rule, frame.source)), None):
-                return doing, frame
-            break
-    # Python code that a library has called, such as a layer or a step of simplification.
+        if re.search(_PLUMBING, _name(frame)):
+            continue
+        if depth:  # it called into the plumbing
+            doing = Doing.THREAD if "threading" in frames[0].file else Doing.CHILD
+            return doing, frames[depth - 1]
+        doing = _first_match(_SOURCE_RULES, frame.source)
+        return (doing, frame) if doing else None
+    return None
+
+
+def _by_calling_library(frames: Sequence[Frame]) -> tuple[Doing, Frame] | None:
+    """Recognise Python code that a library has called, such as a layer or a step of simplification."""
+    kinds = (Doing.SYMBOLIC, Doing.MODEL, Doing.BACKWARD, Doing.FILE_LOCK)
+    rules = [(doing, rule) for doing, rule in _RULES if doing in kinds]
     for frame in frames:
-        for doing, rule in _RULES:
-            if doing in (Doing.SYMBOLIC, Doing.MODEL, Doing.BACKWARD, Doing.FILE_LOCK) and re.search(
-                rule, f"{frame.file} {frame.function}"
-            ):
-                return doing, frame
-    return Doing.THREAD if re.search(_PLUMBING, f"{frames[0].file} ") else Doing.PYTHON, frames[0]
+        if doing := _first_match(rules, _name(frame)):
+            return doing, frame
+    return None
+
+
+def _first_match(rules: Sequence[tuple[Doing, str]], text: str) -> Doing | None:
+    return next((doing for doing, rule in rules if re.search(rule, text)), None)
+
+
+def _name(frame: Frame) -> str:
+    return f"{frame.file} {frame.function}"

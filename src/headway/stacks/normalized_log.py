@@ -32,44 +32,52 @@ def pattern(text: str) -> re.Pattern[str]:
 
 
 class NormalizedLog:
-    """The lines of one process, as far as prefixes tell them apart."""
+    """The lines of one process, as far as prefixes tell them apart.
+
+    `text` is those lines joined, with no prefixes or white space. The methods take positions in it.
+    """
 
     def __init__(self, process: str, rank: int | None) -> None:
-        self.process, self.rank = process, rank
+        self.process = process
+        self.rank = rank
         self._lines: list[str] = []
-        self._numbers: list[int] = []
+        self._numbers: list[int] = []  # of each line, in the original log
         self._prefixed: list[bool] = []
-        self._starts: list[int] = []
+        self._starts: list[int] = []  # of each line in `text`, followed by the end of the last
         self.text = ""
 
     @classmethod
     def split(cls, text: str, first_line: int = 1) -> Iterator[NormalizedLog]:
-        """A line with no prefix may be the rest of the one before it, so it stays with that."""
-        text = _LINK.sub(r"\1", _COLOUR.sub("", html.unescape(text) if ";" in text else text))
-        lines = [
-            (n, line) for n, whole in enumerate(text.split("\n"), first_line) for line in whole.split("\r") if line
-        ]
-        tasks = [_TASK.match(line) for _, line in lines]
+        """Yield one log for each process that wrote to the text.
+
+        A line with no prefix may be the rest of the one before it, so it stays with that.
+        """
+        lines = _numbered_lines(_without_markup(text), first_line)
+        labels = [_TASK.match(line) for _, line in lines]
         # The same few numbers on most lines are tasks. Ever new ones are line numbers, and a stray one is just text.
-        labelled = 2 * sum(map(bool, tasks)) >= len(tasks)
-        distinct = labelled and 2 * len({task[1] for task in tasks if task}) <= len(tasks)
-        found: dict[str, NormalizedLog] = {}
-        latest: dict[str, NormalizedLog] = {}  # by task
-        for (number, line), label in zip(lines, tasks, strict=True):
-            at, owner, rank = label.end() if label and labelled else 0, "", None
-            task = f"task {label[1]}" if label and distinct else ""
-            while prefix := _PREFIX.match(line, at):
-                at, rank = prefix.end(), int(prefix["rank"]) if prefix["rank"] else rank
-                owner = f"pid {prefix['pid']}" if prefix["pid"] else owner
-            if (owner := owner if rank is None else f"rank {rank}") or task not in latest:
-                latest[task] = found.get(owner or task) or found.setdefault(owner or task, cls(owner or task, rank))
-            latest[task]._lines.append(line[at:].rstrip().removesuffix("│") if "│" in line else line[at:])
-            latest[task]._numbers.append(number)
-            latest[task]._prefixed.append(bool(owner or task))
-        for passage in found.values():
-            pieces = ["".join(line.split()) for line in passage._lines]
-            passage.text, passage._starts = "".join(pieces), [0, *itertools.accumulate(map(len, pieces))]
-            yield passage
+        numbers = [label[1] for label in labels if label]
+        labelled = 2 * len(numbers) >= len(lines)
+        labels_are_tasks = labelled and 2 * len(set(numbers)) <= len(lines)
+
+        by_process: dict[str, NormalizedLog] = {}
+        latest_by_task: dict[str, NormalizedLog] = {}
+        for (number, line), label in zip(lines, labels, strict=True):
+            task = f"task {label[1]}" if label and labels_are_tasks else ""
+            after_label = label.end() if label and labelled else 0
+            start, owner, rank = _read_prefixes(line, after_label)
+            process = owner or task
+            if owner or task not in latest_by_task:
+                if process not in by_process:
+                    by_process[process] = cls(process, rank)
+                latest_by_task[task] = by_process[process]
+            content = line[start:]
+            if "│" in line:  # the right edge of a box
+                content = content.rstrip().removesuffix("│")
+            latest_by_task[task]._add_line(content, number, prefixed=bool(process))
+
+        for log in by_process.values():
+            log._join_lines()
+            yield log
 
     def line_number(self, at: int) -> int:
         return self._numbers[self._index(at)]
@@ -78,6 +86,7 @@ class NormalizedLog:
         return self._prefixed[self._index(at)]
 
     def line_around(self, at: int) -> tuple[int, int]:
+        """Return the start and the end of the line that holds this position."""
         index = self._index(at)
         return self._starts[index], self._starts[index + 1]
 
@@ -85,10 +94,54 @@ class NormalizedLog:
         """Return a match with its spaces, and nothing around it, where a secret might be."""
         pieces = []
         for index in range(self._index(start), self._index(end - 1) + 1):
-            skip, keep = max(0, start - self._starts[index]), end - max(start, self._starts[index])
+            line_start = self._starts[index]
+            # Both count only characters that are not white space, as positions in `text` do.
+            skip = max(0, start - line_start)
+            keep = end - max(start, line_start)
             found = re.match(rf"(?:\s*+\S){{{skip}}}+((?:\s*+\S){{0,{keep}}}+\s?)", self._lines[index])
             pieces.append(found[1] if found else "")
         return " ".join("".join(pieces).split())
 
+    def _add_line(self, line: str, number: int, *, prefixed: bool) -> None:
+        self._lines.append(line)
+        self._numbers.append(number)
+        self._prefixed.append(prefixed)
+
+    def _join_lines(self) -> None:
+        pieces = ["".join(line.split()) for line in self._lines]
+        self.text = "".join(pieces)
+        self._starts = [0, *itertools.accumulate(map(len, pieces))]
+
     def _index(self, at: int) -> int:
         return min(bisect.bisect_right(self._starts, at), len(self._lines)) - 1
+
+
+def _without_markup(text: str) -> str:
+    """Undo HTML escapes, remove colours, and reduce each Markdown link to its words."""
+    if ";" in text:
+        text = html.unescape(text)
+    text = _COLOUR.sub("", text)
+    return _LINK.sub(r"\1", text)
+
+
+def _numbered_lines(text: str, first_line: int) -> list[tuple[int, str]]:
+    """Return the lines that are not empty. Those that a carriage return separates share a number."""
+    lines = []
+    for number, whole in enumerate(text.split("\n"), first_line):
+        lines += [(number, line) for line in whole.split("\r") if line]
+    return lines
+
+
+def _read_prefixes(line: str, at: int) -> tuple[int, str, int | None]:
+    """Return where the prefixes that begin at `at` end, the process that they name (or ""), and its rank."""
+    owner = ""
+    rank = None
+    while prefix := _PREFIX.match(line, at):
+        at = prefix.end()
+        if prefix["rank"]:
+            rank = int(prefix["rank"])
+        if prefix["pid"]:
+            owner = f"pid {prefix['pid']}"
+    if rank is not None:
+        owner = f"rank {rank}"
+    return at, owner, rank

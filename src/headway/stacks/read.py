@@ -1,4 +1,4 @@
-"""Threads out of py-spy's and faulthandler's dumps."""
+"""Parse the stack dumps of py-spy and faulthandler into threads and frames."""
 
 from __future__ import annotations
 
@@ -19,24 +19,28 @@ _SPY_FRAME = re.compile(r"\((?P<file>[^()]{1,300}?\.pyx?|<[^()]{1,100}?)(?::(?P<
 _HANDLER_FRAME = pattern(
     r'File "(?P<file>[^"]{1,500})", line (?P<line>\d{1,9}|\?+) in (?P<name><\w{1,20}>|\w{1,200}?(?=File"|$)|\w{1,200})'
 )
-_LONGEST_NAME, _LONGEST_LOCALS = 200, 20_000
+_LONGEST_NAME = 200
+_LONGEST_LOCALS = 20_000
 
 
 @dataclass(frozen=True, slots=True)
 class Frame:
+    """One call on a stack."""
+
     function: str
     file: str
     line: int = 0
     source: str = ""  # known only of a live process
 
     def __str__(self) -> str:
-        return (
-            f"{self.function} ({re.sub('.*/(site-packages|dist-packages|python3[.0-9]*)/', '', self.file)}:{self.line})"
-        )
+        short_path = re.sub(".*/(site-packages|dist-packages|python3[.0-9]*)/", "", self.file)
+        return f"{self.function} ({short_path}:{self.line})"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Thread:
+    """One thread's stack, or one coroutine's."""
+
     frames: tuple[Frame, ...]  # innermost first
     name: str = ""
     running: bool | None = None  # if the dump says
@@ -48,29 +52,28 @@ class Thread:
         return self.name == "MainThread" or outermost in ("<module>", "_run_module_as_main")
 
 
-def threads(passage: NormalizedLog) -> Iterator[tuple[int | None, Thread]]:
+def threads(log: NormalizedLog) -> Iterator[tuple[int | None, Thread]]:
     """Yield each thread, with its pid where the dump names one."""
-    headers, pid = list(_HEADER.finditer(passage.text)), None
-    for header, end in zip(headers, [*(later.start() for later in headers[1:]), len(passage.text)], strict=False):
+    headers = list(_HEADER.finditer(log.text))
+    ends = [*(later.start() for later in headers[1:]), len(log.text)]
+    pid = None
+    for header, end in zip(headers, ends, strict=False):
         if header["pid"]:
             pid = int(header["pid"])
-        elif state := header["state"]:
-            frames = tuple(_spy_frames(passage, header.end(), end))
-            yield (
-                pid,
-                Thread(frames=frames, name=header["name"] or "", running=state != "idle", holds_gil="gil" in state),
-            )
+        elif state := header["state"]:  # only py-spy gives one
+            frames = tuple(_spy_frames(log, header.end(), end))
+            name = header["name"] or ""
+            yield pid, Thread(frames=frames, name=name, running=state != "idle", holds_gil="gil" in state)
         else:
-            yield pid, Thread(frames=tuple(_handler_frames(passage.text, header.end(), end)), name=header["task"] or "")
+            frames = tuple(_handler_frames(log.text, header.end(), end))
+            yield pid, Thread(frames=frames, name=header["task"] or "")
 
 
 def from_json(dump: list[dict[str, Any]]) -> list[Thread]:
     """Read what `py-spy dump --json` prints."""
     return [
         Thread(
-            frames=tuple(
-                Frame(str(f["name"]).rpartition(".")[2], str(f["filename"]), int(f["line"])) for f in thread["frames"]
-            ),
+            frames=tuple(_json_frame(frame) for frame in thread["frames"]),
             name=str(thread["thread_name"] or ""),
             running=bool(thread["active"]),
             holds_gil=bool(thread["owns_gil"]),
@@ -79,11 +82,17 @@ def from_json(dump: list[dict[str, Any]]) -> list[Thread]:
     ]
 
 
-def _spy_frames(passage: NormalizedLog, at: int, end: int) -> Iterator[Frame]:
-    while found := _SPY_FRAME.search(passage.text, at, min(end, at + _LONGEST_LOCALS)):
-        name = passage.text[at : found.start()]
+def _json_frame(frame: dict[str, Any]) -> Frame:
+    function = str(frame["name"]).rpartition(".")[2]
+    return Frame(function, str(frame["filename"]), int(frame["line"]))
+
+
+def _spy_frames(log: NormalizedLog, at: int, end: int) -> Iterator[Frame]:
+    while found := _SPY_FRAME.search(log.text, at, min(end, at + _LONGEST_LOCALS)):
+        name = log.text[at : found.start()]
         if name.startswith(("Arguments:", "Locals:")):
-            name = passage.text[passage.line_around(found.start())[0] : found.start()]
+            line_start, _ = log.line_around(found.start())
+            name = log.text[line_start : found.start()]
         if len(name) > _LONGEST_NAME or not re.fullmatch(r"[\w<>.]+", name):
             return
         yield Frame(name.rpartition(".")[2], found["file"], int(found["line"] or 0))
