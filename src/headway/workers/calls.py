@@ -64,7 +64,8 @@ class WorkerCall(ABC):
     name: str
 
     @abstractmethod
-    def run(self, functions: Functions) -> object: ...
+    def run(self, functions: Functions) -> object:
+        """Make the call, in the worker, and return its answer as plain data."""
 
     @property
     def given(self) -> object:

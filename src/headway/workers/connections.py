@@ -47,19 +47,23 @@ class Contacts:
         self.in_this_call: set[Address] = set()
 
     def listen(self) -> None:
-        sys.addaudithook(self._hear)
+        sys.addaudithook(self._on_audit_event)
 
     @contextlib.contextmanager
     def calling(self, name: str) -> Iterator[None]:
-        self._name, self.in_this_call = name, set()
+        """Attribute the connections made in this block to the function of this name."""
+        self._name = name
+        self.in_this_call = set()
         yield
         self._served[name] |= self.in_this_call
 
     def was_given(self, given: object) -> bool:
         """Return whether the latest address came from the call's input, as a URL that the model made up does."""
-        if (address := self._latest.get(self._name)) is None:
+        address = self._latest.get(self._name)
+        if address is None:
             return False
-        (host, port), text = address, str(given).lower()
+        host, port = address
+        text = str(given).lower()
         return host.lower() in text or (port >= _FIRST_UNRESERVED_PORT and str(port) in text)
 
     def own_server(self, given: object) -> Address | None:
@@ -68,11 +72,12 @@ class Contacts:
         usual = address in self._served[self._name] or self._tried[self._name] == {address}
         return address if usual and not self.was_given(given) else None
 
-    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def _on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "socket.getaddrinfo":
             self._note(*arguments[:2])
         elif event == "socket.connect" and isinstance(arguments[1], tuple):
-            (host, port), stream = arguments[1][:2], arguments[0].type == socket.SOCK_STREAM
+            host, port = arguments[1][:2]
+            stream = arguments[0].type == socket.SOCK_STREAM
             resolved = any(port == known for _, known in self.in_this_call)  # its name says more than its number
             if stream and not resolved:
                 self._note(host, port)
@@ -110,14 +115,20 @@ class Connect(WorkerCall):
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:
-    pending, seen = [error], set()
+    """Yield the error, those that led to it, and the members of any exception group among them, each once."""
+    pending = [error]
+    seen = set()
     while pending:
-        if id(error := pending.pop()) not in seen:
-            seen.add(id(error))
-            yield error
-            earlier = error.__cause__ if error.__suppress_context__ else error.__context__
-            pending += [earlier] if earlier else []
-            pending += error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        error = pending.pop()
+        if id(error) in seen:
+            continue
+        seen.add(id(error))
+        yield error
+        earlier = error.__cause__ if error.__suppress_context__ else error.__context__
+        if earlier:
+            pending.append(earlier)
+        if isinstance(error, BaseExceptionGroup):
+            pending += error.exceptions
 
 
 def _is_a(error: BaseException, names: set[str]) -> bool:
@@ -132,6 +143,7 @@ def _status(error: BaseException) -> int:
     """Return the HTTP status that an error of httpx, requests, openai, aiohttp or urllib carries, or 0."""
     for holder in (error, getattr(error, "response", None)):
         for name in ("status_code", "status"):
-            if isinstance(status := getattr(holder, name, None), int):
+            status = getattr(holder, name, None)
+            if isinstance(status, int):
                 return status
     return 0

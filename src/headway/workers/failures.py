@@ -21,7 +21,10 @@ _WRONG_CALL = re.compile(r"missing \d+ required|unexpected keyword argument|posi
 
 
 def failure_of(error: BaseException, given: object, keywords: Collection[str] = ()) -> Failure:
-    """given: the call's input. keywords: the names that a reward was offered."""
+    """Describe an exception from the user's code, leaving headway's own calling frames out of its stack.
+
+    given: the call's input. keywords: the names that a reward was offered.
+    """
     frames = traceback.TracebackException.from_exception(error)
     frames.stack[:] = [frame for frame in frames.stack if frame.filename not in _OURS]
     remote = connections.is_servers_fault(error)
@@ -56,7 +59,12 @@ def _advice(error: BaseException, stack: traceback.StackSummary, keywords: Colle
     if isinstance(error, TypeError) and _WRONG_CALL.search(str(error)) and (not stack or "**" in line):
         return f"Its signature does not fit the call. {offered} Add **kwargs to take those that it does not use."
     key = error.args[0] if isinstance(error, KeyError) and error.args else None
-    if isinstance(key, str) and key not in keywords and re.search(rf"\b(k|kw\w*)\[['\"]{re.escape(key)}['\"]", line):
+    if isinstance(key, str) and key not in keywords and _reads_from_kwargs(line, key):
         renaming = f'To give a column that name, set the reward\'s columns = {{ its_name = "{key}" }}.'
         return f'It gets no "{key}".{did_you_mean(key, keywords)} {offered} {renaming}'
     return ""
+
+
+def _reads_from_kwargs(line: str, key: str) -> bool:
+    """Return whether a line of source has `kwargs["key"]`, or the same with a shorter name such as `kw` or `k`."""
+    return bool(re.search(rf"\b(k|kw\w*)\[['\"]{re.escape(key)}['\"]", line))

@@ -19,15 +19,19 @@ _CONNECT_SECONDS = 10.0
 
 
 class Outages:
+    """Tracks the functions whose server is down. All calls of one function wait for the same recovery."""
+
     def __init__(self, deadlines: Deadlines, reporter: Reporter) -> None:
-        self._deadlines, self._reporter = deadlines, reporter
+        self._deadlines = deadlines
+        self._reporter = reporter
         self._under_way: dict[str, tuple[Remote, list[Probe]]] = {}
         self.patient = True  # `check` reports a failure at once
 
     async def ready(self, who: str) -> None:
         """Hold back a call while its server is being waited for."""
         if who in self._under_way:
-            await self._under_way[who][0].ready()
+            remote, _ = self._under_way[who]
+            await remote.ready()
 
     async def recover(self, who: str, probe: Probe) -> bool:
         """Return once the server behind the function is up, and whether it had been down. Raises GaveUpError.
@@ -54,8 +58,9 @@ class Outages:
 async def try_connecting(pool: Pool, child: Supervised, failure: Failure) -> None:
     """Raise DownError if the server that a call failed on takes no connection. Nothing is sent to it."""
     if failure.address:
-        errand = Connect(failure.address, _CONNECT_SECONDS)
-        if isinstance(why := await pool.ask(child, errand, what=errand.name, seconds=2 * _CONNECT_SECONDS), str):
+        call = Connect(failure.address, _CONNECT_SECONDS)
+        why = await pool.ask(child, call, what=call.name, seconds=2 * _CONNECT_SECONDS)
+        if isinstance(why, str):
             host, port = failure.address
             raise DownError(f"could not be reached at {host}:{port} ({why})", evidence=failure.evidence)
 

@@ -28,6 +28,8 @@ _SPARE_SECONDS = 5.0  # that a spare process may take to start, beyond three tim
 
 @dataclass(slots=True, eq=False)
 class _Call:
+    """An entry in the queue: a request for a process to answer, or a claim on a whole process."""
+
     request: object
     what: str
     seconds: float | None
@@ -38,6 +40,8 @@ class _Call:
 
 
 class Pool:
+    """Queues calls of the user's code, and runs them in up to `size` worker processes, replacing any that is lost."""
+
     def __init__(
         self,
         launch: Launch,
@@ -54,8 +58,12 @@ class Pool:
         user_files: the source files that the run has pinned. Its pools share this dict, and add to it.
         outage: the seconds for which the holder of a process may wait for a server.
         """
-        self._site, self._user_files = site, {} if user_files is None else user_files
-        self._launch, self._setup, self.size, self._reporter = launch, setup, size, reporter
+        self._site = site
+        self._user_files = {} if user_files is None else user_files
+        self._launch = launch
+        self._setup = setup
+        self.size = size
+        self._reporter = reporter
         self._restarts = Restarts(launch.patience.restarts, reporter)
         self._queue_seconds = launch.patience.startup + launch.patience.stall + outage
         self._children: dict[Supervised, int] = {}  # each with the number of pinned files that it has been sent
@@ -88,16 +96,21 @@ class Pool:
         loop = asyncio.get_running_loop()
         calls = [_Call(request, what, seconds, loop.create_future()) for request in requests]
 
-        def consider(future: asyncio.Future[Result]) -> None:
-            if not future.cancelled() and (future.exception() or enough(future.result())):
+        def cancel_unneeded(future: asyncio.Future[Result]) -> None:
+            if future.cancelled():
+                return
+            if future.exception():
                 for call in calls:
-                    if future.exception() or not call.started:
+                    call.result.cancel()
+            elif enough(future.result()):
+                for call in calls:
+                    if not call.started:
                         call.result.cancel()
 
         for call in calls:
-            call.result.add_done_callback(consider)
+            call.result.add_done_callback(cancel_unneeded)
         self._queue.extend(calls)
-        await self._settle(calls, what)
+        await self._wait_for_calls(calls, what)
         return [None if call.result.cancelled() else call.result.result() for call in calls]
 
     def lease(self, what: str) -> contextlib.AbstractAsyncContextManager[Supervised]:
@@ -133,17 +146,19 @@ class Pool:
 
     @contextlib.asynccontextmanager
     async def _holding(self, what: str, *, optional: bool) -> AsyncIterator[Any]:
-        """A process that is given back in mid-call is killed."""
+        """Claim a process, and give it back afterwards. One that is given back in mid-call is killed."""
         claim = _Call(None, what, None, asyncio.get_running_loop().create_future(), optional)
         if optional:  # its episode is under way, and so goes before those that have not begun
             self._queue.appendleft(claim)
         else:
             self._queue.append(claim)
         try:
-            await self._settle([claim], what)
+            await self._wait_for_calls([claim], what)
             yield claim.result.result()
         finally:
-            if not (claim.result.cancelled() or claim.result.exception()) and (child := claim.result.result()):
+            answered = not (claim.result.cancelled() or claim.result.exception())
+            child = claim.result.result() if answered else None
+            if child:
                 if child.busy:
                     self._spawn(child.close())
                 else:
@@ -151,7 +166,9 @@ class Pool:
                 self._dispatch()
 
     async def _exchange(self, child: Supervised, request: object, what: str, seconds: float | None) -> Any:
-        unsent = dict(itertools.islice(self._user_files.items(), self._children.get(child, 0), None))
+        """Send a request with the pinned files that the process lacks, and keep those that come with its answer."""
+        already_sent = self._children.get(child, 0)
+        unsent = dict(itertools.islice(self._user_files.items(), already_sent, None))
         if child in self._children:
             self._children[child] = len(self._user_files)
         answer: WithFiles = await child.ask(WithFiles(request, unsent), what=what, seconds=seconds)
@@ -159,7 +176,7 @@ class Pool:
             self._user_files.setdefault(path, source)
         return answer.message
 
-    async def _settle(self, calls: list[_Call], what: str) -> None:
+    async def _wait_for_calls(self, calls: list[_Call], what: str) -> None:
         self._dispatch()
         try:
             if pending := [call.result for call in calls if not call.result.done()]:
@@ -177,32 +194,49 @@ class Pool:
 
     def _moved(self) -> float:
         """Return when the work that the queue waits for last moved: the calls ahead, or with no process, an import."""
-        working = [child for child in self._ready or self._children if child.busy]
+        candidates = self._ready or self._children
+        working = [child for child in candidates if child.busy]
         return max([self._worked_at, *(child.moved for child in working)])
 
     def _dispatch(self) -> None:
+        """Move the queue on. While calls remain in it, a timer runs this again."""
         if self._timer:
             self._timer.cancel()
         if self._closed:
             return
-        while self._queue and (self._queue[0].result.done() or self._idle):
-            if (call := self._queue.popleft()).result.done():
-                continue
-            call.started, self._worked_at = True, now()
-            if call.request is None:
-                call.result.set_result(self._idle.pop())
-            else:
-                self._spawn(self._run(self._idle.pop(), call))
+        self._assign_idle_processes()
         if not self._queue:
             return
-        processes = len(self._ready) + len(self._starting)
-        queued_long = now() - min(self._queue[0].queued_at, self._queue[-1].queued_at) > _GROW_AFTER
-        wanted = queued_long or self._queue[0].optional
-        if not processes or (wanted and processes < self.size and len(self._starting) < _STARTING_AT_ONCE):
-            self._starting.append(began := now())
+        if self._should_grow():
+            began = now()
+            self._starting.append(began)
             self._spawn(self._grow(began))
         self._turn_away_optional()
         self._timer = asyncio.get_running_loop().call_later(_GROW_AFTER / 2, self._dispatch)
+
+    def _assign_idle_processes(self) -> None:
+        """Give idle processes to the calls at the front of the queue, and drop those that are already done."""
+        while self._queue and (self._queue[0].result.done() or self._idle):
+            call = self._queue.popleft()
+            if call.result.done():
+                continue
+            call.started = True
+            self._worked_at = now()
+            child = self._idle.pop()
+            if call.request is None:
+                call.result.set_result(child)
+            else:
+                self._spawn(self._run(child, call))
+
+    def _should_grow(self) -> bool:
+        """Return whether to start another process for the queue, which is not empty."""
+        processes = len(self._ready) + len(self._starting)
+        if not processes:
+            return True
+        first, last = self._queue[0], self._queue[-1]
+        queued_long = now() - min(first.queued_at, last.queued_at) > _GROW_AFTER
+        has_room = processes < self.size and len(self._starting) < _STARTING_AT_ONCE
+        return has_room and (queued_long or first.optional)
 
     def _turn_away_optional(self) -> None:
         """Answer None to those who want a spare process, unless one is about to be ready."""
@@ -212,7 +246,8 @@ class Pool:
                 call.result.set_result(None)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(task := asyncio.ensure_future(work))
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
     def _release(self, child: Supervised) -> None:
@@ -232,15 +267,18 @@ class Pool:
         self._dispatch()
 
     async def _grow(self, began: float) -> None:
+        """Add a process. If that fails, carry on with the others; if there are none, fail every queued call."""
         try:
             await self._add_process()
         except Exception as error:
-            if others := len(self._ready) + len(self._starting) - 1:  # as when a second copy of a model does not fit
+            others = len(self._ready) + len(self._starting) - 1
+            if others:  # as when a second copy of a model does not fit
                 self.size = others
                 self._reporter.warn_once("pool", f"Carrying on with fewer user-code processes. {error}")
-            while self._queue and not others:
-                with contextlib.suppress(asyncio.InvalidStateError):
-                    self._queue.popleft().result.set_exception(error)
+            else:
+                while self._queue:
+                    with contextlib.suppress(asyncio.InvalidStateError):
+                        self._queue.popleft().result.set_exception(error)
         finally:
             self._starting.remove(began)
         self._dispatch()
@@ -249,7 +287,7 @@ class Pool:
         while not self._closed:
             child = self._site().start(self._launch)
             self._children[child] = 0
-            child.ended.add_done_callback(lambda _, child=child: self._dismiss(child))  # type: ignore[misc]
+            child.ended.add_done_callback(lambda _, child=child: self._on_process_ended(child))  # type: ignore[misc]
             try:
                 answer = await self._exchange(child, self._setup, "the import of your code", None)
             except ChildLostError as lost:
@@ -267,7 +305,7 @@ class Pool:
         return {}
 
     async def _import_failed(self, fault: Fault) -> None:
-        """Try again only where the cause may have come from outside."""
+        """Raise for a process that was lost during the import, unless the cause may have come from outside."""
         if fault.kind in ("overdue", "memory"):
             limit = "deadlines.startup" if fault.kind == "overdue" else "user_code.memory_gb"
             advice = f"Move that work out of the import, or raise {limit}."
@@ -278,11 +316,12 @@ class Pool:
             raise InputError(f"{fault} Import the file in Python to see why.")
         await self._restarts.allow(fault)
 
-    def _dismiss(self, child: Supervised) -> None:
+    def _on_process_ended(self, child: Supervised) -> None:
         del self._children[child]
         self._ready.discard(child)
         if child in self._idle:
             self._idle.remove(child)
-            if not child.ended.cancelled() and (fault := child.ended.result()):
+            fault = None if child.ended.cancelled() else child.ended.result()
+            if fault:
                 self._spawn(self._reporter.incident(fault.incident("It will be replaced."), every_time=True))
         self._dispatch()

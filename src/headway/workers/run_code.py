@@ -13,9 +13,12 @@ from headway.workers.calls import Signature
 
 
 class RunCode:
+    """Holds the user's pinned source files, fingerprints the code, and warns if a file is edited during the run."""
+
     def __init__(self, reporter: Reporter, seconds: float) -> None:
         """seconds: the deadline for reading the files."""
-        self._reporter, self._seconds = reporter, seconds
+        self._reporter = reporter
+        self._seconds = seconds
         self.began = time.time()
         self.files: dict[str, bytes] = {}  # the pools add to these
         self.fingerprint = ""
@@ -42,7 +45,8 @@ class RunCode:
 
     async def warn_of_edits(self) -> None:
         """Say once for each file that an edit to it has no effect on this run."""
-        if files := {path: source for path, source in self.files.items() if path not in self._edited}:
+        files = {path: source for path, source in self.files.items() if path not in self._edited}
+        if files:
             for path in await offload(lambda: user_files.edited(files), what="your code", seconds=self._seconds):
                 self._edited.add(path)
                 self._reporter.warn_once(
@@ -55,8 +59,10 @@ class RunCode:
 def _as_in_format_1(
     rewards: Sequence[Reward], scoring: Mapping[str, Signature], episodes: Mapping[str, Signature]
 ) -> str:
-    environments = {name: found for name, found in episodes.items() if name.startswith("environment") and scoring}
-    signatures = {**scoring, **environments}
+    """Return the fingerprint that a run folder of format 1 holds for this code."""
+    signatures = dict(scoring)
+    if scoring:
+        signatures |= {name: found for name, found in episodes.items() if name.startswith("environment")}
     parts = [signatures[name].format_1_fingerprint for name in sorted(signatures)]
     parts += [repr(reward.args) for reward in rewards]
     parts += [signature.format_1_fingerprint for signature in episodes.values()]

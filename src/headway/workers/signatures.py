@@ -19,18 +19,21 @@ def signature_of(function: Callable[..., Any], positional: int = 0) -> Signature
         parameters = list(inspect.signature(function).parameters.values())
     except ValueError:
         return Signature(required=[], accepted=None)
-    rest = [p for p in parameters[positional:] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    keywords = [p.name for p in rest if p.kind is not p.POSITIONAL_ONLY]
-    only_star = not (positional or takes_any or keywords) and any(p.kind is p.VAR_POSITIONAL for p in parameters)
+    has_args = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+    has_kwargs = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    named = [p for p in parameters[positional:] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    required = [p for p in named if p.default is p.empty]
+    keywords = [p.name for p in named if p.kind is not p.POSITIONAL_ONLY]
+    takes_only_args = has_args and not (positional or has_kwargs or keywords)
     return Signature(
-        required=[p.name for p in rest if p.default is p.empty],
-        accepted=None if takes_any else keywords,
-        by_position=only_star or any(p.kind is p.POSITIONAL_ONLY and p.default is p.empty for p in rest),
+        required=[p.name for p in required],
+        accepted=None if has_kwargs else keywords,
+        by_position=takes_only_args or any(p.kind is p.POSITIONAL_ONLY for p in required),
     )
 
 
 def accepted_by(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the offered keyword arguments that the function takes."""
     accepted = signature_of(function).accepted
     return {name: value for name, value in offered.items() if accepted is None or name in accepted}
 

@@ -12,6 +12,10 @@ from headway.workers.calls import LARGEST_REWARD, Value
 
 
 def values_of(result: Any, lengths: Sequence[int | None]) -> list[Value] | Failure:
+    """Return a Value for each completion, or one Failure if the result does not have that many entries.
+
+    lengths: each completion's number of tokens, as for `value_of`.
+    """
     if callable(result) and not hasattr(result, "__iter__"):
         advice = "If it is a factory, remove its **kwargs and give its arguments in the reward's args."
         return Failure(kind="malformed", what="returned a function", pid=os.getpid(), advice=advice)
@@ -23,15 +27,18 @@ def values_of(result: Any, lengths: Sequence[int | None]) -> list[Value] | Failu
 
 
 def value_of(item: Any, length: int | None = None) -> Value:
+    """Return one completion's entry as a number, None or a Failure. A list of `length` numbers has one a token."""
     if item is None:
         return None
     per_token = isinstance(item, list) and len(item) == length
+    entries = item if per_token else [item]
     try:
-        numbers = [_number(number) for number in (item if per_token else [item])]
+        numbers = [_number(entry) for entry in entries]
     except (TypeError, ValueError, OverflowError):
         wanted = "rather than a number" if length is None else f"for a completion of {length} tokens"
         return Failure(kind="malformed", what=f"returned {_shown(item)} {wanted}")
-    if not sum(map(abs, numbers)) < LARGEST_REWARD:
+    finite = sum(map(abs, numbers)) < LARGEST_REWARD  # false for NaN too
+    if not finite:
         return Failure(kind="not-finite", what=f"returned {_shown(item)}")
     return numbers if per_token else numbers[0]
 
@@ -43,6 +50,7 @@ def _number(value: Any) -> float:
 
 
 def _listed(value: Any) -> Any:
+    """Return an array, a tensor or another sequence as plain Python data, and anything else as it is."""
     if hasattr(value, "tolist"):
         return value.tolist()
     is_sequence = hasattr(value, "__iter__") and not isinstance(value, str | bytes | Mapping | set)
