@@ -12,8 +12,12 @@ class _Collect(argparse.Action):
     """Add a flag's values to `namespace.flags`, in the order given."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        if values is None:
+            values = []
+        elif not isinstance(values, list):
+            values = [values]
         given = vars(namespace).setdefault("flags", [])
-        given.append((self.dest, values if isinstance(values, list) else [] if values is None else [values]))
+        given.append((self.dest, values))
 
 
 def accept_flags(
@@ -21,7 +25,7 @@ def accept_flags(
 ) -> None:
     """Add every `--name` among the words that the parser does not have already. `given_flags` returns their values."""
     parser.allow_abbrev = False
-    # argparse takes only plain negative numbers for values. So are "-1e-3" and "---" here.
+    # Of words that begin with "-", argparse takes only plain numbers for values. Make it take "-1e-3" and "---" too.
     parser._negative_number_matcher = re.compile(r"-(?!-[^\W\d_]|h$)")
     for flag in dict.fromkeys(word.partition("=")[0] for word in words):
         if re.fullmatch(r"--[^\W\d_]\S*", flag):

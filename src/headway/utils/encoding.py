@@ -37,10 +37,11 @@ def read_lines(
     with _open(path) as file:
         sample = _sample(file)
     detected = detect(sample) if sample else "utf-8"
-    if encoding is None and not detected.startswith("utf"):
+    looks_unicode = detected.startswith("utf")
+    if encoding is None and not looks_unicode:
         shown = shorten(sample.decode(detected, "replace").strip(), 120)
         warn(f"{path} is not UTF-8, so its encoding was guessed: {_name(detected)}. If {shown!r} is garbled, {fix}.")
-    elif encoding and sample and detected.startswith("utf") and not codecs.lookup(encoding).name.startswith("utf"):
+    elif encoding and sample and looks_unicode and not codecs.lookup(encoding).name.startswith("utf"):
         warn(f"{path} is read as {encoding}, as you asked, but it looks like {_name(detected)}.")
 
     number = 0
@@ -81,5 +82,7 @@ def _sample(file: IO[bytes]) -> bytes:
 
 def _name(encoding: str) -> str:
     """Return an encoding's name as people know it."""
+    if encoding.startswith("utf"):
+        return encoding.upper().removesuffix("-SIG")
     names = {"cp1252": "Windows-1252 (cp1252)", "gb18030": "GBK (gb18030)", "cp932": "Shift JIS (cp932)"}
-    return encoding.upper().removesuffix("-SIG") if encoding.startswith("utf") else names.get(encoding, encoding)
+    return names.get(encoding, encoding)

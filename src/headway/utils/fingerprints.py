@@ -44,7 +44,7 @@ class Fingerprint:
 
     def __init__(self, value: object) -> None:
         self.imports: set[str] = set()  # the modules that these functions import when they run
-        self._open: set[int] = set()
+        self._open: set[int] = set()  # the ids of the values being hashed, to stop at a cycle
         self._done: dict[int, tuple[object, str]] = {}  # holds each value, so that its id is not used again
         self.digest = self._hash(value)
 
@@ -61,10 +61,12 @@ class Fingerprint:
         else:
             parts = [self._hash(part) for part in self._parts(value)]
         self._open.remove(id(value))
-        self._done[id(value)] = value, digest(repr([type(value).__name__, parts]).encode())
-        return self._done[id(value)][1]
+        hashed = digest(repr([type(value).__name__, parts]).encode())
+        self._done[id(value)] = value, hashed
+        return hashed
 
     def _parts(self, value: Any) -> list[Any]:
+        """Return the values that decide how this one behaves."""
         if type(value) in (list, tuple):
             return list(value)
         if isinstance(value, Mapping):  # often filled from a set, whose order differs between processes
@@ -83,12 +85,14 @@ class Fingerprint:
             return [value.func]
         if isinstance(value, type):
             return [value.__bases__, {name: x for name, x in vars(value).items() if _is_written(name, x)}]
-        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):  # its pickle holds an address
+        torch = sys.modules.get("torch")
+        if torch and isinstance(value, torch.Tensor):  # its pickle holds an address
             return [] if value.is_meta or value.is_sparse else [value.detach().cpu().double().numpy()]
         return _state(value)
 
     def _function(self, function: FunctionType) -> list[Any]:
-        names, package = set[str](), ""
+        names = set[str]()
+        package = ""
         for instruction in _all_instructions(function.__code__):
             if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 names.add(instruction.argval)
@@ -140,8 +144,13 @@ def _all_instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def _instructions(code: CodeType) -> str:
-    constants = [
-        _instructions(c) if isinstance(c, CodeType) else repr(sorted(map(repr, c)) if isinstance(c, frozenset) else c)
-        for c in code.co_consts
-    ]
+    constants = [_constant_text(constant) for constant in code.co_consts]
     return f"{code.co_code.hex()} {code.co_names} {constants}"
+
+
+def _constant_text(constant: object) -> str:
+    if isinstance(constant, CodeType):
+        return _instructions(constant)
+    if isinstance(constant, frozenset):  # its order differs between processes
+        return repr(sorted(map(repr, constant)))
+    return repr(constant)

@@ -17,11 +17,15 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 
 def cores() -> int:
     """Return the cores that this process may run on, or its control groups' CPU quota if that is less."""
-    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [allowed or 1]
     for folder in _control_groups("cpu"):
-        text = _read(folder / "cpu.max") or _read(folder / "cpu.cfs_quota_us") + _read(folder / "cpu.cfs_period_us")
+        text = _read(folder / "cpu.max")
+        if not text:  # version 1 has two files
+            text = _read(folder / "cpu.cfs_quota_us") + _read(folder / "cpu.cfs_period_us")
         if found := re.fullmatch(r"(\d+)\s(\d+)\s*", text):
-            limits.append(max(1, int(found[1]) // int(found[2])))
+            quota, period = map(int, found.groups())
+            limits.append(max(1, quota // period))
     return min(limits)
 
 
@@ -30,7 +34,8 @@ def memory_bytes() -> int:
     limits = [psutil.virtual_memory().total]
     for folder in _control_groups("memory"):
         text = (_read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")).strip()
-        limits += [int(text)] if text.isdigit() else []
+        if text.isdigit():
+            limits.append(int(text))
     return min(limits)
 
 
@@ -39,8 +44,9 @@ def _control_groups(controller: str) -> Iterator[Path]:
     for line in _read(_MEMBERSHIP).splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
+            root = _CGROUPS / controller if controllers else _CGROUPS  # version 2 names no controllers
             for group in (Path(name), *Path(name).parents):
-                yield _CGROUPS / (controllers and controller) / group.relative_to("/")
+                yield root / group.relative_to("/")
 
 
 def gpus() -> list[str]:
@@ -64,7 +70,9 @@ def installed_gpus() -> int:
 
 def _visible_gpus() -> list[str] | None:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return None if visible is None else [name for name in visible.split(",") if name and name != "-1"]
+    if visible is None:
+        return None
+    return [name for name in visible.split(",") if name and name != "-1"]
 
 
 def oom_kills() -> int:

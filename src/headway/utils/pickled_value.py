@@ -15,6 +15,8 @@ _SCALARS = (str, int, float, bool, type(None))
 
 @dataclass(frozen=True, slots=True)
 class PickledValue:
+    """A Python object from a row, kept as a pickle until a user-code worker opens it."""
+
     pickled: bytes
     description: str  # the same for the same content in any process
 
@@ -23,7 +25,7 @@ class PickledValue:
 
 
 def wrap(value: Any) -> object:
-    """Return plain data as it is, and anything else sealed."""
+    """Return plain data as it is, and anything else as a PickledValue. Raises ValueError."""
     if type(value).__module__ == "numpy" and (value.ndim == 0 or value.dtype == object):
         value = value.tolist()  # as pandas hands over numbers and lists of messages
     if isinstance(value, PickledValue) or _is_plain(value):
@@ -32,17 +34,25 @@ def wrap(value: Any) -> object:
         pickled = pickling.dumps(value)
     except Exception as error:
         raise ValueError(f"a row holds something that cannot be sent to another process: {summarize(error)}") from None
-    shown = (
-        sorted(map(repr, value)) if isinstance(value, set | frozenset) else getattr(value, "tolist", lambda: value)()
-    )
-    return PickledValue(pickled, re.sub(r" at 0x\w+", "", repr(shown)))
+    return PickledValue(pickled, _describe(value))
 
 
 def unwrap(value: object) -> object:
     return pickle.loads(value.pickled) if isinstance(value, PickledValue) else value
 
 
+def _describe(value: Any) -> str:
+    """Return a repr without what differs between processes: the order of a set, and memory addresses."""
+    if isinstance(value, set | frozenset):
+        value = sorted(map(repr, value))
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    return re.sub(r" at 0x\w+", "", repr(value))
+
+
 def _is_plain(value: Any) -> bool:
     if type(value) is dict:
         return all(type(key) is str and _is_plain(inner) for key, inner in value.items())
-    return all(map(_is_plain, value)) if type(value) in (list, tuple) else type(value) in _SCALARS
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return type(value) in _SCALARS

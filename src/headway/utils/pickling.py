@@ -19,7 +19,8 @@ _origins: dict[int, tuple[bytes, int]] = {}  # by id: the pickle that a definiti
 
 def dumps(value: object) -> bytes:
     """Return a pickle of the value, followed by one of the functions and classes that had to be copied into it."""
-    pickler = _Pickler(buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    pickler = _Pickler(buffer)
     pickler.dump(value)
     pickler.dump(list(pickler.copied))
     return buffer.getvalue()
@@ -44,6 +45,8 @@ def is_importable(definition: Any) -> bool:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A cloudpickle pickler that lists, in `copied`, the functions and classes that it sends by value."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.copied: list[object] = []
@@ -65,16 +68,23 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> object:
 @functools.cache
 def _load(pickled: bytes) -> tuple[Any, list[object]]:
     unpickler = pickle.Unpickler(io.BytesIO(pickled))
-    value, copied = unpickler.load(), unpickler.load()
+    value = unpickler.load()
+    copied = unpickler.load()
     _origins.update({id(definition): (pickled, place) for place, definition in enumerate(copied)})
     ForkingPickler.reducer_override = _by_origin  # type: ignore[method-assign]
     return value, copied
 
 
 def _by_origin(pickler: object, value: object) -> Any:
-    """multiprocessing sends a function by its name in the script, and no script runs in our workers."""
-    return (_definition, _origins[id(value)]) if id(value) in _origins else NotImplemented
+    """Have multiprocessing send a copied definition as the pickle that it came in.
+
+    By itself it sends a function by its name in the script, and no script runs in our workers.
+    """
+    if id(value) in _origins:
+        return _definition, _origins[id(value)]
+    return NotImplemented
 
 
 def _definition(pickled: bytes, place: int) -> object:
-    return _load(pickled)[1][place]
+    _, copied = _load(pickled)
+    return copied[place]

@@ -17,15 +17,19 @@ class Pace(Enum):
 
 
 class _Reporter:
+    """The phase that this process is in, and where its progress is sent."""
+
     def __init__(self) -> None:
         self.send: Callable[[str, Pace, bool], None] = lambda doing, pace, changed: None
-        self.doing, self.pace = "starting", Pace.OPAQUE
+        self.doing = "starting"
+        self.pace = Pace.OPAQUE
         self.defer: Callable[[], None] | None = None
         self.lock = threading.RLock()  # or another thread might report a phase just after it has ended
 
     def enter(self, doing: str, pace: Pace) -> None:
         with self.lock:
-            self.doing, self.pace = doing, pace
+            self.doing = doing
+            self.pace = pace
             self.send(doing, pace, True)
 
 
@@ -51,6 +55,7 @@ def tick() -> None:
 
 
 def finished() -> None:
+    """Report progress now, even while ticks are deferred."""
     with _reporter.lock:
         _reporter.send(_reporter.doing, _reporter.pace, False)
 

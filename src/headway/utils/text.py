@@ -42,6 +42,7 @@ def known_secrets() -> frozenset[str]:
 
 
 def is_secret_variable(name: str, value: str) -> bool:
+    """Return whether an environment variable is named like a secret, and long enough to be one."""
     return bool(_SECRET_NAME.search(name)) and len(value.strip()) >= _SHORTEST_GUESS
 
 
@@ -93,15 +94,20 @@ def summarize(error: BaseException) -> str:
 
 def fenced(text: str) -> str:
     """Return the text as a Markdown block that nothing in it can close."""
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest_run + 1)
     return f"{fence}text\n{text}\n{fence}"
 
 
 def duration(seconds: float) -> str:
+    """Return a length of time for a message, in seconds, minutes or hours."""
     if seconds < 100:
         return f"{seconds:.1f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+    if seconds < 6000:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 def gigabytes(size: float) -> str:
+    """Return a number of bytes for a message, in GB, or in MB if it is under one GB."""
     return f"{size / 2**30:.1f} GB" if size >= 2**30 else f"{size / 2**20:.0f} MB"

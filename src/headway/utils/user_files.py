@@ -71,13 +71,16 @@ def pin_imports(modules: Iterable[str] = ()) -> None:
     """Pin these modules, and all that pinned files name in an import. One inside a function has not run yet."""
     pending = [*_pinned, *(path for name in modules for path in _files_of(name, None))]
     while pending:
-        if (path := pending.pop()) in _followed:
+        path = pending.pop()
+        if path in _followed:
             continue
         _followed.add(path)
         for level, name in imports_in(read(path)):
             folders = Path(path).parents
-            if level <= len(folders):
-                pending += _files_of(name, [str(folders[level - 1])] if level else None)
+            if level == 0:
+                pending += _files_of(name, None)
+            elif level <= len(folders):  # a relative import
+                pending += _files_of(name, [str(folders[level - 1])])
 
 
 def imports_in(source: bytes) -> Iterator[tuple[int, str]]:
@@ -104,11 +107,16 @@ def edited(files: Files) -> list[str]:
 
 def is_users(path: str) -> bool:
     """Return whether a path is neither Python's own nor that of an installed package."""
-    return not path.startswith(_library_folders()) and not {"site-packages", "dist-packages"} & set(Path(path).parts)
+    if path.startswith(_library_folders()):
+        return False
+    return {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
 
 
 def _get_code(loader: importlib.machinery.SourceFileLoader, name: str) -> CodeType | None:
-    """Cached bytecode is never used for the user's files. It misses an edit of the same size made within a second."""
+    """Compile one of the user's files from its pinned bytes, and load any other file as usual.
+
+    Cached bytecode is never used for the user's files. It misses an edit of the same size made within a second.
+    """
     path = os.path.abspath(loader.path)
     if path in _pinned or (is_users(path) and _imported_by_user() and os.path.getmtime(path) < _written_before):
         return loader.source_to_code(read(path), loader.path)
@@ -116,7 +124,10 @@ def _get_code(loader: importlib.machinery.SourceFileLoader, name: str) -> CodeTy
 
 
 def _imported_by_user() -> bool:
-    """Some libraries write modules to a temporary folder and import them. Those are not the user's."""
+    """Return whether the import under way comes from the user's code or headway's.
+
+    Some libraries write modules to a temporary folder and import them. Those are not the user's.
+    """
     frame = inspect.currentframe()
     while frame and (frame.f_globals is globals() or str(frame.f_globals.get("__name__")).startswith("importlib")):
         frame = frame.f_back
