@@ -1,1 +1,1 @@
-"""Weights from batches."""
+"""The learner, which holds the models and updates their weights from batches, and the controller's client for it."""

@@ -22,16 +22,20 @@ _REWARD_MODEL_EXTRA = 3 << 29  # on a GPU: its process's CUDA context, and a bat
 
 
 def homes_of(load: protocol.Load, ranks: ProcessGroup) -> Homes:
+    """Return the device of the policy, and of a separate critic if this load needs one."""
     config = load.config
-    usable = config.device != "auto" or torch.cuda.is_available()
-    homes = {"policy": ranks.device or devices.choose_device((load.device or config.device) if usable else "cpu")}
+    wanted = load.device or config.device
+    if config.device == "auto" and not torch.cuda.is_available():
+        wanted = "cpu"
+    homes = {"policy": ranks.device or devices.choose_device(wanted)}
     if load.trains and load.sources.critic and config.critic:
         homes["critic"] = devices.choose_device(config.critic.device or str(homes["policy"]), "critic.device")
     return homes
 
 
 def load_models(load: protocol.Load, homes: Homes, dtype: torch.dtype | None) -> dict[str, PolicyModel]:
-    config, sources = load.config, load.sources
+    config = load.config
+    sources = load.sources
     torch.manual_seed(config.seed)
     models = {"policy": loading.load(sources.policy, config, homes["policy"], dtype)}
     if sources.critic and "critic" in homes:
@@ -48,16 +52,14 @@ def planner_for(
     shards: int,
     card_bytes: int | None = None,
 ) -> Planner:
+    """Return a memory planner for these models. `card_bytes` plans for GPUs of that size instead of the real ones."""
     sizes = {name: (ModelSize.of(model, load.config), str(homes[name])) for name, model in models.items()}
-    capacity = {
-        str(device): card_bytes or devices.capacity(device) // (ranks.neighbours if device.type == "cpu" else 1)
-        for device in homes.values()
-    }
+    capacity = {str(device): card_bytes or _own_capacity(device, ranks) for device in homes.values()}
     reward_models = Counter[str]()
-    for source, name in load.reward_models:
+    for model_ref, name in load.reward_models:
         device = {"auto": str(homes["policy"]), "cuda": "cuda:0"}.get(name, name)
         if device in capacity:
-            reward_models[device] += _reward_model_bytes(source, device, load.config.trust_remote_code)
+            reward_models[device] += _reward_model_bytes(model_ref, device, load.config.trust_remote_code)
     return Planner(
         load.config,
         sizes,
@@ -70,7 +72,9 @@ def planner_for(
 
 
 def plan_from_shapes(request: protocol.PlanMemory, ranks: ProcessGroup) -> protocol.MemoryPlan:
-    load, config = request.load, request.load.config
+    """Plan memory with the models on the meta device, so that no weights are read."""
+    load = request.load
+    config = load.config
     homes: Homes
     if request.card_bytes:
         named = {"policy": config.device}
@@ -85,9 +89,15 @@ def plan_from_shapes(request: protocol.PlanMemory, ranks: ProcessGroup) -> proto
     return planner_for(load, models, homes, ranks, shards=request.shards, card_bytes=request.card_bytes).plan()
 
 
-def _reward_model_bytes(source: ModelRef, device: str, trust_remote_code: bool) -> int:
-    shape = source.load(AutoConfig, trust_remote_code=trust_remote_code)
+def _own_capacity(device: torch.device, ranks: ProcessGroup) -> int:
+    """Return this learner's bytes of a device. The learners on one machine share its CPU memory."""
+    sharers = ranks.neighbours if device.type == "cpu" else 1
+    return devices.capacity(device) // sharers
+
+
+def _reward_model_bytes(model_ref: ModelRef, device: str, trust_remote_code: bool) -> int:
+    model_config = model_ref.load(AutoConfig, trust_remote_code=trust_remote_code)
     with torch.device("meta"):
-        model = AutoModelForSequenceClassification.from_config(shape, trust_remote_code=trust_remote_code)
+        model = AutoModelForSequenceClassification.from_config(model_config, trust_remote_code=trust_remote_code)
     count: int = model.num_parameters()
     return 4 * count if device == "cpu" else 2 * count + _REWARD_MODEL_EXTRA

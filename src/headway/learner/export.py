@@ -65,26 +65,31 @@ def _write_in_pieces(policy: PolicyModel, folder: Path, ranks: ProcessGroup, dty
     """Gather and write one file at a time, so that no process has to hold the whole model."""
     model = policy.model
     stored = model.state_dict().keys()
-    named = {name: _local_part(x) for name, x in (*model.named_parameters(), *model.named_buffers()) if name in stored}
+    everything = [*model.named_parameters(), *model.named_buffers()]
+    named = {name: _local_part(tensor) for name, tensor in everything if name in stored}
     layout = tensors.layout(named, "model", together=_layer_of)
     # transformers renames and fuses weights as it loads them, and vLLM reads only the checkpoint's own names.
     as_stored = functools.partial(revert_weight_conversion, model)
     tensors.save(named, folder, layout, ranks, dtype, convert=as_stored)
-    if not ranks.rank:
+    if ranks.rank == 0:
         weight_map: dict[str, str] = {}
         for file, names in layout.items():
             shapes = {name: torch.empty(named[name].shape, device="meta") for name in names}
             weight_map |= dict.fromkeys(as_stored(shapes), file)
         index = {"metadata": {}, "weight_map": weight_map}
         files.write_durably(folder / "model.safetensors.index.json", files.json_bytes(index))
-        shape = copy.deepcopy(model.config)
-        shape.dtype, shape.architectures = dtype, [type(model).__name__.removeprefix("FSDP")]
-        shape.save_pretrained(folder)
+        model_config = copy.deepcopy(model.config)
+        model_config.dtype = dtype
+        model_config.architectures = [type(model).__name__.removeprefix("FSDP")]
+        model_config.save_pretrained(folder)
         files.write_durably(folder / "generation_config.json", model.generation_config.to_json_string().encode())
 
 
 def _layer_of(name: str) -> str:
-    """One stored tensor may be made from several of a layer's, so those must be converted together."""
+    """Return the prefix that names a tensor's layer, or the whole name if it is in no layer.
+
+    One stored tensor may be made from several of a layer's, so those must be converted together.
+    """
     numbered = re.match(r".*?\.\d+\.", name)
     return numbered[0] if numbered else name
 

@@ -33,6 +33,7 @@ from headway.protocol import (
 )
 from headway.types import MicroBatch, TrainingSample
 
+# Run in place of an empty micro-batch, so that this learner enters the same collectives as the others.
 _FILLER = TrainingSample(
     group=0,
     prompt_ids=np.zeros(1, np.int32),
@@ -42,10 +43,18 @@ _FILLER = TrainingSample(
 
 
 class Learner:
+    """Computes log-probs and takes optimizer steps for a policy and any critic.
+
+    The value head, if there is one, reads the separate critic's hidden states, or else the policy's.
+    """
+
     def __init__(
         self, config: Config, ranks: ProcessGroup, policy: PolicyModel, critic: PolicyModel | None = None
     ) -> None:
-        self._config, self._ranks, self.policy, self._critic = config, ranks, policy, critic
+        self._config = config
+        self._ranks = ranks
+        self.policy = policy
+        self._critic = critic
         self._models = [policy, critic] if critic else [policy]
         self._objective = Objective(config.algorithm, config.kl.estimator, devices.upload)
         named: dict[str, nn.Parameter] = {f"policy.{name}": p for name, p in policy.trained.items()}
@@ -54,7 +63,8 @@ class Learner:
             trunk = critic or policy
             self._value_head = ValueHead(trunk.width).to(trunk.device)
             named |= dict(self._value_head.named_parameters("value_head"))
-            named |= {f"critic.{name}": p for name, p in critic.trained.items()} if critic else {}
+            if critic:
+                named |= {f"critic.{name}": p for name, p in critic.trained.items()}
         # The optimizer sees only plain tensors: of a sharded parameter, this learner's rows.
         self._sharded = {name: p for name, p in named.items() if hasattr(p, "to_local")}
         self._rows = {name: len(p) for name, p in self._sharded.items()}
@@ -64,14 +74,17 @@ class Learner:
         )
 
     def release(self) -> None:
+        """Free any whole weights that sharded models have gathered."""
         for model in self._models:
             model.release()
 
     def prefill(self, request: Sample) -> None:
         """Run long prompts as the update would, so that one pass serves both the sampler and the gradient."""
         self._apply_limits(request.limits)
-        room = request.limits.kept_tokens * (self.policy.prompts_apart and not request.greedy)
-        for key, prompt in {each.prompt_key: each.prompt_ids for each in request.generations}.items():
+        can_keep = self.policy.prompts_apart and not request.greedy
+        room = request.limits.kept_tokens if can_keep else 0
+        prompts = {generation.prompt_key: generation.prompt_ids for generation in request.generations}
+        for key, prompt in prompts.items():
             if LONG_PROMPT <= len(prompt) <= room:
                 with torch.enable_grad():
                     self.policy.prefilled[key] = self.policy.prefill(prompt)
@@ -79,13 +92,14 @@ class Learner:
 
     @torch.no_grad()
     def compute_logprobs(self, request: ComputeLogprobs) -> list[ModelOutputs]:
+        """Return the requested log-probs and values of each sample, in order."""
         self._apply_limits(request.limits)
-        found = [
-            self._model_outputs(batch or [_FILLER], request) for batch in request.batches
-        ]  # read once all are launched
-        return [
-            own for batch, columns in zip(request.batches, found, strict=True) for own in _by_sample(batch, columns)
-        ]
+        # Launch every pass before reading any result, since reading waits for the device.
+        on_device = [self._model_outputs(batch or [_FILLER], request) for batch in request.batches]
+        outputs: list[ModelOutputs] = []
+        for batch, columns in zip(request.batches, on_device, strict=True):
+            outputs += _by_sample(batch, columns)
+        return outputs
 
     def update(self, request: Update) -> UpdateResult:
         """Take one optimizer step, unless its loss or a gradient is not finite."""
@@ -93,10 +107,13 @@ class Learner:
         try:
             while True:
                 loss = self.gradient(request)
-                norm, applied = (
-                    self._optimizer.step(request.lr, request.critic_lr) if math.isfinite(loss) else (math.nan, False)
-                )
-                if applied or not (math.isfinite(loss) and self._optimizer.lower_loss_scale()):
+                if not math.isfinite(loss):
+                    norm, applied = math.nan, False
+                    break
+                norm, applied = self._optimizer.step(request.lr, request.critic_lr)
+                if applied:
+                    break
+                if not self._optimizer.lower_loss_scale():  # in float16, a lower scale may avoid the overflow
                     break
         finally:
             self._optimizer.zero_grad()
@@ -106,32 +123,41 @@ class Learner:
     def gradient(self, request: Update) -> float:
         """Leave the update's gradient, times the loss scale, in the parameters, and return its loss."""
         self._optimizer.zero_grad()
-        self._objective.take_sums()
+        self._objective.take_sums()  # discard the statistics of any earlier try
         shares: list[Callable[[MicroBatch, Update], Tensor]] = []
         if request.policy or not self._critic:
             shares.append(self._policy_share)
         if self._critic:
             shares.append(self._critic_share)
-        part = 1 / self._ranks.size if request.limits.sequence_parallel else 1  # then all have the same loss
+        # Under sequence parallelism every learner computes the same loss, so each counts only a fraction of it.
+        fraction = 1 / self._ranks.size if request.limits.sequence_parallel else 1
         losses: list[Tensor] = []
         for number, batch in enumerate(request.batches, 1):
+            is_last = number == len(request.batches)
             for model in self._models:
                 if model.shards:
-                    model.shards.reduce_gradients(number == len(request.batches) or not request.limits.reduce_once)
+                    model.shards.reduce_gradients(is_last or not request.limits.reduce_once)
             for share in shares:
-                loss = part * share(batch, request)
+                loss = fraction * share(batch, request)
                 if loss.requires_grad:
                     (loss * self._optimizer.loss_scale).backward()
                 losses.append(loss.detach())
         self.release()
         self.policy.prefilled.clear()
+        self._sum_gradients_over_ranks()
+        own_loss = sum(map(float, losses))
+        return float(self._ranks.sum(torch.tensor([own_loss], dtype=torch.float64)))
+
+    def _sum_gradients_over_ranks(self) -> None:
+        """Give the optimizer's parameters the sum of all the learners' gradients."""
         for name, parameter in self._sharded.items():
-            if parameter.grad is not None:  # FSDP has averaged it, and our shares add up
-                self.parameters[name].grad, parameter.grad = local(parameter.grad).mul_(self._ranks.size), None
+            if parameter.grad is not None:  # FSDP has averaged it, but the learners' shares must add up
+                self.parameters[name].grad = local(parameter.grad).mul_(self._ranks.size)
+                parameter.grad = None
         self._ranks.sum_gradients([p for name, p in self.parameters.items() if name not in self._sharded])
-        return float(self._ranks.sum(torch.tensor([sum(map(float, losses))], dtype=torch.float64)))
 
     def save(self, folder: Path) -> dict[str, int]:
+        """Write the weights and the optimizer's state. Return the CRC-32 of each file that this learner wrote."""
         checksums: dict[str, int] = {}
         for stem, held in self._state().items():
             checksums |= tensors.save(held, folder, tensors.layout(held, stem), self._ranks)
@@ -158,20 +184,23 @@ class Learner:
                 )
 
     def _policy_share(self, batch: MicroBatch, request: Update) -> Tensor:
+        """Return this micro-batch's share of the policy loss, plus the value loss if the policy has the value head."""
         with torch.set_grad_enabled(request.policy):
             features = self.policy.features(batch or [_FILLER])
         if not batch:
             return features.hidden.sum() * 0
         loss = torch.zeros((), device=self.policy.device)
         if request.policy:
-            temperature, bonus = self._config.sampling.temperature, bool(self._config.algorithm.entropy_bonus)
+            temperature = self._config.sampling.temperature
+            bonus = bool(self._config.algorithm.entropy_bonus)
             logprobs, entropy = self.policy.logprobs(features, batch, temperature, entropy_gradient=bonus)
             loss = self._objective.policy(batch, logprobs, entropy, request.kl_coef)
-        return (
-            loss if self._critic or not self._value_head else loss + self._value_loss(batch, features.hidden, request)
-        )
+        if self._value_head and not self._critic:
+            return loss + self._value_loss(batch, features.hidden, request)
+        return loss
 
     def _critic_share(self, batch: MicroBatch, request: Update) -> Tensor:
+        """Return this micro-batch's share of the separate critic's value loss."""
         assert self._critic
         hidden = self._critic.features(batch or [_FILLER]).hidden
         return self._value_loss(batch, hidden, request) if batch else hidden.sum() * 0
@@ -179,14 +208,12 @@ class Learner:
     def _value_loss(self, batch: MicroBatch, hidden: Tensor, request: Update) -> Tensor:
         settings = self._config.critic
         assert self._value_head and settings
-        return (
-            settings.weight
-            * request.value_weight
-            * self._objective.value(batch, self._value_head(hidden), settings.clip)
-        )
+        weight = settings.weight * request.value_weight
+        return weight * self._objective.value(batch, self._value_head(hidden), settings.clip)
 
     def _model_outputs(self, batch: MicroBatch, request: ComputeLogprobs) -> dict[OutputName, Tensor]:
-        policy, temperature = self.policy, request.temperature
+        policy = self.policy
+        temperature = request.temperature
         found: dict[OutputName, Tensor] = {}
         if request.old or request.values:
             features = policy.features(batch)
@@ -202,6 +229,7 @@ class Learner:
 
 
 def _by_sample(batch: MicroBatch, columns: dict[OutputName, Tensor]) -> list[ModelOutputs]:
+    """Move a micro-batch's per-token outputs to the CPU, and split them into each sample's."""
     ends = np.cumsum([sample.loss_mask.sum() for sample in batch], dtype=int)[:-1]
     pieces = {name: np.split(values.cpu().numpy(), ends) for name, values in columns.items()}
     return [{name: parts[number] for name, parts in pieces.items()} for number in range(len(batch))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -14,7 +15,10 @@ _QUANTIZED_BYTES = 0.5625  # 4 bits, and a float32 scale for every 64
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelSize:
-    """All in bytes, apart from the two counts at the end. Activations are those of a Llama-like layer."""
+    """The memory that a model's weights, activations and KV cache take.
+
+    All is in bytes, apart from the two counts at the end. Activations are those of a Llama-like layer.
+    """
 
     frozen: int
     trained: int  # in float32
@@ -33,53 +37,114 @@ class ModelSize:
 
     @classmethod
     def of(cls, policy: PolicyModel, config: Config) -> ModelSize:
-        shape, blocks, size = policy.config, blocks_of(policy.model), policy.dtype.itemsize
-        inside = {id(parameter) for parameter in blocks.parameters()}
-        frozen, everything, in_layers, matrices, trained_matrices = 0.0, 0, 0, 0, 0
-        for parameter in policy.model.parameters():
-            count, is_matrix = parameter.numel(), parameter.ndim >= 2 and id(parameter) in inside
-            if parameter.requires_grad:
-                trained_matrices += count * is_matrix
-            elif config.quantize and is_matrix:  # once loaded, two weights are packed in an element
-                frozen += (count if parameter.is_meta else 2 * count) * _QUANTIZED_BYTES
-            else:
-                frozen += count * parameter.element_size()
-            everything += count
-            in_layers += count * (id(parameter) in inside)
-            matrices += count * is_matrix
+        """Estimate the sizes from the model's shapes, so that it may be on the meta device."""
+        layers = len(blocks_of(policy.model))
+        itemsize = policy.dtype.itemsize
+        vocabulary = policy.config.vocab_size
+        counts = _count_parameters(policy, config)
+        widths = _widths_of(policy.config)
 
-        width, heads = getattr(shape, "hidden_size", 1024), getattr(shape, "num_attention_heads", None) or 1
-        head_width = getattr(shape, "head_dim", None) or width // heads
-        queries, keys = heads * head_width, (getattr(shape, "num_key_value_heads", None) or heads) * head_width
-        inner = getattr(shape, "intermediate_size", None)
-        inner = inner if isinstance(inner, int) else 4 * width
         head = policy.model.get_output_embeddings()
-        head_size, head_trained = width * shape.vocab_size, head is not None and head.weight.requires_grad
+        head_size = widths.hidden * vocabulary
+        head_trained = head is not None and head.weight.requires_grad
 
-        kept = size * (2 * queries + 2 * keys + 4 * inner)  # by attention, and by the gated MLP
-        query_norms = any(name.endswith("q_norm") for name, _ in blocks.named_modules())
-        if policy.adapter:  # each of the two norms keeps its input, and the layers after it keep its output
-            kept += size * (4 * width + 7 * (config.lora.rank or 16) + (queries + keys) * query_norms)
-        else:  # the residual stream is float32, and autocast rounds a norm's output again for each layer that reads it
-            kept += 8 * width + size * (5 if size < 4 else 2) * width + (4 + size) * (queries + keys) * query_norms
+        merged_count = counts.matrices
+        if policy.adapter:
+            merged_count -= counts.trained_matrices
         on_cpu = policy.device == torch.device("cpu")  # where even a frozen output layer is packed anew
+        if head_trained or on_cpu:
+            merged_count += head_size
+
+        outside_layers = counts.total - counts.in_layers
+        two_layers = 2 * counts.in_layers // max(1, layers)
         return cls(
-            frozen=int(frozen),
+            frozen=int(counts.frozen_bytes),
             trained=4 * sum(parameter.numel() for parameter in policy.trained.values()),
-            whole=size * everything,
-            merged=size * (matrices - trained_matrices * bool(policy.adapter) + head_size * (head_trained or on_cpu)),
-            trained_matrices=size * trained_matrices * (size < 4),
-            trained_head=4 * head_size * head_trained,
-            in_flight=size * (everything - in_layers + 2 * in_layers // max(1, len(blocks))),
-            cache_per_token=2 * len(blocks) * keys * size,
-            layer_per_token=kept,
-            boundary_per_token=(size if policy.adapter else 4) * width,
-            working_per_token=size * (3 * inner + 4 * width),
-            attention_per_key=size * (2 * queries + 4 * keys),
-            trained_layers=config.train_layers or len(blocks),
-            vocabulary=shape.vocab_size,
+            whole=itemsize * counts.total,
+            merged=itemsize * merged_count,
+            trained_matrices=itemsize * counts.trained_matrices if itemsize < 4 else 0,
+            trained_head=4 * head_size if head_trained else 0,
+            in_flight=itemsize * (outside_layers + two_layers),
+            cache_per_token=2 * layers * widths.keys * itemsize,
+            layer_per_token=_layer_bytes_per_token(policy, config, widths),
+            boundary_per_token=(itemsize if policy.adapter else 4) * widths.hidden,
+            working_per_token=itemsize * (3 * widths.mlp + 4 * widths.hidden),
+            attention_per_key=itemsize * (2 * widths.queries + 4 * widths.keys),
+            trained_layers=config.train_layers or layers,
+            vocabulary=vocabulary,
         )
 
     def kept_per_token(self, checkpointing: bool) -> int:
         """Return what all the layers keep for the backward pass."""
         return self.trained_layers * (self.boundary_per_token if checkpointing else self.layer_per_token)
+
+
+@dataclass(slots=True)
+class _ParameterCounts:
+    total: int = 0
+    in_layers: int = 0
+    matrices: int = 0  # in the layers
+    trained_matrices: int = 0
+    frozen_bytes: float = 0.0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Widths:
+    hidden: int
+    queries: int  # over all heads
+    keys: int  # over all key-value heads
+    mlp: int
+
+
+def _count_parameters(policy: PolicyModel, config: Config) -> _ParameterCounts:
+    layer_parameters = {id(parameter) for parameter in blocks_of(policy.model).parameters()}
+    counts = _ParameterCounts()
+    for parameter in policy.model.parameters():
+        count = parameter.numel()
+        in_layer = id(parameter) in layer_parameters
+        is_matrix = in_layer and parameter.ndim >= 2
+        counts.total += count
+        if in_layer:
+            counts.in_layers += count
+        if is_matrix:
+            counts.matrices += count
+
+        if parameter.requires_grad:
+            if is_matrix:
+                counts.trained_matrices += count
+        elif config.quantize and is_matrix:
+            weights = count if parameter.is_meta else 2 * count  # once loaded, two weights are packed in an element
+            counts.frozen_bytes += weights * _QUANTIZED_BYTES
+        else:
+            counts.frozen_bytes += count * parameter.element_size()
+    return counts
+
+
+def _widths_of(model_config: Any) -> _Widths:
+    """Read a layer's widths from a transformers config, and guess those that it does not give."""
+    hidden = getattr(model_config, "hidden_size", 1024)
+    heads = getattr(model_config, "num_attention_heads", None) or 1
+    key_heads = getattr(model_config, "num_key_value_heads", None) or heads
+    head_width = getattr(model_config, "head_dim", None) or hidden // heads
+    mlp = getattr(model_config, "intermediate_size", None)
+    if not isinstance(mlp, int):
+        mlp = 4 * hidden
+    return _Widths(hidden=hidden, queries=heads * head_width, keys=key_heads * head_width, mlp=mlp)
+
+
+def _layer_bytes_per_token(policy: PolicyModel, config: Config, widths: _Widths) -> int:
+    """Return the activations that one layer keeps for the backward pass."""
+    itemsize = policy.dtype.itemsize
+    has_qk_norms = any(name.endswith("q_norm") for name, _ in blocks_of(policy.model).named_modules())
+    qk_norm_width = widths.queries + widths.keys if has_qk_norms else 0
+
+    kept = itemsize * (2 * widths.queries + 2 * widths.keys + 4 * widths.mlp)  # by attention, and by the gated MLP
+    if policy.adapter:  # each of the two norms keeps its input, and the layers after it keep its output
+        lora_rank = config.lora.rank or 16
+        kept += itemsize * (4 * widths.hidden + 7 * lora_rank + qk_norm_width)
+    else:  # the residual stream is float32, and autocast rounds a norm's output again for each layer that reads it
+        norm_outputs = 5 if itemsize < 4 else 2
+        kept += 8 * widths.hidden
+        kept += itemsize * norm_outputs * widths.hidden
+        kept += (4 + itemsize) * qk_norm_width
+    return kept

@@ -46,7 +46,10 @@ def with_outputs(sample: TrainingSample, pieces: Sequence[ModelOutputs]) -> Trai
 
 
 def size(batch: MicroBatch, *, shared: bool) -> int:
-    """Return the tokens that a pass over the batch computes."""
+    """Return the tokens that a pass over the batch computes.
+
+    With `shared`, a group's prompt is computed once. Without it, every sequence is padded to the longest.
+    """
     if not shared:
         return len(batch) * max(len(sample.prompt_ids) + len(sample.ids) for sample in batch)
     prompts = {sample.group: len(sample.prompt_ids) for sample in batch}
@@ -54,39 +57,44 @@ def size(batch: MicroBatch, *, shared: bool) -> int:
 
 
 def deal(
-    samples: Sequence[TrainingSample], limit: int, hands: int, *, shared: bool, level: bool
+    samples: Sequence[TrainingSample], limit: int, learners: int, *, shared: bool, level: bool
 ) -> list[list[MicroBatch]]:
     """Return each learner's batches, balanced by tokens. With `level`, empty ones make them all equally many."""
-    if hands == 1:
+    if learners == 1:
         return [pack(samples, limit, shared=shared)]
-    share = -(-sum(size(batch, shared=shared) for batch in pack(samples, limit, shared=shared)) // hands)
-    groups: dict[int, MicroBatch] = {}
-    for sample in samples:
-        groups.setdefault(sample.group, []).append(sample)
+    total_tokens = sum(size(batch, shared=shared) for batch in pack(samples, limit, shared=shared))
+    share = (total_tokens + learners - 1) // learners  # rounded up
+
     # A group stays together unless it is more than a learner's share, and most of that is not its prompt.
-    lots = [
-        lot for group in groups.values() for lot in pack(group, max(share, 2 * len(group[0].prompt_ids)), shared=shared)
-    ]
-    loads, dealt = [(0, hand) for hand in range(hands)], [list[TrainingSample]() for _ in range(hands)]
-    for tokens, lot in sorted(((size(lot, shared=shared), lot) for lot in lots), key=lambda entry: -entry[0]):
-        load, hand = loads[0]
-        heapq.heapreplace(loads, (load + tokens, hand))
-        dealt[hand] += lot
-    batches = [pack(own, limit, shared=shared) for own in dealt]
-    most = max(map(len, batches)) * level
-    return [own + [[] for _ in range(most - len(own))] for own in batches]
+    chunks: list[MicroBatch] = []
+    for group in _by_group(samples):
+        chunks += pack(group, max(share, 2 * len(group[0].prompt_ids)), shared=shared)
+
+    # Largest first, each chunk goes to the learner that has the fewest tokens so far.
+    chunks.sort(key=lambda chunk: -size(chunk, shared=shared))
+    loads = [(0, rank) for rank in range(learners)]  # a heap of (tokens, rank)
+    assigned: list[list[TrainingSample]] = [[] for _ in range(learners)]
+    for chunk in chunks:
+        tokens, rank = loads[0]
+        heapq.heapreplace(loads, (tokens + size(chunk, shared=shared), rank))
+        assigned[rank] += chunk
+
+    batches = [pack(own, limit, shared=shared) for own in assigned]
+    if level:
+        most = max(map(len, batches))
+        for own in batches:
+            while len(own) < most:
+                own.append([])
+    return batches
 
 
 def pack(samples: Sequence[TrainingSample], limit: int, *, shared: bool) -> list[MicroBatch]:
-    """Return batches of at most `limit` tokens, in order. A reply that is too long by itself goes alone.
+    """Return batches of at most `limit` tokens, in order. A sample that is too long by itself goes alone.
 
     A group that does not fit in what is left starts a new batch, unless its prompt is short enough to repeat.
     """
-    groups: dict[int, MicroBatch] = {}
-    for sample in samples:
-        groups.setdefault(sample.group, []).append(sample)
     batches: list[MicroBatch] = []
-    for group in groups.values():
+    for group in _by_group(samples):
         costly_prompt = shared and len(group[0].prompt_ids) > limit / 8
         if not batches or (costly_prompt and size(batches[-1] + group, shared=shared) > limit):
             batches.append([])
@@ -95,3 +103,10 @@ def pack(samples: Sequence[TrainingSample], limit: int, *, shared: bool) -> list
                 batches.append([])
             batches[-1].append(sample)
     return batches
+
+
+def _by_group(samples: Sequence[TrainingSample]) -> list[list[TrainingSample]]:
+    groups: dict[int, list[TrainingSample]] = {}
+    for sample in samples:
+        groups.setdefault(sample.group, []).append(sample)
+    return list(groups.values())

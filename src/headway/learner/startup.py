@@ -19,16 +19,23 @@ from headway.utils.progress import Pace, phase
 
 
 class Startup:
+    """Takes a learner through its start: the constructor loads, `check` tries each feature, and `finish` ends it."""
+
     check: LoadCheck
 
     def __init__(self, load: protocol.Load, ranks: ProcessGroup) -> None:
         """Load the models onto their devices, on the plain path."""
-        config, self._load, self._ranks = load.config, load, ranks
+        config = load.config
+        self._load = load
+        self._ranks = ranks
         sys.path[:0] = load.search_path
         user_files.pin(load.user_files)
         self.homes = assembly.homes_of(load, ranks)
         devices.use(self.homes["policy"])
-        self._notices = [notice for device in set(self.homes.values()) if (notice := devices.other_holders(device))]
+        self._notices: list[str] = []
+        for device in set(self.homes.values()):
+            if notice := devices.other_holders(device):
+                self._notices.append(notice)
         if config.device == "auto" and (cause := devices.unusable_gpus()):
             self._notices.append(f'Running on the CPU. {cause} To use the CPU on purpose, set device = "cpu".')
         dtype = devices.choose_dtype(config.dtype, self.homes["policy"])
@@ -47,7 +54,8 @@ class Startup:
 
     def begin_check(self) -> protocol.PendingFeatures:
         """Run the plain path, against which each feature will be tried. An export runs no model, and tries none."""
-        load, policy = self._load, self.policy
+        load = self._load
+        policy = self.policy
         with phase("checking the plain path", Pace.OPAQUE):
             self.check = LoadCheck(
                 {} if load.purpose == "export" else self._models,
@@ -61,10 +69,13 @@ class Startup:
         return protocol.PendingFeatures(self.check.features, self.check.unwanted, platform)
 
     def finish(self) -> tuple[protocol.Loaded, Learner | None]:
-        load, policy, learner = self._load, self.policy, None
+        """End the load check, and return a report for the controller and, if the load is for training, the Learner."""
+        load = self._load
+        policy = self.policy
         notices = self._notices + self.check.close()
         del self.check  # its gradients make room for the optimizer's state
         devices.release_memory()
+        learner = None
         if load.purpose == "train":
             with phase("setting up the optimizer", Pace.PATIENT):
                 if load.config.kl.coef and (load.sources.policy.base or not policy.adapter):
@@ -88,8 +99,10 @@ class Startup:
         return assembly.load_models(load, self.homes, dtype)
 
     def _describe(self) -> str:
-        load, policy = self._load, self.policy
-        precision, path = str(policy.dtype).removeprefix("torch."), "fast" if policy.fast.prefix_tree else "plain"
+        load = self._load
+        policy = self.policy
+        precision = str(policy.dtype).removeprefix("torch.")
+        path = "fast" if policy.fast.prefix_tree else "plain"
         parts = [f"{load.sources.policy.name} on {policy.device} in {precision}", f"{path} path"]
         if self._ranks.size > 1:
             parts.append(f"{self._ranks.size} learners ({'sharded' if load.shard else 'replicated'})")

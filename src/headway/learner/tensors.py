@@ -30,14 +30,17 @@ class LocalTensor(NamedTuple):
 
     @property
     def shape(self) -> torch.Size:
-        """Of the whole tensor."""
+        """The shape of the whole tensor."""
         return self.tensor.shape if self.rows is None else torch.Size([self.rows, *self.tensor.shape[1:]])
 
 
 def layout(
     tensors: Mapping[str, LocalTensor], stem: str, together: Callable[[str], str] = lambda name: name
 ) -> dict[str, list[str]]:
-    """Return each file's tensors. It is the same on every learner. Neighbours with one `together` share a file."""
+    """Return the names of the tensors that go in each file. The result is the same on every learner.
+
+    Adjacent names for which `together` gives the same key are kept in one file.
+    """
     files: list[list[str]] = []
     room = 0
     for _, neighbours in itertools.groupby(tensors, key=together):
@@ -60,10 +63,11 @@ def save(
     dtype: torch.dtype | None = None,
     convert: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict,
 ) -> dict[str, int]:
-    """The learners take the files in turn. Return the CRC-32 of each that this one wrote."""
+    """Write the tensors, with the learners taking the files in turn. Return the CRC-32 of each that this one wrote."""
     checksums = {}
     for number, (file, names) in enumerate(files.items()):
-        ours, content = number % ranks.size == ranks.rank, {}
+        ours = number % ranks.size == ranks.rank
+        content = {}
         for name in names:
             tensor, rows = tensors[name]
             whole = tensor if rows is None else ranks.whole(tensor, rows)
@@ -80,12 +84,13 @@ def save(
 
 @torch.no_grad()
 def load_into(tensors: Mapping[str, LocalTensor], folder: Path, stem: str, ranks: ProcessGroup) -> None:
-    """Fill every one of the tensors. Raises InputError rather than leave any as it was."""
+    """Fill every one of the tensors from the folder's files. Raises InputError rather than leave any as it was."""
     missing = set(tensors)
     for path in sorted(folder.glob(f"{stem}-*.safetensors")):
         with safetensors.safe_open(path, "pt") as file:
             for name in missing & set(file.keys()):
-                (tensor, rows), stored = tensors[name], file.get_tensor(name)
+                tensor, rows = tensors[name]
+                stored = file.get_tensor(name)
                 if stored.shape == tensors[name].shape:
                     tensor.copy_(stored if rows is None else stored[ranks.rows(rows)])
                     missing.remove(name)

@@ -1,4 +1,4 @@
-"""The learner's process: each request of core.protocol, carried out or refused."""
+"""The learner's process: it carries out or refuses each request of `headway.protocol`."""
 
 from __future__ import annotations
 
@@ -33,8 +33,9 @@ from headway.utils import machine, progress
 from headway.utils.progress import Pace, phase
 from headway.utils.text import summarize
 
-_ECHO = re.compile("by peer|[Cc]onnection (reset|closed)|Broken pipe|remote process exited")
-_ECHO_SECONDS = 3.0
+# Errors that are only a consequence of another rank's failure.
+_PEER_FAILURE = re.compile("by peer|[Cc]onnection (reset|closed)|Broken pipe|remote process exited")
+_PEER_FAILURE_DELAY_SECONDS = 3.0
 
 
 def main(connection: socket.socket) -> None:
@@ -47,6 +48,8 @@ def main(connection: socket.socket) -> None:
 
 
 class LearnerWorker:
+    """Answers the controller's requests, and holds the models and any sampling session between them."""
+
     _policy: PolicyModel
     _tokenizer: Any
     _startup: Startup
@@ -56,7 +59,8 @@ class LearnerWorker:
 
     def __init__(self, *, watched: bool = False) -> None:
         """watched: whether a side thread calls `heartbeat`."""
-        self.ranks, self._watched = ProcessGroup(), watched
+        self.ranks = ProcessGroup()
+        self._watched = watched
 
     def heartbeat(self) -> int:
         """Report any work that the GPU has finished, and return the collectives entered. A side thread calls this."""
@@ -67,18 +71,19 @@ class LearnerWorker:
         return self._gpu_progress.collectives
 
     def answer(self, request: protocol.Request[Any]) -> object:
+        """Return the request's reply, or a Refusal if the controller can act on the error. Raise any other error."""
         try:
             return self._carry_out(request)
         except Exception as error:
-            if (refusal := _refusal(error)) is None:
-                if self.ranks.size > 1 and _ECHO.search(str(error)):
-                    with contextlib.suppress(OverdueError):  # so that the first cause is heard of first
-                        block(lambda: False, what="news of another rank", whom="the controller", seconds=_ECHO_SECONDS)
+            refusal = _refusal(error)
+            if refusal is None:
+                if self.ranks.size > 1 and _PEER_FAILURE.search(str(error)):
+                    _let_the_other_rank_report_first()
                 raise
         self._end_session()
         self._forget_prompts()
         gc.collect()  # the traceback held the activations
-        with contextlib.suppress(RuntimeError):  # the device may be past use
+        with contextlib.suppress(RuntimeError):  # the device may no longer be usable
             devices.release_memory()
         return refusal
 
@@ -103,7 +108,8 @@ class LearnerWorker:
                 devices.release_memory()  # vLLM may share this GPU
             case protocol.SampleTurns():
                 with phase("sampling"):
-                    self._session = self._session or session.Session(self._policy, request, self._decode)
+                    if not self._session:
+                        self._session = session.Session(self._policy, request, self._decode)
                     return self._session.advance(request)
             case protocol.Load():
                 return self._load(request)
@@ -142,16 +148,20 @@ class LearnerWorker:
         return None
 
     def _join(self, request: protocol.Join) -> None:
-        device, self.ranks.neighbours = devices.choose_device(request.device), request.neighbours
+        device = devices.choose_device(request.device)
+        self.ranks.neighbours = request.neighbours
         devices.use(device)
-        torch.set_num_threads(max(1, min(torch.get_num_threads(), machine.cores() // request.neighbours)))
+        own_cores = machine.cores() // request.neighbours
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), own_cores)))
         # NCCL can take a minute to find its routes, and shows no progress meanwhile.
         with phase("trying a first collective", Pace.PATIENT if device.type == "cuda" else Pace.STEADY):
             self.ranks.join(request.rank, request.size, (request.host, request.port), device)
 
     def _load(self, request: protocol.Load) -> protocol.PendingFeatures:
-        startup = self._startup = Startup(request, self.ranks)
-        self._policy, self._tokenizer = startup.policy, startup.tokenizer
+        startup = Startup(request, self.ranks)
+        self._startup = startup
+        self._policy = startup.policy
+        self._tokenizer = startup.tokenizer
         gpus = [device for device in set(startup.homes.values()) if device.type == "cuda"]
         if gpus and self._watched:
             self._gpu_progress = DeviceProgress(gpus, self.ranks.collectives)
@@ -181,8 +191,15 @@ class LearnerWorker:
         with phase("writing the model", Pace.OPAQUE):
             export.write_result(self._policy, self._tokenizer, request, self.ranks)
         with phase("flushing the model to disk", Pace.PATIENT):
-            for path in request.folder.iterdir() if not self.ranks.rank else ():
-                files.sync(path)
+            if self.ranks.rank == 0:
+                for path in request.folder.iterdir():
+                    files.sync(path)
+
+
+def _let_the_other_rank_report_first() -> None:
+    """Pause before failing, so that the controller hears of the original cause before this consequence of it."""
+    with contextlib.suppress(OverdueError):
+        block(lambda: False, what="news of another rank", whom="the controller", seconds=_PEER_FAILURE_DELAY_SECONDS)
 
 
 def _refusal(error: Exception) -> Refusal | None:
@@ -192,8 +209,10 @@ def _refusal(error: Exception) -> Refusal | None:
         return Refusal(cause="feature", message=str(error), stack=stack)
     if devices.is_out_of_memory(error):
         return Refusal(cause="memory", message=summarize(error), stack=stack)
-    if isinstance(error, InputError | NotFiniteError):
-        return Refusal(cause="input" if isinstance(error, InputError) else "numbers", message=str(error), stack=stack)
+    if isinstance(error, InputError):
+        return Refusal(cause="input", message=str(error), stack=stack)
+    if isinstance(error, NotFiniteError):
+        return Refusal(cause="numbers", message=str(error), stack=stack)
     if isinstance(error, OSError) or "(os error" in str(error):  # safetensors wraps the system's errors
         return Refusal(cause="disk", message=summarize(error), stack=stack)
     return None
@@ -201,7 +220,8 @@ def _refusal(error: Exception) -> Refusal | None:
 
 def _keep_freed_memory() -> None:
     """Stop glibc from returning large blocks to the kernel after every pass, only to fault them in again."""
-    trim_threshold, mmap_threshold = -1, -3
+    trim_threshold = -1  # M_TRIM_THRESHOLD in malloc.h
+    mmap_threshold = -3  # M_MMAP_THRESHOLD
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(mmap_threshold, 32 << 20)
         mallopt(trim_threshold, 2**31 - 1)

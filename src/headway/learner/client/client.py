@@ -1,4 +1,4 @@
-"""The controller's hold on its learners: replace them when one is lost, and ask for less when memory runs out."""
+"""The controller's client for its learners: replace them when one is lost, and ask for less when memory runs out."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _TRANSPORT = ("NCCL_", "GLOO_", "TORCH_NCCL_")
 
 
 class LearnerLostError(Exception):
-    """The learners have been replaced by ones that know nothing."""
+    """The learners have been replaced by new processes, which have nothing loaded."""
 
 
 class _RefusedError(Exception):
@@ -44,6 +44,12 @@ class _RefusedError(Exception):
 
 
 class LearnerClient:
+    """Starts the learner processes and sends them requests.
+
+    If one is lost, all are replaced and the work starts over: see `run_with_restarts`. If memory runs out, `limits`
+    are lowered and the request is tried again.
+    """
+
     loaded: protocol.Loaded
     limits: Limits
     verdicts: list[protocol.FeatureVerdict]
@@ -58,8 +64,10 @@ class LearnerClient:
             folder=job.folder,
             environment={name: os.environ.get(name, value) for name, value in ALLOCATOR.items()} | no_hub_kernels(),
         )
-        self._config, self._launcher = config, launcher
-        self._reporter, self._restarts = reporter, Restarts(job.patience.restarts, reporter)
+        self._config = config
+        self._launcher = launcher
+        self._reporter = reporter
+        self._restarts = Restarts(job.patience.restarts, reporter)
         self._lowered = Limits(**job.handovers["limits"]) if "limits" in job.handovers else None
         self._trials = FeatureTrials(reporter, job.patience.stall)
         self._kills: list[str] = []  # what a learner was doing at each SIGKILL since the last new step
@@ -89,13 +97,15 @@ class LearnerClient:
 
     async def ask(self, build: Callable[[], Request[R]], what: str) -> list[R]:
         """Make the same request of every learner."""
-        return list((await self.ask_each(lambda: dict.fromkeys(range(self.count), build()), what)).values())
+        answers = await self.ask_each(lambda: dict.fromkeys(range(self.count), build()), what)
+        return list(answers.values())
 
     async def ask_each(self, build: Callable[[], Mapping[int, Request[R]]], what: str) -> dict[int, R]:
         """Return the answers by rank. build() is called again after the limits are lowered. Raises LearnerLostError."""
         while True:
             self.check()
-            gang, requests = self._gang, build()
+            gang = self._gang
+            requests = build()
             assert gang
             self._pending = next(iter(requests.values()))
             try:
@@ -105,22 +115,26 @@ class LearnerClient:
                 await wait(asyncio.shield(gang.ended), what="their exit", whom="the learners", seconds=limit)
                 raise LearnerLostError from None
             except _RefusedError as refused:
-                await self._handle_refusal(refused.args[0], refused.args[1], what)
-                self._replacing = self._replacing or asyncio.ensure_future(self._start())
+                refusal, request = refused.args
+                await self._handle_refusal(refusal, request, what)
+                if not self._replacing:
+                    self._replacing = asyncio.ensure_future(self._start())
                 raise LearnerLostError from None
             self._pending = None
-            refusals = [
-                (a, request) for a, request in zip(answers, requests.values(), strict=True) if isinstance(a, Refusal)
-            ]
-            if not refusals:
+            for answer, request in zip(answers, requests.values(), strict=True):
+                if isinstance(answer, Refusal):
+                    await self._handle_refusal(answer, request, what)  # it raises unless a retry may work
+                    break
+            else:
                 return dict(zip(requests, answers, strict=True))
-            await self._handle_refusal(*refusals[0], what)
 
     def check(self) -> None:
+        """Raise LearnerLostError if the learners are being replaced."""
         if self._replacing:
             raise LearnerLostError
 
     def progressed(self) -> None:
+        """Note that the run has finished a new step, so that earlier faults no longer count against it."""
         self._restarts.progressed()
         self._kills.clear()
 
@@ -143,7 +157,8 @@ class LearnerClient:
         if self._gang:
             await self._gang.close()
         sites = await self._launcher.sites()
-        self._hosts, ranks = [site.host for site in sites], []
+        self._hosts = [site.host for site in sites]
+        ranks = []
         for rank, site in enumerate(sites):
             launch = self._launch
             if len(sites) > 1:
@@ -154,23 +169,33 @@ class LearnerClient:
         self._gang = Gang(ranks, self._on_fault)
 
     def _on_fault(self, fault: Fault) -> None:
-        """React at once, even if the controller is busy with something else."""
+        """Begin to replace the learners at once, even if the controller is busy with something else."""
         self._replacing = asyncio.ensure_future(self._replace(fault))
 
     async def _replace(self, fault: Fault) -> None:
-        request, self._pending = self._pending, None
+        """Deal with the fault's likely cause, and start new learners."""
+        request = self._pending
+        self._pending = None
         if isinstance(request, protocol.Join):
             given = [f"{name}={value}" for name, value in os.environ.items() if name.startswith(_TRANSPORT)]
             fault = replace(fault, peers=f"{fault.peers}\nTransport settings: {' '.join(given) or 'none'}")
-        self._kills += [fault.doing] if fault.killed else []
-        repeatedly = self._kills[-_KILLS_THAT_MEAN_MEMORY:] == [fault.doing] * _KILLS_THAT_MEAN_MEMORY
-        if isinstance(request, Divisible) and (fault.oom_killed or (repeatedly and self._lower_than(request, True))):
+        if fault.killed:
+            self._kills.append(fault.doing)
+        if isinstance(request, Divisible) and self._looks_like_out_of_memory(fault, request):
             await self._lower(request, str(fault), fault.evidence, boldly=True)
         elif isinstance(request, protocol.TryFeature) and fault.self_inflicted:
             await self._trials.crashed(request.feature, f"the learner {fault.happened} while trying it", fault.evidence)
         else:
             await self._restarts.allow(fault)
         await self._start()
+
+    def _looks_like_out_of_memory(self, fault: Fault, request: Divisible) -> bool:
+        """Return whether the kernel said so, or learners keep being killed at one point and lower limits are left."""
+        if fault.oom_killed:
+            return True
+        recent_kills = self._kills[-_KILLS_THAT_MEAN_MEMORY:]
+        repeatedly = recent_kills.count(fault.doing) == _KILLS_THAT_MEAN_MEMORY
+        return repeatedly and self._lower_limits(request, boldly=True) is not None
 
     async def placed(self) -> None:
         """Return once the learners have been started."""
@@ -181,8 +206,11 @@ class LearnerClient:
                 self._replacing = None
 
     async def _join(self) -> None:
-        hosts, config = self._hosts, self._config
-        port = (await self.ask_each(lambda: {0: protocol.Listen(hosts[0])}, "a port"))[0]
+        """Connect the learners in one process group."""
+        hosts = self._hosts
+        config = self._config
+        ports = await self.ask_each(lambda: {0: protocol.Listen(hosts[0])}, "a port")
+        port = ports[0]
         devices = [config.device] * self.count if config.cluster.ray else placing.local_devices(config)
         joins = {
             rank: protocol.Join(
@@ -198,6 +226,7 @@ class LearnerClient:
         return (await self.ask_each(lambda: {0: request}, "a memory plan"))[0]
 
     async def must_shard(self, load: protocol.Load) -> bool:
+        """Return whether to shard the model: as the settings say, or with "auto" if it does not fit unsharded."""
         cluster = self._config.cluster
         if self.count == 1:
             return False
@@ -211,6 +240,7 @@ class LearnerClient:
         return replace(load, device=placing.first_device(self._config))
 
     async def _load(self, request: protocol.Load) -> None:
+        """Load the models, run the load check, and settle on limits that suit every learner."""
         if self.count > 1:
             await self._join()
         self.sharded = await self.must_shard(request)
@@ -224,14 +254,15 @@ class LearnerClient:
             limits=tightest([rank.limits for rank in ranks]),
             longest_sequence=min(rank.longest_sequence for rank in ranks),
         )
-        self.limits = self._lowered or self.loaded.limits
-        self.limits = replace(self.limits, sequence_parallel=self.limits.sequence_parallel and self.count > 1)
+        limits = self._lowered or self.loaded.limits
+        self.limits = replace(limits, sequence_parallel=limits.sequence_parallel and self.count > 1)
         if not earlier or earlier.description != self.loaded.description:
             self._reporter.notice(self.loaded.description)
         for notice in self.loaded.notices:
             self._reporter.warn_once(notice, notice)
 
     async def _handle_refusal(self, refusal: Refusal, request: Request[Any], what: str) -> None:
+        """Leave out the feature or lower the limits, so that another try may work. For any other cause, raise."""
         if refusal.cause == "input":
             raise InputError(refusal.message)
         if refusal.cause == "disk":
@@ -249,34 +280,40 @@ class LearnerClient:
         )
         raise await self._reporter.giving_up(incident)
 
-    def _lower_than(self, request: Divisible, boldly: bool) -> Limits | None:
-        """With several learners each try costs a restart. Their last resort is to share every sequence."""
-        lowered = lower(self.limits, request, shared=self.loaded.shared, boldly=boldly or self.count > 1)
-        can_split = (
-            self.count > 1 and self.loaded.shared and isinstance(request, protocol.ComputeLogprobs | protocol.Update)
-        )
+    def _lower_limits(self, request: Divisible, boldly: bool) -> Limits | None:
+        """Return the next lower limits, or None if there are none.
+
+        With several learners each try costs a restart, so the steps are bigger. Their last resort is sequence
+        parallelism.
+        """
+        several = self.count > 1
+        lowered = lower(self.limits, request, shared=self.loaded.shared, boldly=boldly or several)
+        can_split = several and self.loaded.shared and isinstance(request, protocol.ComputeLogprobs | protocol.Update)
         if lowered is None and can_split and not self.limits.sequence_parallel:
             return replace(self.limits, sequence_parallel=True)
         return lowered
 
     async def _lower(self, request: Request[Any], summary: str, evidence: dict[str, str], *, boldly: bool) -> None:
+        """Lower the limits after running out of memory, and report that. Give up if they cannot be lowered."""
         incident = Incident(kind="out-of-memory", summary=summary, action="Gave up.", advice=SMALLER, evidence=evidence)
         if not isinstance(request, Divisible):
-            advice = (
-                'The whole model does not fit on one device. Use sampler = "vllm".'
-                if isinstance(request, protocol.GatherWeights) or (self.sharded and request == _FIRST_GATHER)
-                else SMALLER
-            )
+            if isinstance(request, protocol.GatherWeights) or (self.sharded and request == _FIRST_GATHER):
+                advice = 'The whole model does not fit on one device. Use sampler = "vllm".'
+            else:
+                advice = SMALLER
             raise await self._reporter.giving_up(replace(incident, kind="gave-up-memory", advice=advice))
-        lowered = self._lower_than(request, boldly)
+        lowered = self._lower_limits(request, boldly)
         if lowered is None:
             advice = what_would_fit(request, self.loaded.longest_sequence)
             raise await self._reporter.giving_up(replace(incident, kind="gave-up-memory", advice=advice))
         changed = {name: value for name, value in asdict(lowered).items() if value != getattr(self.limits, name)}
         settings = [f"memory.{name} = {str(x).lower()}" for name, x in changed.items() if name in Memory.model_fields]
-        self.limits = self._lowered = lowered
+        self.limits = lowered
+        self._lowered = lowered
         self._reporter.send(Handover("limits", asdict(lowered)))
         how = " and ".join(settings) or "nothing kept from sampling"
         action = f"Trying again with {how}; the gradient stays the same."
-        advice = "Nothing is needed." + " To start there next time, put that in your settings." * bool(settings)
+        advice = "Nothing is needed."
+        if settings:
+            advice += " To start there next time, put that in your settings."
         await self._reporter.incident(replace(incident, action=action, advice=advice), every_time=True)

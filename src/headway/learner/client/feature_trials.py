@@ -19,14 +19,18 @@ _INTERRUPTIONS = 2  # one may be a kill from outside that merely came at that mo
 
 
 class FeatureTrials:
+    """Has the learners try each feature in turn, and records the attempts in the run folder, to outlast a crash."""
+
     def __init__(self, reporter: Reporter, seconds: float) -> None:
         """seconds: the deadline for the disk."""
-        self._reporter, self._seconds = reporter, seconds
+        self._reporter = reporter
+        self._seconds = seconds
         self._record: features.FeatureRecord | None = None
 
     async def run(self, ranks: list[PendingFeatures], ask: AskAll) -> list[FeatureVerdict]:
         """Return a verdict for each feature. It is on only if every rank wants it, and it passes on all."""
-        record, verdicts = await self._open(ranks[0].platform), []
+        record = await self._open(ranks[0].platform)
+        verdicts = []
         unwanted = {name: why for rank in ranks for name, why in rank.unwanted.items()}
         for name in ranks[0].features:
             if name in unwanted:
@@ -73,10 +77,12 @@ class FeatureTrials:
         failed = [verdict for verdict in verdicts if not verdict.on]
         if 0 < len(failed) < len(verdicts):
             await ask(functools.partial(DropFeature, name), f"the removal of {name}")
-        return (failed or verdicts)[0]
+        return failed[0] if failed else verdicts[0]
 
     async def _open(self, platform: str) -> features.FeatureRecord:
-        if self._record is None and (folder := self._reporter.folder):
+        """Return the record of earlier trials, or an empty one if those were on another platform."""
+        folder = self._reporter.folder
+        if self._record is None and folder:
             record = await offload(lambda: features.read(folder), what=features.NAME, seconds=self._seconds)
             if record.trying:  # the whole run ended there, as it does when a kernel takes the machine down
                 record.interruptions[record.trying] = record.interruptions.get(record.trying, 0) + 1
@@ -88,5 +94,7 @@ class FeatureTrials:
         return self._record
 
     async def _save(self) -> None:
-        if (folder := self._reporter.folder) and (record := self._record):
+        folder = self._reporter.folder
+        record = self._record
+        if folder and record:
             await offload(lambda: features.write(folder, record), what=features.NAME, seconds=self._seconds)

@@ -7,48 +7,68 @@ from dataclasses import fields, replace
 from headway.learner import packing
 from headway.protocol import ComputeLogprobs, Limits, Sample, SampleTurns, Update
 
-Divisible = Sample | SampleTurns | ComputeLogprobs | Update
+Divisible = Sample | SampleTurns | ComputeLogprobs | Update  # requests whose work can be cut into smaller batches
 SMALLER = 'Use LoRA, quantize = "4bit", train_layers, a smaller model or a larger device; `headway check` gives a plan.'
 _FEW_ROWS = 8
 
 
 def lower(limits: Limits, request: Divisible, *, shared: bool, boldly: bool) -> Limits | None:
-    """Return limits under which the request needs less, or None at the bottom. Be bold if each try costs a restart."""
-    smaller = _cut_finer(limits, request, shared, boldly)
-    return replace(smaller or limits, kept_tokens=0) if smaller or limits.kept_tokens else None
+    """Return limits under which the request needs less memory, or None if they cannot be lowered further.
+
+    `boldly` takes bigger steps, for when each try costs a restart.
+    """
+    if isinstance(request, Sample | SampleTurns):
+        smaller = _lower_for_sampling(limits, request, boldly)
+    else:
+        smaller = _lower_for_learning(limits, request, shared, boldly)
+    if smaller:
+        return replace(smaller, kept_tokens=0)
+    if limits.kept_tokens:
+        return replace(limits, kept_tokens=0)
+    return None
 
 
 def tightest(each: list[Limits]) -> Limits:
     """Return limits that suit every rank. One may have less room than the rest, as beside a reward model."""
     least = {field.name: min(getattr(limits, field.name) for limits in each) for field in fields(Limits)}
-    return Limits(**least | {"activation_checkpointing": any(limits.activation_checkpointing for limits in each)})
+    least["activation_checkpointing"] = any(limits.activation_checkpointing for limits in each)
+    return Limits(**least)
 
 
-def _cut_finer(limits: Limits, request: Divisible, shared: bool, boldly: bool) -> Limits | None:
+def _lower_for_sampling(limits: Limits, request: Sample | SampleTurns, boldly: bool) -> Limits | None:
+    """Sample fewer rows from a smaller KV cache, and at some point give up the merged copy of the weights."""
     divisor = 4 if boldly else 2
-    if isinstance(request, Sample | SampleTurns):
-        rows, longest = limits.sampling_rows, _longest(request)
-        if isinstance(request, Sample):
-            rows = min(rows, len(request.generations))
-        if limits.merge and (boldly or rows <= _FEW_ROWS):
-            limits, divisor = replace(limits, merge=False), 2
-        elif rows == 1 and limits.cache_tokens <= longest:
-            return None
-        cache_tokens = max(longest, min(limits.cache_tokens, rows * longest) // divisor)
-        return replace(limits, sampling_rows=max(1, rows // divisor), cache_tokens=cache_tokens)
+    longest = _longest(request)
+    rows = limits.sampling_rows
+    if isinstance(request, Sample):
+        rows = min(rows, len(request.generations))
+    if limits.merge and (boldly or rows <= _FEW_ROWS):
+        limits = replace(limits, merge=False)
+        divisor = 2
+    elif rows == 1 and limits.cache_tokens <= longest:
+        return None
+    cache_in_use = min(limits.cache_tokens, rows * longest)
+    return replace(limits, sampling_rows=max(1, rows // divisor), cache_tokens=max(longest, cache_in_use // divisor))
 
+
+def _lower_for_learning(limits: Limits, request: ComputeLogprobs | Update, shared: bool, boldly: bool) -> Limits | None:
+    """Give up `reduce_once` first. Then make micro-batches smaller, and turn on activation checkpointing."""
     if isinstance(request, Update) and limits.reduce_once:
         return replace(limits, reduce_once=False)
     can_checkpoint = isinstance(request, Update) and not limits.activation_checkpointing
+    longest = _longest(request)
     sizes = [packing.size(batch, shared=shared) for batch in request.batches if len(batch) > 1]
-    if not sizes or max(sizes) <= _longest(request):
+    if not sizes or max(sizes) <= longest:  # smaller micro-batches would not help
         return replace(limits, activation_checkpointing=True) if can_checkpoint else None
+    divisor = 4 if boldly else 2
     tokens = max(sizes) // divisor
-    checkpointing = limits.activation_checkpointing or (can_checkpoint and (boldly or tokens < 2 * _longest(request)))
-    return replace(limits, micro_batch_tokens=max(tokens, 1), activation_checkpointing=checkpointing)
+    if can_checkpoint and (boldly or tokens < 2 * longest):
+        limits = replace(limits, activation_checkpointing=True)
+    return replace(limits, micro_batch_tokens=max(tokens, 1))
 
 
 def what_would_fit(request: Divisible, estimate: int) -> str:
+    """Return advice for when the lowest limits have failed. `estimate` is the planner's longest sequence that fits."""
     longest = _longest(request)
     fits = estimate if 0 < estimate < longest else longest // 2
     return (
@@ -60,8 +80,5 @@ def what_would_fit(request: Divisible, estimate: int) -> str:
 def _longest(request: Divisible) -> int:
     if isinstance(request, Sample | SampleTurns):
         return request.longest
-    return (
-        max(len(sample.prompt_ids) + len(sample.ids) for batch in request.batches for sample in batch)
-        if any(request.batches)
-        else 1
-    )
+    lengths = [len(sample.prompt_ids) + len(sample.ids) for batch in request.batches for sample in batch]
+    return max(lengths, default=1)

@@ -13,7 +13,8 @@ from headway.utils import machine
 
 def local_devices(config: Config) -> list[str]:
     """Return a device for each learner on this machine. Raises InputError."""
-    wanted, gpus = config.cluster.learners, range(len(machine.gpus()))
+    wanted = config.cluster.learners
+    gpus = range(len(machine.gpus()))
     if config.device == "cpu" or (config.device == "auto" and not gpus):
         return ["cpu"] * (wanted or 1)
     if ":" in config.device:
@@ -29,7 +30,11 @@ def local_devices(config: Config) -> list[str]:
             f"{wanted} learners need {wanted} GPUs, and this machine has {len(gpus)}, of which {len(free)} are not "
             "given to a reward or the sampler. Lower cluster.learners, or use cluster.ray."
         )
-    return free[:wanted] or shareable[:1] or [config.device]
+    if free:
+        return free[:wanted]
+    if shareable:  # the learner shares a GPU with a reward model
+        return shareable[:1]
+    return [config.device]
 
 
 def first_device(config: Config) -> str:
@@ -39,17 +44,21 @@ def first_device(config: Config) -> str:
 
 def vllm_gpus(config: Config) -> list[list[str]]:
     """Return the GPUs of each vLLM server that headway starts, as CUDA_VISIBLE_DEVICES names them."""
-    settings, names = config.sampler, machine.gpus()
+    settings = config.sampler
+    names = machine.gpus()
     learners = [int(device.partition(":")[2] or 0) for device in local_devices(config) if device != "cpu"]
-    numbers, width = settings.gpus or learners, settings.tensor_parallel
+    numbers = settings.gpus or learners
+    width = settings.tensor_parallel
     replicas = max(1, len(numbers) // width) if settings.replicas == "auto" else settings.replicas
     if not (names or settings.gpus):
         return [[] for _ in range(replicas)]
-    others = [number for number in range(max(len(names), replicas * width)) if number not in numbers]
-    numbers = [*numbers, *others][: replicas * width]
+    needed = replicas * width
+    others = [number for number in range(max(len(names), needed)) if number not in numbers]
+    numbers = [*numbers, *others][:needed]
     if max(numbers) >= len(names):
         raise InputError(f"The vLLM servers need GPU {max(numbers)}, and there are {len(names)}.")
-    return [[names[number] for number in numbers[start : start + width]] for start in range(0, len(numbers), width)]
+    chosen = [names[number] for number in numbers]
+    return [chosen[start : start + width] for start in range(0, len(chosen), width)]
 
 
 def launcher_for(config: Config, folder: Path | None, reporter: Reporter) -> Launcher:

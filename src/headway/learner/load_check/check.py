@@ -28,40 +28,50 @@ class UnsoundError(Exception):
 
 
 class LoadCheck:
+    """Turns on one feature at a time, and leaves it on only if the model still gives the plain path's results."""
+
     def __init__(
         self, models: Mapping[str, PolicyModel], config: Config, *, with_gradient: bool, decodes: bool, merge: bool
     ) -> None:
         """models: the "policy" and any "critic", on the plain path. `merge`: whether memory allows merged weights."""
-        self._config, self._decodes, self._merge = config, decodes, merge
+        self._config = config
+        self._decodes = decodes
+        self._merge = merge
         self._restore = contextlib.ExitStack()
         self._subjects: dict[str, Subject] = {}  # by the prefix of their features' names
-        self._on: dict[str, contextlib.ExitStack] = {}
+        self._on: dict[str, contextlib.ExitStack] = {}  # the features that are on; closing a stack turns one off
         for name, model in models.items():
             model.activation_checkpointing = model.device.type == "cuda"  # its probe is long, and must always fit
             self._restore.callback(setattr, model, "activation_checkpointing", False)
             _disturb_adapters(model, self._restore)
             reference = Reference(model, probes.learning_batch(model), with_gradient=with_gradient)
-            self._subjects["" if name == "policy" else f"{name}."] = Subject(model, reference)
+            prefix = "" if name == "policy" else f"{name}."
+            self._subjects[prefix] = Subject(model, reference)
 
     @property
     def features(self) -> list[str]:
         """The names to try, in order. A critic never decodes."""
-        return [
-            prefix + name
-            for prefix in self._subjects
-            for name, feature in FEATURES.items()
-            if not (prefix and feature.decodes)
-        ]
+        names = []
+        for prefix in self._subjects:
+            is_policy = not prefix
+            names += [prefix + name for name, feature in FEATURES.items() if is_policy or not feature.decodes]
+        return names
 
     @property
     def unwanted(self) -> dict[str, str]:
-        return {name: why for name in self.features if (why := self._why_unwanted(name.rpartition(".")[2]))}
+        """The features that the settings or the memory plan rule out, each with the reason."""
+        reasons = {}
+        for full_name in self.features:
+            if why := self._why_unwanted(full_name.rpartition(".")[2]):
+                reasons[full_name] = why
+        return reasons
 
     def attempt(self, full_name: str) -> FeatureVerdict:
         """Turn the feature on if it passes. Raises UnsoundError, or the error of running out of memory."""
         name = full_name.rpartition(".")[2]
         prefix = full_name.removesuffix(name)
-        subject, feature = self._subjects[prefix], FEATURES[name]
+        subject = self._subjects[prefix]
+        feature = FEATURES[name]
         if feature.needs and prefix + feature.needs not in self._on:
             return FeatureVerdict(full_name, on=False, why=f"it needs {feature.needs}")
         with contextlib.ExitStack() as undo:
@@ -79,6 +89,7 @@ class LoadCheck:
         return FeatureVerdict(full_name, on=True, why=why)
 
     def drop(self, full_name: str) -> None:
+        """Turn the feature off, if it is on."""
         if undo := self._on.pop(full_name, None):
             undo.close()
 
@@ -88,7 +99,8 @@ class LoadCheck:
         return [notice for subject in self._subjects.values() for notice in subject.reference.notices]
 
     def _why_unwanted(self, name: str) -> str | None:
-        feature, config = FEATURES[name], self._config
+        feature = FEATURES[name]
+        config = self._config
         if not getattr(config.features, name):
             return f"features.{name} is false"
         if name == "prefix_tree" and not config.fast_path:
@@ -103,7 +115,7 @@ class LoadCheck:
 
 
 def _explain(error: Exception, policy: PolicyModel) -> str:
-    """Return why a feature failed, if this process can carry on without it."""
+    """Return why a feature failed, if this process can carry on without it. Otherwise raise."""
     if devices.is_out_of_memory(error):
         raise error
     why = str(error) if isinstance(error, UnsupportedError) else f"it raised {summarize(error).rstrip('.')}"
@@ -120,10 +132,14 @@ def _explain(error: Exception, policy: PolicyModel) -> str:
 
 @torch.no_grad()
 def _disturb_adapters(policy: PolicyModel, restore: contextlib.ExitStack) -> None:
-    """A new adapter adds 0, and half of its gradient is 0, so a kernel that left it out would pass."""
+    """Add noise to the LoRA adapters until `restore` is closed.
+
+    A new adapter adds 0, and half of its gradient is 0, so a kernel that left it out would pass.
+    """
     generator = torch.Generator().manual_seed(0)
     for layer in adapters.plain_layers(policy.model):
         up: Any = local(layer.lora_B["default"].weight)
         restore.callback(up.copy_, up.clone())
         size = _ADAPTER_NOISE / (layer.scaling["default"] * layer.r["default"] ** 0.5)
-        up += devices.upload((size * torch.randn(up.shape, generator=generator)).numpy(), up.device)
+        noise = size * torch.randn(up.shape, generator=generator)
+        up += devices.upload(noise.numpy(), up.device)

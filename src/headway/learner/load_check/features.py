@@ -36,7 +36,7 @@ class ArchitectureError(UnsupportedError):
 
 @dataclass(slots=True)
 class Subject:
-    """A model under the check."""
+    """A model that is being checked, with the reference that its results must match."""
 
     policy: PolicyModel
     reference: Reference
@@ -45,12 +45,15 @@ class Subject:
 
 @dataclass(frozen=True, slots=True)
 class Feature:
+    """One part of the fast path. `needs` names another feature that must be on first."""
+
     switch_on: Callable[[Subject, ExitStack], None]  # closing the stack turns it off again
     needs: str | None = None
     decodes: bool = False  # whether it is tried by sampling, or else by a gradient
 
 
 def _set(subject: Subject, undo: ExitStack, **parts: Any) -> None:
+    """Set these fields of the model's fast path until `undo` is closed."""
     for name, value in parts.items():
         undo.callback(setattr, subject.policy.fast, name, getattr(subject.policy.fast, name))
         setattr(subject.policy.fast, name, value)
@@ -70,11 +73,14 @@ def _require_within(what: str, error: float, allowed: float) -> None:
 
 def _chunked_logits(subject: Subject, undo: ExitStack) -> None:
     policy = subject.policy
-    if (layer := policy.model.get_output_embeddings()) is None:
+    layer = policy.model.get_output_embeddings()
+    if layer is None:
         raise UnsupportedError("the model has no output layer that can be run by itself")
     head = Head.of(layer, policy.config)
     coarse = policy.dtype != torch.float32 and subject.reference.mean_logit > _FAR_FROM_ZERO
-    _set(subject, undo, head=head.centred() if coarse and not policy.shards else head)
+    if coarse and not policy.shards:
+        head = head.centred()
+    _set(subject, undo, head=head)
 
 
 def _fused_lora(subject: Subject, undo: ExitStack) -> None:
@@ -93,7 +99,8 @@ def _prefix_tree(subject: Subject, undo: ExitStack) -> None:
         raise UnsupportedError("not all the model's layers use transformers' attention interface")
     if any(windows) and [layer.spec.window for layer in subject.layers] != windows:
         raise UnsupportedError("the model applies its sliding window through a mask alone")
-    if probes.leak_between_replies(policy, subject.reference.batch) > (1e-4 if policy.dtype == torch.float32 else 0.02):
+    allowed_leak = 1e-4 if policy.dtype == torch.float32 else 0.02
+    if probes.leak_between_completions(policy, subject.reference.batch) > allowed_leak:
         raise UnsupportedError("some of the model's layers carry state from one reply into the next")
 
 
@@ -107,13 +114,17 @@ def _windows(config: Any, layers: int) -> list[int | None]:
     if "longrope" in str(getattr(config, "rope_parameters", "")):
         raise ArchitectureError("the model's rotary embedding changes with the longest sequence in a batch")
     window = getattr(config, "sliding_window", None) or None
-    return [window if kind == "sliding_attention" else None for kind in kinds] if kinds else [window] * layers
+    if not kinds:
+        return [window] * layers
+    return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
 def _flash_attention(subject: Subject, undo: ExitStack) -> None:
     policy = subject.policy
     _require_gpu(policy, capability=8)
-    obstacles = {x: flash.obstacle(policy.dtype, x.key_width, x.value_width, x.spec) for x in subject.layers}
+    obstacles = {
+        shape: flash.obstacle(policy.dtype, shape.key_width, shape.value_width, shape.spec) for shape in subject.layers
+    }
     if all(obstacles.values()):
         raise NotApplicableError(obstacles[subject.layers[0]])
     for shape, obstacle in obstacles.items():
@@ -149,7 +160,8 @@ def _triton_kernel() -> paged.DecodeKernel:
 
 
 def _c_kernel(subject: Subject, undo: ExitStack) -> paged.DecodeKernel:
-    policy, layer = subject.policy, subject.layers[0]
+    policy = subject.policy
+    layer = subject.layers[0]
     if policy.dtype == torch.float16:
         raise NotApplicableError("on a CPU it needs float32 or bfloat16")
     if policy.model.num_parameters() < _WORTH_BUILDING:
@@ -165,9 +177,12 @@ def _merged_weights(subject: Subject, undo: ExitStack) -> None:
 
 def _fused_projections(subject: Subject, undo: ExitStack) -> None:
     policy = subject.policy
-    siblings = weights.find_siblings(
-        policy.model, torch.no_grad()(lambda: policy.features(subject.reference.batch[2:3]))
-    )
+
+    @torch.no_grad()
+    def run_probe() -> object:
+        return policy.features(subject.reference.batch[2:3])
+
+    siblings = weights.find_siblings(policy.model, run_probe)
     if not siblings:
         raise NotApplicableError("no two linear layers read the same input")
     _set(subject, undo, siblings=siblings)

@@ -20,7 +20,7 @@ from headway.models.prefix_tree import PrefixTree
 from headway.protocol import GenerationRequest, Limits, Sample
 from headway.types import Ids, MicroBatch, TrainingSample
 
-# Each prompt's length, and its replies'. A GPU's kernels work in tiles of up to 128 tokens, so its branches are longer.
+# Each prompt's length, and its completions'. A GPU's kernels work in tiles of up to 128 tokens, so it gets longer ones.
 _GROUPS = {"cpu": ((7, (4, 2)), (3, (1, 5))), "cuda": ((150, (140, 2)), (3, (1, 70)))}
 _LONGEST = 300
 _NEW_TOKENS = 4
@@ -30,6 +30,8 @@ _SHORT_WINDOW = 37
 
 @dataclass(frozen=True, slots=True)
 class LayerShape:
+    """The head counts, head widths and options of one layer's attention."""
+
     heads: int
     key_heads: int
     key_width: int
@@ -38,7 +40,9 @@ class LayerShape:
 
 
 def learning_batch(policy: PolicyModel) -> MicroBatch:
-    random, batch = np.random.default_rng(0), []
+    """Return a small, fixed micro-batch of random tokens: two prompts, with two completions each."""
+    random = np.random.default_rng(0)
+    batch = []
     for group, (length, completions) in enumerate(_GROUPS[policy.device.type]):
         prompt = _tokens(policy, length, random)
         batch += [_sample(group, prompt, _tokens(policy, count, random)) for count in completions]
@@ -60,10 +64,15 @@ def layer_shapes(policy: PolicyModel) -> list[LayerShape]:
 
 
 @torch.no_grad()
-def leak_between_replies(policy: PolicyModel, batch: MicroBatch) -> float:
-    """Return how much the other replies' hidden states move when the first is changed. Rounding cannot hide that."""
+def leak_between_completions(policy: PolicyModel, batch: MicroBatch) -> float:
+    """Return how much the other completions' hidden states move when the first is changed.
+
+    Rounding cannot hide such a leak.
+    """
     changed = [replace(batch[0], ids=batch[0].ids[::-1].copy()), *batch[1:]]
-    before, after = (policy.features(samples).hidden[len(batch[0].ids) :] for samples in (batch, changed))
+    others = slice(len(batch[0].ids), None)
+    before = policy.features(batch).hidden[others]
+    after = policy.features(changed).hidden[others]
     return _distance(before, after)
 
 
@@ -71,10 +80,11 @@ def leak_between_replies(policy: PolicyModel, batch: MicroBatch) -> float:
 def sampler_gap(policy: PolicyModel, sampling: Sampling) -> float:
     """Sample, and return how far the sampler's log-probs are from the learner's.
 
-    The replies cross a page boundary, and the cache starts full of NaN. On a GPU there are more replies than rows, so
-    that a CUDA graph is replayed with other tokens, lengths and pages than those that it was captured with.
+    The completions cross a page boundary, and the cache starts full of NaN. On a GPU there are more of them than rows,
+    so that a CUDA graph is replayed with other tokens, lengths and pages than those that it was captured with.
     """
-    random, page = np.random.default_rng(1), PAGE_SIZE[policy.device.type]
+    random = np.random.default_rng(1)
+    page = PAGE_SIZE[policy.device.type]
     lengths = (2 * page, 3, page - 2) if policy.device.type == "cuda" else (page - 2, 3)  # the first sizes the graph
     prompts = [_tokens(policy, length, random) for length in lengths]
     generations = [
@@ -96,7 +106,8 @@ def sampler_gap(policy: PolicyModel, sampling: Sampling) -> float:
     ]
     learned, _ = policy.logprobs(policy.features(samples), samples, temperature=1.0)
     policy.release()
-    return float(np.abs(learned.cpu().numpy() - np.concatenate([each.logprobs for each in completions])).mean())
+    sampled = np.concatenate([completion.logprobs for completion in completions])
+    return float(np.abs(learned.cpu().numpy() - sampled).mean())
 
 
 def kernel_error(kernel: paged.DecodeKernel, shape: LayerShape, dtype: torch.dtype, device: torch.device) -> float:
@@ -105,20 +116,28 @@ def kernel_error(kernel: paged.DecodeKernel, shape: LayerShape, dtype: torch.dty
     Rows end on both sides of page boundaries, their pages are out of order, and all that lies past their ends is NaN.
     The last two have scores in the hundreds, which differ by little enough for rounding them to show.
     """
-    generator, page = torch.Generator().manual_seed(0), PAGE_SIZE[device.type]
+    generator = torch.Generator().manual_seed(0)
+    page = PAGE_SIZE[device.type]
     lengths = torch.tensor([1, page, page + 1, 6 * page - 3, page + 2, 3 * page])
-    rows, width, spec = len(lengths), 6, replace(shape.spec, window=shape.spec.window and 2 * page + 5)
-    page_table = torch.randperm(rows * width, generator=generator).view(rows, width)
-    unwritten = (torch.arange(width * page) >= lengths[:, None] - 1).view(rows, width, 1, page, 1)
+    rows = len(lengths)
+    pages_per_row = 6
+    spec = replace(shape.spec, window=2 * page + 5) if shape.spec.window else shape.spec
+    page_table = torch.randperm(rows * pages_per_row, generator=generator).view(rows, pages_per_row)
+    unwritten = (torch.arange(pages_per_row * page) >= lengths[:, None] - 1).view(rows, pages_per_row, 1, page, 1)
+
     query = torch.randn(rows, shape.heads, shape.key_width, generator=generator) / (spec.scale * shape.key_width**0.5)
-    offset = torch.zeros(rows)
+    offset = torch.zeros(rows)  # added to queries and keys, it gives the last two rows their large scores
     offset[-2:] = (_LARGE_SCORE / (spec.scale * shape.key_width)) ** 0.5
     query += offset[:, None, None]
-    new, cache = [], []
+
+    new = []  # the new token's key and value
+    cache = []  # the cached keys and values
     for size, shift in ((shape.key_width, offset), (shape.value_width, 0 * offset)):
         new.append(torch.randn(rows, shape.key_heads, size, generator=generator) + shift.view(-1, 1, 1))
-        by_row = torch.randn(rows, width, shape.key_heads, page, size, generator=generator) + shift.view(-1, 1, 1, 1, 1)
-        cache.append(by_row.masked_fill(unwritten, torch.nan).flatten(0, 1)[page_table.flatten().argsort()])
+        by_row = torch.randn(rows, pages_per_row, shape.key_heads, page, size, generator=generator)
+        by_row = by_row + shift.view(-1, 1, 1, 1, 1)
+        pages = by_row.masked_fill(unwritten, torch.nan).flatten(0, 1)
+        cache.append(pages[page_table.flatten().argsort()])
 
     def run(attend: paged.DecodeKernel, on: torch.device, precision: torch.dtype) -> Tensor:
         q, key, value, keys, values = (x.to(dtype).to(on, precision, copy=True) for x in (query, *new, *cache))
@@ -130,18 +149,25 @@ def kernel_error(kernel: paged.DecodeKernel, shape: LayerShape, dtype: torch.dty
         )
         return attend(q, (key, value), (keys, values), batch, spec).cpu()
 
-    return max(map(_distance, run(kernel, device, dtype), run(paged.attend, torch.device("cpu"), torch.float32)))
+    found = run(kernel, device, dtype)
+    truth = run(paged.attend, torch.device("cpu"), torch.float32)
+    return max(map(_distance, found, truth))
 
 
 def flash_window_error(shape: LayerShape, batch: MicroBatch, dtype: torch.dtype, device: torch.device) -> float:
-    """Return flash attention's worst relative error, in its output and gradients, under a window that the batch passes.
+    """Return flash attention's worst relative error, in its output and gradients, under a short sliding window.
 
-    A model's own window is longer than any probe.
+    A model's own window is longer than any probe, so this uses one that the batch's sequences exceed.
     """
     tree = PrefixTree.of([np.concatenate([sample.prompt_ids, sample.ids]) for sample in batch])
-    generator, spec = torch.Generator().manual_seed(0), replace(shape.spec, window=_SHORT_WINDOW)
-    counts = shape.heads, shape.key_heads, shape.key_heads, shape.heads
-    *inputs, upstream = (torch.randn(1, n, len(tree.ids), shape.key_width, generator=generator) for n in counts)
+    generator = torch.Generator().manual_seed(0)
+    spec = replace(shape.spec, window=_SHORT_WINDOW)
+
+    def random_states(heads: int) -> Tensor:
+        return torch.randn(1, heads, len(tree.ids), shape.key_width, generator=generator)
+
+    inputs = [random_states(shape.heads), random_states(shape.key_heads), random_states(shape.key_heads)]  # q, k, v
+    upstream = random_states(shape.heads)  # the output's gradient
     inputs[0] /= spec.scale * shape.key_width**0.5
 
     def run(attention: FlashAttention | BlockwiseAttention, on: torch.device, precision: torch.dtype) -> list[Tensor]:
@@ -152,18 +178,24 @@ def flash_window_error(shape: LayerShape, batch: MicroBatch, dtype: torch.dtype,
         return [tensor.detach().cpu() for tensor in (output, *gradients)]
 
     truth = run(BlockwiseAttention(tree.branches), torch.device("cpu"), torch.float32)
-    return max(map(_distance, run(FlashAttention(tree.branches, device), device, dtype), truth))
+    found = run(FlashAttention(tree.branches, device), device, dtype)
+    return max(map(_distance, found, truth))
 
 
 def _distance(a: Tensor, b: Tensor) -> float:
+    """Return the error of `a` relative to `b`, or infinity in place of NaN."""
     return float(((a.float() - b.float()).norm() / b.float().norm()).nan_to_num(nan=torch.inf))
 
 
 def _tokens(policy: PolicyModel, count: int, random: np.random.Generator) -> Ids:
-    """Low ids are common tokens, which keep a real model's activations ordinary. A short context gets fewer."""
+    """Return `count` random token ids, or fewer if the model's context is short.
+
+    The ids are low, because those are common tokens, which keep a real model's activations ordinary.
+    """
     context = getattr(policy.config, "max_position_embeddings", None) or _LONGEST
     highest = min(policy.config.vocab_size, 1000)
-    return random.integers(highest // 3, highest, min(count, max(1, context // 2 - 2)), dtype=np.int32)
+    count = min(count, max(1, context // 2 - 2))
+    return random.integers(highest // 3, highest, count, dtype=np.int32)
 
 
 def _sample(group: int, prompt: Ids, ids: Ids) -> TrainingSample:

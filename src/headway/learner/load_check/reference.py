@@ -23,7 +23,8 @@ from headway.models.policy import PolicyModel, blocks_of
 from headway.types import MicroBatch
 from headway.utils.text import summarize
 
-_LEAST_ALLOWED, _LARGE_ERROR = 2e-3, 0.5
+_LEAST_ALLOWED = 2e-3
+_LARGE_ERROR = 0.5
 _ASSUMED_ERROR = 0.04  # of half precision, for a model that cannot be run in float32
 _TOKEN_WEIGHT = 0.125  # about what a token has in float16 training, with the loss scale
 
@@ -39,15 +40,23 @@ class _Result:
 
 
 class Reference:
+    """The plain path's log-probs and gradient on a probe batch, against which each feature is compared.
+
+    A feature may be off by a small multiple of what the plain path itself loses by not running in float32.
+    """
+
     def __init__(self, policy: PolicyModel, batch: MicroBatch, *, with_gradient: bool) -> None:
         """Run the plain path, in its own precision and in float32. Raises InputError if it loses a gradient."""
-        self._policy, self.batch, self._with_gradient = policy, batch, with_gradient
+        self._policy = policy
+        self.batch = batch
+        self._with_gradient = with_gradient
         signs = np.random.default_rng(0).choice([-1, 1], sum(len(sample.ids) for sample in batch))
         self._weights = policy.tensor(signs) * _TOKEN_WEIGHT
         self.mean_logit = 0.0
         self.notices: list[str] = []
         with _every_layer_differentiable(policy.model), policy.autocast():
-            self._truth = plain = self._measure(self._plain_logprobs)
+            plain = self._measure(self._plain_logprobs)
+        self._truth = plain
         self._own_errors = (0.0, 0.0)  # of its log-probs and of its gradient
         if policy.dtype != torch.float32:
             self._measure_in_float32(plain)
@@ -64,12 +73,15 @@ class Reference:
         found = self.check_logprobs(logprob_error)
         if not self._with_gradient:
             return found
-        if not gradient_error <= (allowed := _allowed(self._own_errors[1])):
+        allowed = _allowed(self._own_errors[1])
+        if not gradient_error <= allowed:  # NaN fails too
             raise MismatchError(f"its gradient is off by {gradient_error:.1%}, where {allowed:.1%} is allowed")
         return f"{found}, and its gradient within {gradient_error:.2%}"
 
     def check_logprobs(self, error: float) -> str:
-        if not error <= (allowed := _allowed(self._own_errors[0])):
+        """Return in words how close the log-probs came, or raise MismatchError if their error is too large."""
+        allowed = _allowed(self._own_errors[0])
+        if not error <= allowed:  # NaN fails too
             raise MismatchError(f"its log-probs are off by {error:.3f}, where {allowed:.3f} is allowed")
         return f"its log-probs are within {error:.1e}"
 
@@ -85,6 +97,7 @@ class Reference:
             self.notices.append(f"The load check is looser, since the model fails in float32 ({summarize(error)}).")
 
     def _measure(self, logprobs_of: Callable[[], Tensor]) -> _Result:
+        """Return the log-probs, and the gradient of a fixed weighted sum of them. Leave no gradient in the model."""
         policy = self._policy
         try:
             with torch.set_grad_enabled(self._with_gradient):
@@ -108,11 +121,14 @@ class Reference:
 
     def _errors(self, result: _Result) -> tuple[float, float]:
         """Return the log-probs' mean absolute error, and the gradient's relative error."""
-        difference = size = 0.0
+        squared_error = 0.0
+        squared_norm = 0.0
         for name, truth in self._truth.gradients.items():
-            difference += float((truth - result.gradients.get(name, 0)).norm()) ** 2
-            size += float(truth.norm()) ** 2
-        return float((result.logprobs - self._truth.logprobs).abs().mean()), math.sqrt(difference / (size or 1))
+            squared_error += float((truth - result.gradients.get(name, 0)).norm()) ** 2
+            squared_norm += float(truth.norm()) ** 2
+        logprob_error = float((result.logprobs - self._truth.logprobs).abs().mean())
+        gradient_error = math.sqrt(squared_error / (squared_norm or 1))
+        return logprob_error, gradient_error
 
 
 def _allowed(own_error: float) -> float:
@@ -158,7 +174,10 @@ def _every_layer_differentiable(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _in_float32(policy: PolicyModel) -> Iterator[None]:
-    """Widen each layer's weights only while it runs, and keep none of its activations, so that any model fits."""
+    """Run the model in float32 within the block.
+
+    Each layer's weights are widened only while it runs, and none of its activations are kept, so that any model fits.
+    """
     blocks = blocks_of(policy.model)
     inside = set(blocks.modules())
     with contextlib.ExitStack() as undo:
@@ -166,11 +185,11 @@ def _in_float32(policy: PolicyModel) -> Iterator[None]:
         policy.activation_checkpointing = False  # its second pass would not be widened
         for block in blocks:
             forward = functools.partial(_widened, list(block.modules()), block.forward)
-            replace_forward(
-                block, functools.partial(checkpoint, forward, use_reentrant=False, preserve_rng_state=False), undo
-            )
+            checkpointed = functools.partial(checkpoint, forward, use_reentrant=False, preserve_rng_state=False)
+            replace_forward(block, checkpointed, undo)
         for module in policy.model.modules():
-            if module in inside or next(module.parameters(recurse=False), None) is None:
+            has_own_parameters = next(module.parameters(recurse=False), None) is not None
+            if module in inside or not has_own_parameters:
                 continue
             if isinstance(module, nn.Embedding):
                 undo.enter_context(module.register_forward_hook(lambda _module, _inputs, output: output.float()))
@@ -180,6 +199,7 @@ def _in_float32(policy: PolicyModel) -> Iterator[None]:
 
 
 def _widened(modules: list[Any], forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Call `forward` while the modules' half-precision parameters are replaced by float32 copies."""
     with contextlib.ExitStack() as undo:
         for module in modules:
             for name, parameter in list(module._parameters.items()):
