@@ -49,13 +49,17 @@ def accept_edit(before: DataRecord, now: DataRecord, rows: Rows, run: Path) -> D
     journal = Journal(run)
     steps = journal.steps()
     prompts: list[Prompt] = []
-    for step in steps[:: len(steps) // _STEPS_COMPARED + 1]:
+    stride = len(steps) // _STEPS_COMPARED + 1
+    for step in steps[::stride]:
         with contextlib.suppress(OSError, ValueError):  # a damaged step is reported if it has to be replayed
             prompts += [group.task.prompt for group in journal.groups(step)]
     if not prompts or 2 * sum(rows.holds(prompts)) < len(prompts):
         return now
-    last = next(filter(None, map(journal.replay, reversed(steps))), None)
-    drawn = last.metadata.position.drawn if last else 0
+    drawn = 0
+    for step in reversed(steps):  # the newest step that can be read says where the run is in its data
+        if batch := journal.replay(step):
+            drawn = batch.metadata.position.drawn
+            break
     layout = (before.layout or EpochLayout()).edited(drawn, before.rows or len(rows))
     return replace(now, layout=layout, edited_from=before.digest)
 

@@ -35,14 +35,31 @@ class HealthMonitor:
     """Reads each new step, and counts for how many in a row each bad sign has lasted."""
 
     def __init__(self, config: Config, rewards: RewardManager, reporter: Reporter) -> None:
-        self._config, self._rewards, self._reporter = config, rewards, reporter
+        self._config = config
+        self._rewards = rewards
+        self._reporter = reporter
         self._streaks = Counter[str]()
         self._steps = 0  # reviewed by this process
         self._values = defaultdict[str, set[float]](set)  # by reward: two of its values, if it has had as many
 
     async def review(self, line: Metrics, groups: Sequence[Group], *, last: bool) -> None:
         """Warn about a run that cannot learn, and raise GaveUpError for one that keeps failing."""
-        config, step = self._config, line["step"]
+        step = line["step"]
+        self._count_streaks(line)
+        await self._warn_of_streaks(step, last=last)
+        await self._review_rewards(step, groups, last=last)
+
+        recovery = self._config.recovery
+        patience = min(recovery.patience, step) if last else recovery.patience
+        if self._streaks["failing"] >= patience:
+            share = f"{recovery.max_failed:.0%} (recovery.max_failed)"
+            raise await self._rewards.give_up(f"over {share} of the episodes failed in {patience} steps in a row", step)
+        if line.get("skipped_updates"):
+            await self._report_not_finite(step, patience)
+
+    def _count_streaks(self, line: Metrics) -> None:
+        """Extend the streak of each bad sign that this step shows, and reset the others."""
+        config = self._config
         signs = {
             "tied": config.algorithm.grouped and line.get("tied") == 1,
             "cut-off": line["cut_off"] == 1,
@@ -51,10 +68,12 @@ class HealthMonitor:
             "not-finite": line["loss"] is None,
         }
         self._streaks = Counter({name: self._streaks[name] + 1 for name, seen in signs.items() if seen})
+
+    async def _warn_of_streaks(self, step: int, *, last: bool) -> None:
         for name, (what, advice) in _WARNINGS.items():
-            if (steps := self._streaks[name]) == _STEPS_BEFORE_WARNING or (
-                last and steps == step < _STEPS_BEFORE_WARNING
-            ):
+            steps = self._streaks[name]
+            all_of_a_short_run = last and steps == step and step < _STEPS_BEFORE_WARNING
+            if steps == _STEPS_BEFORE_WARNING or all_of_a_short_run:
                 incident = Incident(
                     kind=f"warning-{name}",
                     summary=what.format(steps=steps),
@@ -63,49 +82,49 @@ class HealthMonitor:
                     step=step,
                 )
                 await self._reporter.incident(incident, advise=True)
-        await self._review_rewards(step, groups, last=last)
-        patience = min(config.recovery.patience, step) if last else config.recovery.patience
-        if self._streaks["failing"] >= patience:
-            share = f"{config.recovery.max_failed:.0%} (recovery.max_failed)"
-            raise await self._rewards.give_up(f"over {share} of the episodes failed in {patience} steps in a row", step)
-        if line.get("skipped_updates"):
-            hopeless = self._streaks["not-finite"] >= patience
-            incident = Incident(
-                kind="gave-up-numbers" if hopeless else "not-finite",
-                summary=f"The loss or the gradient of step {step} was not finite.",
-                action=f"Gave up after {patience} such steps." if hopeless else "The weights were left as they were.",
-                advice="Look for huge rewards in that step's episodes (algorithm.reward_clip bounds them), or a custom "
-                'loss that divides by 0. Otherwise lower optimizer.lr, or leave float16 for dtype = "bfloat16".',
-                step=step,
-            )
-            if hopeless:
-                raise await self._reporter.giving_up(incident)
-            await self._reporter.incident(incident)
+
+    async def _report_not_finite(self, step: int, patience: int) -> None:
+        """Report a skipped update, and give up once `patience` steps in a row have had no finite loss."""
+        hopeless = self._streaks["not-finite"] >= patience
+        incident = Incident(
+            kind="gave-up-numbers" if hopeless else "not-finite",
+            summary=f"The loss or the gradient of step {step} was not finite.",
+            action=f"Gave up after {patience} such steps." if hopeless else "The weights were left as they were.",
+            advice="Look for huge rewards in that step's episodes (algorithm.reward_clip bounds them), or a custom "
+            'loss that divides by 0. Otherwise lower optimizer.lr, or leave float16 for dtype = "bfloat16".',
+            step=step,
+        )
+        if hopeless:
+            raise await self._reporter.giving_up(incident)
+        await self._reporter.incident(incident)
 
     async def _review_rewards(self, step: int, groups: Sequence[Group], *, last: bool) -> None:
         """Warn once about each reward that has had one value all along, which the others' variation would hide."""
         self._steps += 1
         if self._steps > _STEPS_OF_ONE_VALUE:
             return
-        for score in (score for group in groups for score in group.scores if score.failure is None):
+        scores = [score for group in groups for score in group.scores if score.failure is None]
+        for score in scores:
             for name, part in score.parts.items():
                 seen = self._values[name]
                 if part is not None and len(seen) < 2:
                     seen.add(part)
-        if self._steps < _STEPS_OF_ONE_VALUE and not (last and self._steps == step):
+        seen_whole_run = last and self._steps == step
+        if self._steps < _STEPS_OF_ONE_VALUE and not seen_whole_run:
             return
         if not any(len(seen) > 1 for seen in self._values.values()):  # the warning about ties covers that
             return
-        exempt = {
-            *registry.reward_term_names(),
-            *(r.title for r in self._config.rewards if not r.weight or r.dialect == "trlx-metrics"),
-        }
+        exempt = set(registry.reward_term_names())
+        for reward in self._config.rewards:
+            if not reward.weight or reward.dialect == "trlx-metrics":
+                exempt.add(reward.title)
+        noun = "steps" if self._steps > 1 else "step"
         for name, seen in self._values.items():
             if len(seen) < 2 and name not in exempt:
                 incident = Incident(
                     kind=f"warning-constant-{name}",
                     summary=f"The reward {name} has been {next(iter(seen), None)} for every reply in {self._steps} "
-                    f"step{'s' * (self._steps > 1)}, so it teaches nothing.",
+                    f"{noun}, so it teaches nothing.",
                     action="Carrying on.",
                     advice="Read a few replies to see whether it can be earned. If it looks for a tag such as <think>, "
                     "which may be a special token or part of the template, set its raw = true.",

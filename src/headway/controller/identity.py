@@ -15,15 +15,20 @@ from headway.workers.run_code import RunCode
 
 def record_of(inputs: Inputs, code: str) -> dict[str, Any]:
     """Return run.json. Models and data are known by their content and functions by their name, so all may move."""
-    config, sources = inputs.config, inputs.sources
-    held_out, parts = inputs.held_out_loader, {"advantage": config.algorithm.advantage, "loss": config.algorithm.loss}
-    everything = [sources.policy, sources.tokenizer, *filter(None, [sources.critic]), *inputs.reward_models.values()]
+    config = inputs.config
+    sources = inputs.sources
+    held_out = inputs.held_out_loader
+    parts = {"advantage": config.algorithm.advantage, "loss": config.algorithm.loss}
+    revisions: dict[str, str] = {}
+    for ref in (sources.policy, sources.tokenizer, sources.critic, *inputs.reward_models.values()):
+        if ref:
+            revisions |= ref.revisions
     reward_models = {reward.title: inputs.reward_models[reward.model] for reward in config.rewards if reward.model}
     return {
         "steps": inputs.steps,
         "code": code,
         "prompt_tokens": inputs.prompt_tokens,
-        "revisions": {name: commit for source in everything for name, commit in source.revisions.items()},
+        "revisions": revisions,
         "data": inputs.data.stored(),
         "identity": {
             "model": sources.policy.identity,
@@ -38,33 +43,40 @@ def record_of(inputs: Inputs, code: str) -> dict[str, Any]:
             **{f"algorithm.{key}": part if isinstance(part, str) else part.name for key, part in parts.items()},
         },
         "files": _files_of(sources),
-        "reward_models": {name: [source.identity, dict(source.contents)] for name, source in reward_models.items()},
+        "reward_models": {name: [ref.identity, dict(ref.contents)] for name, ref in reward_models.items()},
     }
 
 
 def changed_files(record: Mapping[str, Any], sources: ModelRefs) -> tuple[list[str], list[str]]:
     """Return the models whose weights are not those of the run, and the other files of theirs that have changed."""
-    policy, critic, identity = sources.policy, sources.critic, record["identity"]
-    models = ["model"] if policy.identity != identity["model"] else []
-    models += ["critic.model"] if critic and critic.identity != identity["critic.model"] else []
+    identity = record["identity"]
+    models = []
+    if sources.policy.identity != identity["model"]:
+        models.append("model")
+    if sources.critic and sources.critic.identity != identity["critic.model"]:
+        models.append("critic.model")
     others = []
     for setting, now in _files_of(sources).items():
         was = record.get("files", {}).get(setting)  # a run from 0.1.0 has none
-        changed = [part for part in {**was, **now} if was.get(part) != now.get(part)] if was and now else []
-        models += [setting] if "weights" in changed and setting != "tokenizer" else []
+        if not (was and now):
+            continue
+        changed = [part for part in {**was, **now} if was.get(part) != now.get(part)]
+        if "weights" in changed and setting != "tokenizer":
+            models.append(setting)
         others += [part for part in changed if part != "weights"]
     return list(dict.fromkeys(models)), list(dict.fromkeys(others))
 
 
 def changed_rewards(before: Mapping[str, Any], after: Mapping[str, Any], code: RunCode) -> list[str]:
-    """Say what would now score an episode otherwise than when `before` was recorded."""
-    changed = [] if code.matches(before["code"]) else ["the reward code has changed"]
+    """Return, in words, each change to the reward code or the reward models since `before` was recorded."""
+    changed = []
+    if not code.matches(before["code"]):
+        changed.append("the reward code has changed")
     models = before.get("reward_models", {})
-    return changed + [
-        f"the reward model {name} has changed"
-        for name, now in after["reward_models"].items()
-        if models.get(name, now) != now
-    ]
+    for name, now in after["reward_models"].items():
+        if name in models and models[name] != now:
+            changed.append(f"the reward model {name} has changed")
+    return changed
 
 
 def require_same_model(command: Command, sources: ModelRefs, reporter: Reporter) -> None:
@@ -91,4 +103,4 @@ def _files_of(sources: ModelRefs) -> dict[str, dict[str, str]]:
         "tokenizer": sources.tokenizer,
         "critic.model": sources.critic,
     }
-    return {setting: dict(source.contents) for setting, source in named.items() if source}
+    return {setting: dict(ref.contents) for setting, ref in named.items() if ref}

@@ -31,6 +31,8 @@ _SURVEYED = 64  # prompts tokenized up front, to try the template and size up me
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Inputs:
+    """The models, data and tokenizer of a command, found and checked by `gather`."""
+
     command: Command
     sources: ModelRefs
     reward_models: Mapping[str, ModelRef]
@@ -49,11 +51,13 @@ class Inputs:
 
     @property
     def steps(self) -> int:
+        """The number of steps to train for: `steps`, or else as many as the epochs take."""
         config = self.config
         return config.steps or math.ceil((config.epochs or 1) * len(self.loader.rows) / config.prompts_per_step)
 
     @property
     def load(self) -> protocol.Load:
+        """The request that loads these models into a learner."""
         load = load_for(self.command, self.sources, self.reward_models, self.prompt_tokens)
         return replace(load, user_files=self.user_files)
 
@@ -61,6 +65,7 @@ class Inputs:
 def load_for(
     command: Command, sources: ModelRefs, reward_models: Mapping[str, ModelRef], prompt_tokens: int
 ) -> protocol.Load:
+    """Return the request that loads the models, with the reward models that may take memory on the same machine."""
     config = command.config
     beside = [] if config.cluster.ray else [reward for reward in config.rewards if reward.model in reward_models]
     return protocol.Load(
@@ -82,15 +87,13 @@ async def gather(
     """Return the checked inputs, with the user's code started. `earlier` is the run's run.json. Raises InputError."""
     config = command.config
 
-    async def slowly(work: Callable[[], T], what: str, whom: str) -> T:
+    async def in_thread(work: Callable[[], T], what: str, whom: str) -> T:
         return await offload(work, what=what, whom=whom, seconds=config.deadlines.startup)
 
     def survey() -> Inputs:
         renderer = Renderer(config, sources)
-        loader, held_out_loader = (
-            PromptLoader(rows, renderer, config, data.layout),
-            held_out and PromptLoader(held_out, renderer, config),
-        )
+        loader = PromptLoader(rows, renderer, config, data.layout)
+        held_out_loader = PromptLoader(held_out, renderer, config) if held_out else None
         if config.long_prompts == "error":
             _tokenize_all(loader, renderer, config)
         # A template that refuses one of the first rows is likely to refuse many, so a new run does not begin.
@@ -106,14 +109,14 @@ async def gather(
             loader=loader,
             data=data,
             held_out=held_out_loader.first(config.eval.limit) if held_out_loader and config.eval else [],
-            held_out_loader=held_out_loader or None,
+            held_out_loader=held_out_loader,
             prompt_tokens=max(len(task.prompt_ids) for _, task in drawn),
             user_files=user_code.code.files,
         )
 
     warnings: list[str] = []
     try:
-        rows, held_out, data = await slowly(
+        rows, held_out, data = await in_thread(
             lambda: read_data(command, earlier, warnings.append), "the data", "the disk"
         )
         sources = await find_sources(config, pinned)
@@ -121,7 +124,7 @@ async def gather(
         await user_code.start(command.search_path, reward_models, sources.tokenizer)
         for checked in filter(None, (rows, held_out)):
             user_code.rewards.check(checked)
-        return await slowly(survey, "the tokenizer", "the hub or the disk")
+        return await in_thread(survey, "the tokenizer", "the hub or the disk")
     finally:  # a guessed encoding may be what explains an error
         for warning in warnings:
             reporter.warn_once(warning, warning)
@@ -131,7 +134,8 @@ def read_data(
     command: Command, earlier: Mapping[str, Any] | None, warn: Callable[[str], None]
 ) -> tuple[Rows, Rows | None, DataRecord]:
     """Return the rows to train on, those held out, and what run.json is to say of them. Raises InputError."""
-    config, training = command.config, command.name == "train"
+    config = command.config
+    training = command.name == "train"
     cache = config.out / "cache" if training else None
     before = DataRecord.of(earlier) if earlier else None
 
@@ -143,11 +147,14 @@ def read_data(
             warn(warning)
         return found
 
-    rows = whole = read(config.data, "data")
-    held_out, rule = None, None
+    whole = read(config.data, "data")
+    rows = whole
+    held_out = None
+    rule = None
     if config.eval and config.eval.share:
         same_share = earlier and earlier["identity"]["data"].endswith(f" less {config.eval.share}")
-        rule = (before.held_out if before and same_share else None) or whole.held_out_rule(config.eval.share)
+        earlier_rule = before.held_out if before and same_share else None
+        rule = earlier_rule or whole.held_out_rule(config.eval.share)
         rows, held_out = whole.split(config.eval.share, rule)
     elif config.eval:
         held_out = read(config.eval.data, "eval.data")
@@ -167,10 +174,12 @@ def read_data(
 
 
 def _tokenize_all(loader: PromptLoader, renderer: Renderer, config: Config) -> None:
-    """Try every row, unless the run has done so already with the same rows and settings. Raises InputError."""
-    tokenizer, store = renderer.tokenizer, loader.rows.store
+    """Tokenize every row, unless the run has done so already with the same rows and settings. Raises InputError."""
+    tokenizer = renderer.tokenizer
+    store = loader.rows.store
     settings = [config.system_prompt, config.chat, config.chat_template_args, renderer.limit, loader.rows.digest]
-    key = hashlib.sha256(repr([*settings, tokenizer.name_or_path, tokenizer.chat_template]).encode()).hexdigest()
+    settings += [tokenizer.name_or_path, tokenizer.chat_template]
+    key = hashlib.sha256(repr(settings).encode()).hexdigest()
     marker = store.path.with_suffix(f".fits-{key[:16]}") if store.path else None
     if marker and marker.exists():
         return
@@ -181,6 +190,8 @@ def _tokenize_all(loader: PromptLoader, renderer: Renderer, config: Config) -> N
 
 
 async def find_sources(config: Config, pinned: Mapping[str, str]) -> ModelRefs:
+    """Locate the policy, its tokenizer and any separate critic, at the pinned commits. Raises InputError."""
+
     def find() -> ModelRefs:
         policy = locate(config.model, "model", pinned)
         tokenizer = locate(config.tokenizer, "tokenizer", pinned) if config.tokenizer else policy.with_tokenizer
@@ -191,9 +202,12 @@ async def find_sources(config: Config, pinned: Mapping[str, str]) -> ModelRefs:
 
 
 async def find_reward_models(config: Config, pinned: Mapping[str, str]) -> dict[str, ModelRef]:
+    """Locate the reward models and their tokenizers, and return them by name. Raises InputError."""
+
     def find() -> dict[str, ModelRef]:
         names = {name for reward in config.rewards for name in (reward.model, reward.tokenizer) if name}
         return {name: locate(name, "a reward model", pinned) for name in names}
 
-    what, seconds = "the reward models' configs", config.deadlines.startup
-    return await offload(find, what=what, whom="the hub or the disk", seconds=seconds)
+    return await offload(
+        find, what="the reward models' configs", whom="the hub or the disk", seconds=config.deadlines.startup
+    )

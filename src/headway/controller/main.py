@@ -1,4 +1,4 @@
-"""The controller's process: carry out one order, and turn however it ends into an Outcome."""
+"""The controller's process: carry out one command, and turn however it ends into an Outcome."""
 
 from __future__ import annotations
 
@@ -46,12 +46,14 @@ def main(connection: socket.socket) -> None:
 
 
 async def _serve(connection: socket.socket) -> None:
-    uplink = ParentConnection(connection, "planning")
-    uplink.conclude(await run(await uplink.job(), uplink.send, uplink.stopped))
+    parent = ParentConnection(connection, "planning")
+    job = await parent.job()
+    outcome = await run(job, parent.send, parent.stopped)
+    parent.conclude(outcome)
 
 
 async def run(job: Job, send: Callable[[object], None], stopped: asyncio.Future[int]) -> Outcome:
-    """Carry out the job's order, until it ends or `stopped` gives a signal."""
+    """Carry out the job's command, until it ends or `stopped` gives a signal."""
     reporter = Reporter(job.folder, send)
     command: Command = await offload(
         lambda: pickle.loads(job.command), what="the settings", seconds=job.patience.startup
@@ -61,8 +63,14 @@ async def run(job: Job, send: Callable[[object], None], stopped: asyncio.Future[
     except HeadwayError as error:
         return Outcome(error.exit_code, str(error))
 
-    this, serving = asyncio.current_task(), True
-    stopped.add_done_callback(lambda _: this and serving and this.cancel())
+    this_task = asyncio.current_task()
+    serving = True
+
+    def cancel_if_serving(_: object) -> None:
+        if this_task and serving:  # a signal that comes later must not interrupt the clean-up
+            this_task.cancel()
+
+    stopped.add_done_callback(cancel_if_serving)
     try:
         with debug_log.shown(reporter) if command.verbose else contextlib.nullcontext():
             outcome = await _carry_out(context)
@@ -77,16 +85,19 @@ async def run(job: Job, send: Callable[[object], None], stopped: asyncio.Future[
 
 
 def _context(command: Command, job: Job, reporter: Reporter) -> Context:
-    """Only learning uses more than one learner or Ray, and a replay scores nothing."""
+    """Start what the command needs. Only learning uses more than one learner or Ray, and a replay scores nothing."""
     config = command.config if command.name in ("train", "replay") else command.config.alone()
     launcher = placing.launcher_for(config, job.folder, reporter)
     scoring = config.model_copy(update=_NO_SCORING) if command.name == "replay" else config
     user_code = UserCode(scoring, reporter, launcher.any_site, placing.first_device(config), restarted=job.restarted)
-    shards = command.config.cluster.learners or 1 if command.config.cluster.shard else 1
-    return Context(command, job, LearnerClient(job, config, launcher, reporter), user_code, reporter, shards)
+    cluster = command.config.cluster
+    shards = (cluster.learners or 1) if cluster.shard else 1
+    learner = LearnerClient(job, config, launcher, reporter)
+    return Context(command, job, learner, user_code, reporter, shards)
 
 
 async def _carry_out(context: Context) -> Outcome:
+    """Run the command, and turn an expected error into an Outcome. An overdue wait ends the process, for a restart."""
     try:
         return await _COMMANDS[context.command.name](context)
     except OverdueError as error:

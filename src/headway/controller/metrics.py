@@ -34,13 +34,14 @@ def of_groups(groups: Sequence[Group]) -> Metrics:
     if len(scores) > len(groups):
         metrics["tied"] = fmean(group.tied for group in groups)
     if any(completion.messages is not None for completion in completions):
-        results = [
-            str(m["content"]) for completion in completions for m in completion.messages or [] if m["role"] == "tool"
-        ]
+        messages = [message for completion in completions for message in completion.messages or []]
+        tool_results = [str(message["content"]) for message in messages if message["role"] == "tool"]
         metrics["turns_mean"] = fmean(len(completion.turns) for completion in completions)
-        metrics |= {"tool_calls": len(results), "tool_errors": sum(map(is_observed_error, results))}
+        metrics["tool_calls"] = len(tool_results)
+        metrics["tool_errors"] = sum(map(is_observed_error, tool_results))
     for name in dict.fromkeys(name for score in scores for name in score.parts):
-        parts = [part for score in scores if (part := score.parts.get(name)) is not None]
+        values = [score.parts.get(name) for score in scores]
+        parts = [value for value in values if value is not None]
         metrics[f"rewards/{name}"] = fmean(parts) if parts else None
     return metrics
 
@@ -79,7 +80,7 @@ def of_reference(samples: Sequence[TrainingSample], kl_coef: float) -> Metrics:
 
 
 def of_critic(samples: Sequence[TrainingSample]) -> Metrics:
-    """Return how well the critic foresaw the returns, if there is one."""
+    """Return how well the critic predicted the returns, if there is one."""
     values = [sample.old_values for sample in samples if sample.old_values is not None]
     targets = [sample.value_targets for sample in samples if sample.value_targets is not None]
     if not values:

@@ -36,6 +36,7 @@ _BY_IDENTITY = ("model", "tokenizer", "critic.model", "data", "data_encoding", *
 
 
 def settings_of(config: Config) -> dict[str, Any]:
+    """Return the settings in the form in which a run folder stores them."""
     return dict(storable(config.model_dump()))
 
 
@@ -49,17 +50,25 @@ class Changes:
 
 
 def changes(before: dict[str, Any], after: dict[str, Any]) -> Changes:
-    old, new = flatten(before), flatten(after)
+    """Compare two sets of settings. Models, data and user code are left to `clashes`, since their paths may change."""
+    old = flatten(before)
+    new = flatten(after)
     # A setting that is newer than the run was at its default then.
     defaults = {name: info.default for name, info in fields() if not info.is_required()}
     found = Changes()
     for name in dict.fromkeys([*old, *new]):
-        was, now = (storable(side.get(name, defaults.get(name))) for side in (old, new))
+        was = storable(old.get(name, defaults.get(name)))
+        now = storable(new.get(name, defaults.get(name)))
         by_identity = name in (*_BY_IDENTITY, "out", "eval.data") or name.startswith("environments.")
-        if not (by_identity or may_be_same(was, now)):
-            free = found.operational if _among(name, _OPERATIONAL) else found.to_the_result
-            kind = free if _among(name, FREE) else found.refused
-            kind.append(f"{name} was {_shown(was)} and is now {_shown(now)}")
+        if by_identity or may_be_same(was, now):
+            continue
+        change = f"{name} was {_shown(was)} and is now {_shown(now)}"
+        if not _among(name, FREE):
+            found.refused.append(change)
+        elif _among(name, _OPERATIONAL):
+            found.operational.append(change)
+        else:
+            found.to_the_result.append(change)
     return found
 
 
@@ -68,15 +77,22 @@ def clashes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
     found = []
     for name, now in after["identity"].items():
         was = before["identity"].get(name)
-        if was and name in ("data", "eval.data") and (edited_from := after["data"]["edited_from"]):
-            was = was.replace(edited_from, after["data"]["digest"])  # the same data, edited, is no clash
-        if was != now and not (name == "eval.data" and None in (was, now)):
-            named = name in _BY_NAME
-            found.append(f"{name} was {_shown(was)} and is now {_shown(now)}" if named else f"{name} is not the same")
+        if was and name in ("data", "eval.data"):
+            edited_from = after["data"]["edited_from"]
+            if edited_from:  # the same data, edited, is no clash
+                was = was.replace(edited_from, after["data"]["digest"])
+        eval_added_or_removed = name == "eval.data" and None in (was, now)
+        if was == now or eval_added_or_removed:
+            continue
+        if name in _BY_NAME:
+            found.append(f"{name} was {_shown(was)} and is now {_shown(now)}")
+        else:
+            found.append(f"{name} is not the same")
     return found
 
 
 def refusal(folder: object, problems: list[str]) -> InputError:
+    """Return the error that refuses to resume the run in this folder."""
     return InputError(
         f"{folder} holds a run that these settings would corrupt: {'; '.join(problems)}. "
         "Change that back to resume, or choose another `out` to start a new run."
@@ -84,6 +100,7 @@ def refusal(folder: object, problems: list[str]) -> InputError:
 
 
 def _among(name: str, names: tuple[str, ...]) -> bool:
+    """Return whether the setting, or its whole table, is one of the names."""
     return name in names or name.partition(".")[0] in names
 
 

@@ -20,7 +20,7 @@ from headway.learner.client.limits import SMALLER
 from headway.model_ref import ModelRef
 from headway.runtime.waiting import offload
 from headway.trackers import following
-from headway.types import DataCursor, Group
+from headway.types import DataCursor, Group, Task
 from headway.utils.text import duration, gigabytes, scrub, shorten
 
 _SAMPLE_TOKENS = 64
@@ -28,40 +28,62 @@ _USUAL_PROMPT = 512
 
 
 async def check(context: Context) -> Outcome:
-    config, say = context.command.config, context.reporter.notice
+    """Check the inputs, the memory and the disk, and then sample and score one group. Raises InputError."""
+    config = context.command.config
     following.require_clients(config)
     if context.command.card_gb:
-        sources = await inputs.find_sources(config, {})
-        reward_models: dict[str, ModelRef] = {}
-        try:
-            reward_models = await inputs.find_reward_models(config, {})
-        except InputError as error:
-            say(f"The plan leaves out the reward models. {error}")
-        load = inputs.load_for(context.command, sources, reward_models, config.max_prompt_tokens or _USUAL_PROMPT)
-        plan = await _plan_memory(context, load)
-        return Outcome(0, "It should fit.", {"peak_bytes": [sum(device.parts.values()) for device in plan.devices]})
+        return await _check_memory_only(context)
 
     context.user_code.outages.patient = False
     given = await inputs.gather(context.command, context.user_code, {}, context.reporter)
     warn_of_unused_settings(context, given)
-    rows, task = given.loader.rows, given.loader.draw(DataCursor(), 1)[0][0][1]
+    drawn, _ = given.loader.draw(DataCursor(), 1)
+    _, task = drawn[0]
+    _describe_inputs(context, given, task)
+    if config.sampler.name == "vllm":
+        from headway.controller.samplers import vllm
+
+        vllm.check_support(given, context.reporter)
+    plan = await _plan_memory(context, given.load)
+    disk = await offload(lambda: _check_disk(config, plan), what="its free space", seconds=config.deadlines.stall)
+    context.reporter.notice(disk)
+    await _try_one_group(context, given, task)
+    return Outcome(0, "Ready to train.")
+
+
+async def _check_memory_only(context: Context) -> Outcome:
+    """Plan memory for GPUs of the size that the user gave. No data or weights are read."""
+    config = context.command.config
+    sources = await inputs.find_sources(config, {})
+    reward_models: dict[str, ModelRef] = {}
+    try:
+        reward_models = await inputs.find_reward_models(config, {})
+    except InputError as error:
+        context.reporter.notice(f"The plan leaves out the reward models. {error}")
+    load = inputs.load_for(context.command, sources, reward_models, config.max_prompt_tokens or _USUAL_PROMPT)
+    plan = await _plan_memory(context, load)
+    return Outcome(0, "It should fit.", {"peak_bytes": [sum(device.parts.values()) for device in plan.devices]})
+
+
+def _describe_inputs(context: Context, given: inputs.Inputs, task: Task) -> None:
+    say = context.reporter.notice
+    rows = given.loader.rows
     say(f"data      {len(rows)} rows with columns {', '.join(rows.columns)}; {len(given.held_out)} held out")
     say(f"length    {given.steps} steps")
     say(f"prompts   up to {given.prompt_tokens} tokens in a sample, limit {given.renderer.limit}")
     say(f"template  {shorten(given.renderer.decode(task.prompt_ids.tolist()), 600)!r}")
     if given.chat:
         say(f"calls     in {'a prompted' if given.chat.prompted else 'the template’s own'} format")
-    if config.sampler.name == "vllm":
-        from headway.controller.samplers import vllm
 
-        vllm.check_support(given, context.reporter)
-    plan = await _plan_memory(context, given.load)
-    say(await offload(lambda: _check_disk(config, plan), what="its free space", seconds=config.deadlines.stall))
 
-    sampling = config.sampling.model_copy(
-        update={"max_new_tokens": min(config.sampling.max_new_tokens, _SAMPLE_TOKENS)}
-    )
-    brief = replace(given, command=replace(context.command, config=config.model_copy(update={"sampling": sampling})))
+async def _try_one_group(context: Context, given: inputs.Inputs, task: Task) -> None:
+    """Load the model, sample and score two short completions, and report. Raises InputError if an episode fails."""
+    config = context.command.config
+    say = context.reporter.notice
+    max_new_tokens = min(config.sampling.max_new_tokens, _SAMPLE_TOKENS)
+    sampling = config.sampling.model_copy(update={"max_new_tokens": max_new_tokens})
+    brief_config = config.model_copy(update={"sampling": sampling})
+    brief = replace(given, command=replace(context.command, config=brief_config))
     collector = RolloutCollector(brief, BuiltinSampler(context.learner, brief), context.user_code)
     began = time.monotonic()
 
@@ -69,10 +91,10 @@ async def check(context: Context) -> Outcome:
         rollouts = await collector.sample([PromptToSample(task, seeds=[0, 1])], {}, what="the replies of step 1")
         return await collector.score(rollouts, {}, steps_done=0)
 
-    fits_alone = (
-        context.shards == 1
-        or (await context.learner.run_with_restarts(None, lambda: context.learner.plan(given.load, 1))).fits
-    )
+    fits_alone = True
+    if context.shards != 1:
+        unsharded = await context.learner.run_with_restarts(None, lambda: context.learner.plan(given.load, 1))
+        fits_alone = unsharded.fits
     load = replace(given.load, purpose="check" if fits_alone else "eval-model")
     (group,) = await context.learner.run_with_restarts(load, one_group)
     took = duration(time.monotonic() - began)
@@ -85,7 +107,6 @@ async def check(context: Context) -> Outcome:
         raise InputError(f"{failure.summary} {failure.advice}{_stack_of(failure)}")
     for name, score in group.scores[0].parts.items():
         say(f"reward    {name} = {score}")
-    return Outcome(0, "Ready to train.")
 
 
 def _stack_of(failure: Incident) -> str:
@@ -96,8 +117,9 @@ def _stack_of(failure: Incident) -> str:
 
 
 async def _plan_memory(context: Context, load: protocol.Load) -> protocol.MemoryPlan:
-    card = int(context.command.card_gb * 2**30) if context.command.card_gb else None
-    plan = await context.learner.run_with_restarts(None, lambda: context.learner.plan(load, context.shards, card))
+    """Report the memory plan, and return it. Raises InputError if the run does not fit."""
+    gpu_bytes = int(context.command.card_gb * 2**30) if context.command.card_gb else None
+    plan = await context.learner.run_with_restarts(None, lambda: context.learner.plan(load, context.shards, gpu_bytes))
     for device in plan.devices:
         parts = ", ".join(f"{name} {gigabytes(size)}" for name, size in device.parts.items())
         total = f"{gigabytes(sum(device.parts.values()))} of {gigabytes(device.capacity)} usable"
@@ -115,11 +137,13 @@ async def _plan_memory(context: Context, load: protocol.Load) -> protocol.Memory
 
 
 def _check_disk(config: Config, plan: protocol.MemoryPlan) -> str:
+    """Return a line on the space for checkpoints. Raises InputError if there is too little, or `out` is unwritable."""
     existing = next(path for path in (config.out, *config.out.parents) if path.exists())
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise InputError(f"{existing} cannot be written to. Choose another `out`.")
-    # Those kept, the best, the one being written, and the final weights.
-    free, needed = shutil.disk_usage(existing).free, plan.checkpoint_bytes * (config.checkpoint.keep + 2 + 1 / 3)
+    free = shutil.disk_usage(existing).free
+    # Those kept, the best, the one being written, and the final weights, which are a third of a checkpoint.
+    needed = plan.checkpoint_bytes * (config.checkpoint.keep + 2 + 1 / 3)
     if free < needed:
         raise InputError(
             f"Checkpoints need {gigabytes(needed)}, and {existing} has {gigabytes(free)} free. "

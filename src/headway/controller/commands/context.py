@@ -13,11 +13,11 @@ from headway.runtime.reporter import Reporter
 
 @dataclass(frozen=True, slots=True)
 class Context:
-    """The command, and the controller's hold on the processes that will carry it out."""
+    """The command, and the controller's clients for the processes that will carry it out."""
 
     command: Command
     job: Job
     learner: LearnerClient
     user_code: UserCode
     reporter: Reporter
-    shards: int  # that training would use, for `check`
+    shards: int  # how many shards training would use, for `check`'s memory plan

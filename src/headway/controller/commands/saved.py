@@ -28,8 +28,10 @@ from headway.types import Group, RolloutBatch
 
 
 async def replay(context: Context) -> Outcome:
-    """Learn the journalled steps again, from the checkpoint before the order's step, and save that step."""
-    command, config, reporter = context.command, context.command.config, context.reporter
+    """Learn the journalled steps again, from the checkpoint before the command's step, and save that step."""
+    command = context.command
+    config = command.config
+    reporter = context.reporter
     records = RunRecords(config, reporter)
     await records.open()
     sources = await inputs.find_sources(config, command.pinned)
@@ -54,25 +56,22 @@ async def replay(context: Context) -> Outcome:
         await saver.save(state, prune=False)
 
     tokens = command.record.get("prompt_tokens")  # the same plan for memory gives the same bits
-    tokens = tokens or max(len(group.task.prompt_ids) for group in (await journalled(command.step)).groups)
+    if not tokens:
+        last_batch = await journalled(command.step)
+        tokens = max(len(group.task.prompt_ids) for group in last_batch.groups)
     await context.learner.placed()
     await context.learner.run_with_restarts(inputs.load_for(command, sources, {}, tokens), work)
     return Outcome(0)
 
 
 async def evaluate(context: Context) -> Outcome:
+    """Score a checkpoint, or else the model itself, on the held-out prompts."""
     command = context.command
     given = await inputs.gather(command, context.user_code, command.pinned, context.reporter, command.record)
     identity.require_same_model(command, given.sources, context.reporter)
     _warn_of_changes(context, given)
     await _verify(command)
-    rivals: list[Group] = []
-    if command.config.judge:
-        if command.checkpoint:
-            read = Journal(command.checkpoint.parents[1]).first_evaluation
-            rivals = await offload(read, what="the first evaluation", seconds=command.config.deadlines.stall)
-        if not rivals:
-            raise InputError("A judge's scores are relative, so it can evaluate only a run that has held-out data.")
+    rivals = await _first_evaluation(command) if command.config.judge else []
 
     async def work() -> Metrics:
         await _restore(context)
@@ -80,7 +79,9 @@ async def evaluate(context: Context) -> Outcome:
         groups, measured = await Evaluator(given, collector).evaluate(command.step, rivals)
         if all(group.failed for group in groups):
             raise await context.user_code.rewards.give_up("every episode failed")
-        completions = [{"prompt": g.task.prompt, "reply": g.texts[0], "reward": g.scores[0].total} for g in groups]
+        completions = [
+            {"prompt": group.task.prompt, "reply": group.texts[0], "reward": group.scores[0].total} for group in groups
+        ]
         scored = {"checkpoint": str(command.checkpoint), "step": command.step} if command.checkpoint else {}
         return scored | measured | {"replies": completions}
 
@@ -89,7 +90,9 @@ async def evaluate(context: Context) -> Outcome:
 
 
 async def export(context: Context) -> Outcome:
-    command, target = context.command, context.command.target
+    """Write a checkpoint as a model or an adapter. The target folder appears only once it is complete."""
+    command = context.command
+    target = command.target
     assert target and command.checkpoint
     sources = await inputs.find_sources(command.config, command.pinned)
     identity.require_same_model(command, sources, context.reporter)
@@ -111,16 +114,29 @@ async def export(context: Context) -> Outcome:
     return Outcome(0, f"Exported {command.checkpoint.name} to {target}")
 
 
+async def _first_evaluation(command: Command) -> list[Group]:
+    """Return the groups of the run's first evaluation, for a judge to compare with. Raises InputError."""
+    groups: list[Group] = []
+    if command.checkpoint:
+        read = Journal(command.checkpoint.parents[1]).first_evaluation
+        groups = await offload(read, what="the first evaluation", seconds=command.config.deadlines.stall)
+    if not groups:
+        raise InputError("A judge's scores are relative, so it can evaluate only a run that has held-out data.")
+    return groups
+
+
 def _warn_of_changes(context: Context, given: inputs.Inputs) -> None:
     """Warn if this score cannot be compared with the run's own, for a reason that the user has not chosen."""
-    command, tables = context.command, {name.partition(".")[0] for name in context.command.given}
+    command = context.command
     if not command.record:
         return
+    overridden = {name.partition(".")[0] for name in command.given}
     record = identity.record_of(given, context.user_code.code.fingerprint)
     changed = []
-    if not tables & {"rewards", "tools", "mcp", "agent", "environment", "environments"}:
+    if not overridden & {"rewards", "tools", "mcp", "agent", "environment", "environments"}:
         changed += identity.changed_rewards(command.record, record, context.user_code.code)
-    if not tables & {"data", "eval"} and record["identity"]["eval.data"] != command.record["identity"]["eval.data"]:
+    chose_data = overridden & {"data", "eval"}
+    if not chose_data and record["identity"]["eval.data"] != command.record["identity"]["eval.data"]:
         changed.append("the held-out data has changed")
     if changed:
         text = f"Since the run was trained, {' and '.join(changed)}. This score may not compare with the run's own."
@@ -133,6 +149,7 @@ def _commit(scratch: Path, target: Path) -> None:
 
 
 async def _verify(command: Command) -> None:
+    """Raise InputError if the command's checkpoint does not match its checksums."""
     if path := command.checkpoint:
         check = functools.partial(checkpoints.damage, path)
         if problem := await offload(check, what=f"the check of {path}", seconds=command.config.deadlines.stall):

@@ -19,15 +19,21 @@ from headway.events import Handover, Outcome
 from headway.learner.client import placing
 from headway.trackers import following
 
-_RECORD = "record"  # the memo of what this command began with
+_RECORD = "record"  # the name of the Handover that holds what this command began with
 
 
 async def train(context: Context) -> Outcome:
-    config, user_code, reporter = context.command.config, context.user_code, context.reporter
+    """Start or resume the run in `out`, and train it to its last step."""
+    config = context.command.config
+    user_code = context.user_code
+    reporter = context.reporter
     following.require_clients(config)
     records = RunRecords(config, reporter)
-    folder, settings = records.folder, resuming.settings_of(config)
-    earlier = await records.on_disk(folder.record, "run.json") if await records.open() else None
+    folder = records.folder
+    settings = resuming.settings_of(config)
+    earlier = None  # the run.json of a run that is already in the folder
+    if await records.open():
+        earlier = await records.on_disk(folder.record, "run.json")
     changes = resuming.Changes()
     if earlier:
         changes = resuming.changes(await records.on_disk(folder.settings, "config.toml"), settings)
@@ -35,9 +41,10 @@ async def train(context: Context) -> Outcome:
             raise resuming.refusal(folder.path, changes.refused)
 
     await context.learner.placed()
-    given = await inputs.gather(context.command, user_code, earlier["revisions"] if earlier else {}, reporter, earlier)
+    pinned = earlier["revisions"] if earlier else {}
+    given = await inputs.gather(context.command, user_code, pinned, reporter, earlier)
     record = identity.record_of(given, user_code.code.fingerprint)
-    _hold_to_the_start(context, given, record)
+    _require_same_inputs_after_restart(context, given, record)
     records.before_writing = functools.partial(folder.describe, settings, record)
     trackers = following.following(config, reporter, lambda: records.log.last)
     if not earlier:
@@ -54,30 +61,34 @@ async def train(context: Context) -> Outcome:
             sampler = await stack.enter_async_context(
                 VllmSampler(context.learner, given, reporter, restarted=context.job.restarted)
             )
-        await context.learner.run_with_restarts(
-            given.load, TrainingLoop(given, records, context.learner, sampler, user_code, reporter).train
-        )
-    return Outcome(0, f"Finished {given.steps} step{'s' * (given.steps > 1)}. The result is in {folder.final.path}")
+        loop = TrainingLoop(given, records, context.learner, sampler, user_code, reporter)
+        await context.learner.run_with_restarts(given.load, loop.train)
+    noun = "steps" if given.steps > 1 else "step"
+    return Outcome(0, f"Finished {given.steps} {noun}. The result is in {folder.final.path}")
 
 
 def warn_of_unused_settings(context: Context, given: inputs.Inputs) -> None:
     config = given.config
-    learners = config.cluster.learners or (0 if config.cluster.ray else len(placing.local_devices(config)))
+    learners = config.cluster.learners or 0
+    if not learners and not config.cluster.ray:
+        learners = len(placing.local_devices(config))
     for warning in unused.in_training(config, learners=learners, adapter_rank=given.sources.policy.rank):
         context.reporter.warn_once(warning, warning)
 
 
-def _hold_to_the_start(context: Context, given: inputs.Inputs, record: Mapping[str, Any]) -> None:
-    """A restarted controller reads everything afresh. Raise InputError if that is not what the command began with."""
+def _require_same_inputs_after_restart(context: Context, given: inputs.Inputs, record: Mapping[str, Any]) -> None:
+    """Raise InputError if a restarted controller, which reads everything afresh, finds other models or rewards.
+
+    On the command's first start, hand over the record to compare with, and warn of unused settings.
+    """
     began = context.job.handovers.get(_RECORD)
     if began is None:
         context.reporter.send(Handover(_RECORD, record))
         warn_of_unused_settings(context, given)
         return
     models, files = identity.changed_files(began, given.sources)
-    changed = identity.changed_rewards(began, record, context.user_code.code) + [
-        f"{x} has changed" for x in (*models, *files)
-    ]
+    changed = identity.changed_rewards(began, record, context.user_code.code)
+    changed += [f"{name} has changed" for name in (*models, *files)]
     if changed:
         raise InputError(
             f"The controller had to restart, and since the command began {' and '.join(changed)}. No step was "
@@ -94,7 +105,9 @@ async def _resume(
     changes: resuming.Changes,
 ) -> Outcome | None:
     """Say what differs from the run in the folder. Return an outcome if nothing is left to do. Raises InputError."""
-    folder, reporter, done = records.folder, context.reporter, await records.steps_done()
+    folder = records.folder
+    reporter = context.reporter
+    done = await records.steps_done()
     models, files = identity.changed_files(earlier, given.sources)
     clashes = resuming.clashes(earlier, record) + [f"{setting} is not the same" for setting in models]
     if clashes:
@@ -112,16 +125,17 @@ async def _resume(
             f"{folder.path} has already done its {done} steps, but not like this: {'; '.join(different)}. "
             "Choose another `out` for a new run, or raise `steps` to go on from this one with the change."
         )
-    if given.steps == done == await records.on_disk(folder.final.step, str(folder.final.path)):
+    if given.steps == done and await records.on_disk(folder.final.step, str(folder.final.path)) == done:
         if changes.operational:
             reporter.warn_once("changes", f"No step is left, so this has no effect: {'; '.join(changes.operational)}.")
         extend = "a larger `steps` extends it"
         return Outcome(0, f"Already finished at step {done}; {extend}. The result is in {folder.final.path}")
 
     await records.require_a_way_back()
-    reporter.notice(
-        f"Resuming after step {done}. {'; '.join(changes.operational)}{'.' * bool(changes.operational)}".strip()
-    )
+    notice = f"Resuming after step {done}."
+    if changes.operational:
+        notice += f" {'; '.join(changes.operational)}."
+    reporter.notice(notice)
     if different:
         text = f"From here on the run is not as it began: {'; '.join(different)}. The steps that it has are kept."
         reporter.warn_once("changes", text)

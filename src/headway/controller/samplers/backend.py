@@ -16,13 +16,14 @@ PlayEpisodes = Callable[[TurnSampler, Callable[[int], None]], Coroutine[Any, Any
 
 
 class InferenceBackend(Protocol):
-    """Tokens from the policy's weights. The calls come as `publish`, `begin`, `generate` or `episodes`, and `rest`.
+    """Samples completions from the policy's weights.
 
-    `what` names the work in `status` and in errors. Every wait must have a deadline.
+    The calls come in this order: `publish`, `begin`, `generate` or `episodes`, and `rest`. `what` names the work in
+    `status` and in errors. Every wait must have a deadline.
     """
 
     async def publish(self, version: int) -> None:
-        """The learners have finished this many steps. Make their weights the next to be sampled from."""
+        """Make the learners' weights the next to be sampled from. `version` is how many steps they have finished."""
 
     async def begin(self) -> int:
         """Get ready to sample from the newest weights, and return their version."""

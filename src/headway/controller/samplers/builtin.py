@@ -18,10 +18,12 @@ T = TypeVar("T")
 
 
 class BuiltinSampler:
-    """Every learner samples its share, from the weights that it holds."""
+    """An InferenceBackend in which every learner samples its share, from the weights that it holds."""
 
     def __init__(self, learner: LearnerClient, inputs: Inputs) -> None:
-        self._learner, self._config, self._eos_ids = learner, inputs.config, inputs.renderer.eos_ids
+        self._learner = learner
+        self._config = inputs.config
+        self._eos_ids = inputs.renderer.eos_ids
         self._version = 0
 
     async def publish(self, version: int) -> None:
@@ -33,14 +35,15 @@ class BuiltinSampler:
         return self._version
 
     async def rest(self) -> None:
-        """The learners drop the sampler's memory at their next request."""
+        """Do nothing: the learners drop the sampler's memory at their next request."""
 
     async def generate(self, requests: list[GenerationRequest], what: str, *, greedy: bool) -> list[Completion]:
         """Give each learner an equal run of the requests, so that a group is split only where it must be."""
         learner = self._learner
         dealt: dict[int, list[GenerationRequest]] = {}
         for place, request in enumerate(requests):
-            dealt.setdefault(place * learner.count // len(requests), []).append(request)
+            rank = place * learner.count // len(requests)
+            dealt.setdefault(rank, []).append(request)
         sample = functools.partial(Sample, sampling=self._config.sampling, eos_ids=self._eos_ids, greedy=greedy)
         by_rank = await learner.ask_each(
             lambda: {rank: sample(generations=own, limits=learner.limits) for rank, own in dealt.items()}, what
@@ -48,21 +51,26 @@ class BuiltinSampler:
         return [completion for rank in dealt for completion in by_rank[rank]]
 
     async def episodes(self, play: PlayEpisodes[T], what: str, *, greedy: bool) -> T:
-        """An episode stays with one learner, which has its keys and values. If one is lost, all are cancelled."""
-        learner, config = self._learner, self._config
-        ranks = [TurnQueue(learner, rank, config, self._eos_ids, greedy=greedy) for rank in range(learner.count)]
-        run = max(1, min(config.group_size, config.episodes.concurrency // learner.count))
+        """Sample turns as `play` asks for them, and return its result.
 
-        def home(episode: int) -> TurnQueue:
-            return ranks[episode // run % len(ranks)]
+        An episode stays with one learner, which has its keys and values. If a learner is lost, all are cancelled.
+        """
+        learner = self._learner
+        config = self._config
+        queues = [TurnQueue(learner, rank, config, self._eos_ids, greedy=greedy) for rank in range(learner.count)]
+        # This many consecutive episodes go to one learner, and then as many to the next.
+        run_length = max(1, min(config.group_size, config.episodes.concurrency // learner.count))
+
+        def queue_of(episode: int) -> TurnQueue:
+            return queues[episode // run_length % len(queues)]
 
         async def take(turn: GenerationRequest) -> Completion:
             assert turn.episode is not None
-            return await home(turn.episode).take(turn)
+            return await queue_of(turn.episode).take(turn)
 
-        playing = asyncio.ensure_future(play(take, lambda episode: home(episode).end(episode)))
+        playing = asyncio.ensure_future(play(take, lambda episode: queue_of(episode).end(episode)))
         try:
-            await together(turns.serve(playing, what) for turns in ranks)
+            await together(turns.serve(playing, what) for turns in queues)
             return playing.result()
         finally:
             playing.cancel()

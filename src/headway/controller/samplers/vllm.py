@@ -1,4 +1,4 @@
-"""vLLM as the source of replies. Weights reach it as files, so it shares no collective with the learners."""
+"""Sample completions with vLLM. Weights reach it as files, so it shares no collective with the learners."""
 
 from __future__ import annotations
 
@@ -41,14 +41,24 @@ def check_support(inputs: Inputs, reporter: Reporter) -> None:
 
 
 class VllmSampler:
+    """An InferenceBackend that samples from vLLM servers. Entering it starts them, or connects to the user's own."""
+
     _replicas: Replicas
 
     def __init__(self, learner: LearnerClient, inputs: Inputs, reporter: Reporter, *, restarted: bool) -> None:
-        config = self._config = inputs.config
-        self._learner, self._eos_ids, self._restarted = learner, inputs.renderer.eos_ids, restarted
-        self._folder, self._rank = config.out / "sampler", inputs.sources.policy.rank or config.lora.rank
-        self._inputs, self._reporter = inputs, reporter
-        self._probe = np.resize(inputs.loader.draw(DataCursor(), 1)[0][0][1].prompt_ids[-_PROBE_TOKENS:], _PROBE_TOKENS)
+        config = inputs.config
+        self._config = config
+        self._learner = learner
+        self._inputs = inputs
+        self._reporter = reporter
+        self._restarted = restarted
+        self._eos_ids = inputs.renderer.eos_ids
+        self._folder = config.out / "sampler"
+        self._lora_rank = inputs.sources.policy.rank or config.lora.rank
+        # The learner and the servers both compute log-probs of these tokens, to show that they hold the same weights.
+        drawn, _ = inputs.loader.draw(DataCursor(), 1)
+        _, first_task = drawn[0]
+        self._probe = np.resize(first_task.prompt_ids[-_PROBE_TOKENS:], _PROBE_TOKENS)
         self._newest: Weights | None = None
         self._in_use: Weights | None = None
 
@@ -69,10 +79,13 @@ class VllmSampler:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     async def publish(self, version: int) -> None:
-        if (last := self._newest) and last.version == version:
+        """Have the learners write their weights for the servers, and note the log-probs that those should give."""
+        last = self._newest
+        if last and last.version == version:
             return
         family = f"headway-{zlib.crc32(bytes(self._config.out)):08x}-"
-        folder = self._folder / (name := f"{family}{version}-{secrets.token_hex(4)}")
+        name = f"{family}{version}-{secrets.token_hex(4)}"
+        folder = self._folder / name
         ids = self._probe[1:]
         probe = TrainingSample(group=0, prompt_ids=self._probe[:1], ids=ids, loss_mask=np.ones(len(ids), np.bool_))
         outputs = await run_models(self._learner, [probe], "the log-probs of a probe", temperature=1.0)
@@ -82,7 +95,7 @@ class VllmSampler:
             name=name,
             family=family,
             folder=folder,
-            adapter=bool(self._rank),
+            adapter=bool(self._lora_rank),
             probe=self._probe.tolist(),
             expected=outputs[probe]["old_logprobs"],
             earlier=[*last.earlier[:1], last.expected] if last else [],
@@ -90,7 +103,8 @@ class VllmSampler:
         await offload(self._prune, what="the removal of old weights", seconds=self._config.deadlines.stall)
 
     async def begin(self) -> int:
-        weights = self._in_use = self._newest
+        weights = self._newest
+        self._in_use = weights
         assert weights
         await self._replicas.use(weights)
         return weights.version
@@ -106,26 +120,32 @@ class VllmSampler:
         return await play(functools.partial(self._complete, greedy), lambda episode: None)
 
     async def _starter(self) -> Starter:
-        """A server that shares a GPU gets all that the learner leaves free while it samples."""
-        config, learner, load = self._config, self._learner, self._inputs.load
-        gpus, memory_share = placing.vllm_gpus(config), None
+        """Return what starts the servers. One that shares a GPU gets all that the learner leaves free meanwhile."""
+        config = self._config
+        learner = self._learner
+        load = self._inputs.load
+        gpus = placing.vllm_gpus(config)
 
         async def plan() -> MemoryPlan:
-            return await learner.plan(load, learner.count if await learner.must_shard(load) else 1)
+            shards = learner.count if await learner.must_shard(load) else 1
+            return await learner.plan(load, shards)
 
+        memory_share = None
         if gpus[0] and config.sampler.shares_gpus:
-            device = (await learner.run_with_restarts(None, plan)).devices[0]
-            memory_share = USABLE * (1 - sum(device.resident.values()) / device.capacity)
+            memory_plan = await learner.run_with_restarts(None, plan)
+            device = memory_plan.devices[0]
+            resident_share = sum(device.resident.values()) / device.capacity
+            memory_share = USABLE * (1 - resident_share)
             if memory_share < _LEAST_SHARE:
                 raise InputError(
                     "The learner's weights and optimizer state leave no room for vLLM on the same GPU. "
                     'Give it GPUs of its own in sampler.gpus, or use sampler = "builtin".'
                 )
         context = self._inputs.renderer.context
-        return Starter(config, self._inputs.sources, self._rank, gpus, memory_share=memory_share, context=context)
+        return Starter(config, self._inputs.sources, self._lora_rank, gpus, memory_share=memory_share, context=context)
 
     async def _complete(self, greedy: bool, request: GenerationRequest) -> Completion:
-        """Every setting is sent, since one left out would come from the model's generation config."""
+        """Sample one completion. Every setting is sent, or it would come from the model's generation config."""
         sampling = self._config.sampling
         body = {
             "prompt": [*request.prompt_ids.tolist(), *request.earlier],
@@ -141,6 +161,9 @@ class VllmSampler:
         return await self._replicas.complete(body, zlib.crc32(request.prompt_key), self._eos_ids)
 
     def _prune(self) -> None:
+        """Remove all published weights except the newest and those in use."""
         for folder in self._folder.iterdir():
-            if not any(weights and weights.folder == folder for weights in (self._newest, self._in_use)):
+            # This runs in a thread, so look at what is in use afresh for each folder.
+            needed = [weights.folder for weights in (self._newest, self._in_use) if weights]
+            if folder not in needed:
                 shutil.rmtree(folder, ignore_errors=True)
