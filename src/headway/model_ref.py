@@ -24,11 +24,15 @@ _BESIDE_WEIGHTS = (
     "tokenizer_config.json",
     "chat_template.jinja",
 )
-_SPARSE, _DENSE = (16, 1 << 16), (512, 1 << 11)  # how many pieces of each file are hashed, and their size
+# How many pieces of each file are hashed, and their size in bytes.
+_SPARSE = (16, 1 << 16)
+_DENSE = (512, 1 << 11)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelRef:
+    """Says where a model, adapter or tokenizer is and exactly which one it is, so that every process loads the same."""
+
     name: str  # hub name or folder
     revision: str | None  # the commit, for a hub name
     identity: str  # the same for the same model, wherever its folder is moved
@@ -42,15 +46,17 @@ class ModelRef:
 
     @property
     def root(self) -> ModelRef:
+        """The base model of an adapter, or else this model."""
         return self.base or self
 
     @property
     def with_tokenizer(self) -> ModelRef:
-        """An adapter may come with a tokenizer or rely on its base's."""
+        """The model to load the tokenizer from. An adapter may come with a tokenizer or rely on its base's."""
         return self if self.has_tokenizer else self.root
 
     @property
     def revisions(self) -> dict[str, str]:
+        """The commit of this model and of its base, by hub name."""
         own = {self.name: self.revision} if self.revision else {}
         return own | (self.base.revisions if self.base else {})
 
@@ -66,10 +72,12 @@ class ModelRef:
 
     def verify(self) -> None:
         """Raise InputError unless the folder still holds what it did when it was located."""
-        if not self.contents or _stamp(folder := Path(self.name)) == self.stamp:
+        folder = Path(self.name)
+        if not self.contents or _stamp(folder) == self.stamp:
             return
         found = _contents(folder) if folder.is_dir() else {}
-        if changed := [part for part in {**self.contents, **found} if found.get(part) != self.contents.get(part)]:
+        changed = [part for part in {**self.contents, **found} if found.get(part) != self.contents.get(part)]
+        if changed:
             raise InputError(
                 f"The model in {folder} has changed since this run began ({', '.join(changed)}). "
                 "Put the original files back, and run the same command."
@@ -78,6 +86,8 @@ class ModelRef:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelRefs:
+    """The models that a learner loads. `critic` is given only if that is a model of its own."""
+
     policy: ModelRef
     tokenizer: ModelRef
     critic: ModelRef | None = None
@@ -89,35 +99,35 @@ def no_hub_kernels() -> dict[str, str]:
 
 
 def locate(name: str, setting: str, pinned: Mapping[str, str] | None = None) -> ModelRef:
-    """Return the source that a setting names, at the pinned commit if there is one. Raises InputError."""
+    """Find the model that a setting names, at the pinned commit if there is one. Raises InputError."""
     pinned = pinned or {}
     if os.path.isabs(name) or os.path.isdir(name):
         folder = Path(name)
         marker = _in_folder(folder, setting)
-        identity, has_tokenizer = _digest(folder, *_SPARSE), (folder / "tokenizer_config.json").is_file()
-        source = ModelRef(
+        ref = ModelRef(
             name=name,
             revision=None,
-            identity=identity,
-            has_tokenizer=has_tokenizer,
+            identity=_digest(folder, *_SPARSE),
+            has_tokenizer=(folder / "tokenizer_config.json").is_file(),
             stamp=_stamp(folder),
             contents=_contents(folder),
         )
     else:
         marker = _on_hub(name, pinned.get(name), setting)
-        source = ModelRef(name=name, revision=marker.parent.name, identity=name)
+        ref = ModelRef(name=name, revision=marker.parent.name, identity=name)
     if marker.name != "adapter_config.json":
-        return replace(source, model_type=_model_type(marker))
-    if source.revision:
-        source = replace(source, has_tokenizer=_hub_has(source, "tokenizer_config.json"))
+        return replace(ref, model_type=_model_type(marker))
+    if ref.revision:
+        ref = replace(ref, has_tokenizer=_hub_has(ref, "tokenizer_config.json"))
     try:
         adapter = json.loads(marker.read_bytes())
-        base_name, rank = str(adapter["base_model_name_or_path"]), int(adapter.get("r", 0))
+        base_name = str(adapter["base_model_name_or_path"])
+        rank = int(adapter.get("r", 0))
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{setting}: {marker} does not name a base model in base_model_name_or_path.") from None
     base = locate(base_name, f"the base model of the adapter {name}", pinned)
     variants = tuple(option for option in _LORA_VARIANTS if adapter.get(option))
-    return replace(source, identity=f"{source.identity} on {base.identity}", base=base, rank=rank, variants=variants)
+    return replace(ref, identity=f"{ref.identity} on {base.identity}", base=base, rank=rank, variants=variants)
 
 
 def _model_type(config: Path) -> str:
@@ -127,17 +137,23 @@ def _model_type(config: Path) -> str:
 
 
 def _in_folder(folder: Path, setting: str) -> Path:
+    """Return the first file of _MARKERS that the folder has. Raises InputError."""
     if not folder.is_dir():
         raise InputError(f"{setting}: there is no folder {folder}.")
     for name in _MARKERS:
         if (folder / name).is_file():
             return folder / name
-    hint = f"Use {folder / 'final'}, or `headway export` it." if (folder / "run.json").exists() else ""
-    hint = "Turn it into a model with `headway export`." if (folder / "checkpoint.json").exists() else hint
-    raise InputError(f"{setting}: {folder} has no config.json. {hint or 'Give a folder made by save_pretrained.'}")
+    if (folder / "checkpoint.json").exists():
+        hint = "Turn it into a model with `headway export`."
+    elif (folder / "run.json").exists():
+        hint = f"Use {folder / 'final'}, or `headway export` it."
+    else:
+        hint = "Give a folder made by save_pretrained."
+    raise InputError(f"{setting}: {folder} has no config.json. {hint}")
 
 
 def _on_hub(name: str, revision: str | None, setting: str) -> Path:
+    """Download the first file of _MARKERS that the hub's model has, and return its path. Raises InputError."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
@@ -150,9 +166,10 @@ def _on_hub(name: str, revision: str | None, setting: str) -> Path:
         except Exception as error:
             cause = summarize(error).partition(". ")[0]
             if isinstance(error, LocalEntryNotFoundError):  # offline, where the cache may have another marker
-                cached = (try_to_load_from_cache(name, other, revision=revision) for other in _MARKERS)
-                if path := next((path for path in cached if isinstance(path, str)), None):
-                    return Path(path)
+                for other in _MARKERS:
+                    cached = try_to_load_from_cache(name, other, revision=revision)
+                    if isinstance(cached, str):
+                        return Path(cached)
             break
     raise InputError(
         f'{setting}: "{name}" is not a folder, and the Hugging Face hub did not provide it ({cause}). '
@@ -160,25 +177,27 @@ def _on_hub(name: str, revision: str | None, setting: str) -> Path:
     )
 
 
-def _hub_has(source: ModelRef, file: str) -> bool:
+def _hub_has(ref: ModelRef, file: str) -> bool:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
     try:
-        return bool(hf_hub_download(source.name, file, revision=source.revision))
+        return bool(hf_hub_download(ref.name, file, revision=ref.revision))
     except EntryNotFoundError:  # it has none, or we are offline and none is cached
         return False
     except Exception as error:
-        raise InputError(f"The hub did not say whether {source.name} has a {file}: {summarize(error)}") from None
+        raise InputError(f"The hub did not say whether {ref.name} has a {file}: {summarize(error)}") from None
 
 
 def _contents(folder: Path) -> dict[str, str]:
+    """Return a hash of the weights, and one of each config and tokenizer file."""
     small = {name: folder / name for name in _BESIDE_WEIGHTS if (folder / name).is_file()}
     hashes = {name: hashlib.sha256(path.read_bytes()).hexdigest()[:16] for name, path in small.items()}
     return {"weights": _digest(folder, *_DENSE)} | hashes
 
 
 def _stamp(folder: Path) -> str:
+    """Return the files' names, sizes and times, as a cheap way to see that nothing has changed."""
     with contextlib.suppress(OSError):
         stats = {path.name: path.stat() for path in sorted(folder.iterdir())}
         return repr([(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()])
@@ -191,7 +210,9 @@ def _digest(folder: Path, probes: int, probe_bytes: int) -> str:
     run.json names a model by the sparse hash. The dense one also sees a change to a few layers, as by a merged LoRA.
     """
     digest = hashlib.sha256()
-    paths = [path for path in sorted(folder.iterdir()) if path.suffix in _WEIGHTS] or sorted(folder.glob("token*.json"))
+    paths = [path for path in sorted(folder.iterdir()) if path.suffix in _WEIGHTS]
+    if not paths:  # a folder with only a tokenizer
+        paths = sorted(folder.glob("token*.json"))
     for path in paths:
         size = path.stat().st_size
         with path.open("rb") as file:

@@ -37,14 +37,14 @@ class Limits:
 
 @dataclass(frozen=True)
 class Listen(Request[int]):
-    """Open the store at which the learners will meet, on this address. The reply is its port."""
+    """Open the learners' rendezvous store on this address. The reply is its port."""
 
     host: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Join(Request[None]):
-    """Meet the other learners, and try a collective."""
+    """Join the learners' process group, and try a collective."""
 
     rank: int
     size: int
@@ -114,6 +114,8 @@ class DropFeature(Request[None]):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Loaded:
+    """What a learner reports once it is ready: what it loaded, any warnings, and the limits that fit its memory."""
+
     description: str
     notices: list[str]
     shared: bool  # whether prompts are shared in a prefix tree
@@ -128,6 +130,8 @@ class Prepare(Request[Loaded]):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DevicePlan:
+    """The estimated use of one device's memory, in parts that are named for the user."""
+
     device: str
     capacity: int  # in bytes, as are the parts
     resident: dict[str, int]  # what is always held
@@ -141,6 +145,8 @@ class DevicePlan:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MemoryPlan:
+    """The limits chosen for one learner, and what each of its devices would hold under them."""
+
     devices: list[DevicePlan]
     limits: Limits
     checkpoint_bytes: int
@@ -161,7 +167,7 @@ class PlanMemory(Request[MemoryPlan]):
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class GenerationRequest:
-    """One completion wanted, to follow `prompt_ids` and then `earlier`."""
+    """A request for one completion, which follows `prompt_ids` and then `earlier`."""
 
     prompt_ids: Ids  # what other requests may share
     seed: int
@@ -181,7 +187,7 @@ class GenerationRequest:
 
 @dataclass(frozen=True, kw_only=True)
 class Sample(Request[list[Completion]]):
-    """Sample all of these to their end."""
+    """Sample a whole completion for each of `generations`. The reply has them in the same order."""
 
     generations: list[GenerationRequest]
     sampling: Sampling
@@ -228,6 +234,8 @@ class ComputeLogprobs(Request[list[ModelOutputs]]):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class UpdateResult:
+    """What one learner measured in one optimizer step."""
+
     loss: float  # of the whole update, whereas `tokens` and `sums` are this learner's
     grad_norm: float  # before clipping
     applied: bool  # False if the loss or a gradient was not finite
@@ -237,7 +245,7 @@ class UpdateResult:
 
 @dataclass(frozen=True, kw_only=True)
 class Update(Request[UpdateResult]):
-    """One optimizer step."""
+    """Take one optimizer step, with the gradient accumulated over these micro-batches."""
 
     batches: list[MicroBatch]
     lr: float
@@ -257,6 +265,8 @@ class Save(Request[dict[str, int]]):
 
 @dataclass(frozen=True)
 class Restore(Request[None]):
+    """Load a checkpoint's weights, and its optimizer state if the learner is training."""
+
     folder: Path
 
 
@@ -269,6 +279,8 @@ class PublishWeights(Request[None]):
 
 @dataclass(frozen=True)
 class Export(Request[None]):
+    """Write the adapter or the whole model, with its tokenizer. `merge` folds an adapter into its base model."""
+
     folder: Path
     merge: bool = False
     dtype: str = "float32"  # of a whole model; an adapter is always float32

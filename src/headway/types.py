@@ -1,4 +1,4 @@
-"""What flows round the loop.
+"""The data that passes through the training loop.
 
 A `Task` is a prompt. The sampler answers it with `Completion`s, which the rewards read as `Rollout`s. Once each has its
 `Score` they are a `Group`, and a step's groups are a `RolloutBatch`. The learner gets `TrainingSample`s.
@@ -38,7 +38,10 @@ def common_length(a: Sequence[Any] | Ids, b: Sequence[Any] | Ids) -> int:
     if isinstance(a, np.ndarray):
         differs = np.flatnonzero(a[: len(b)] != b[: len(a)])
         return int(differs[0]) if len(differs) else min(len(a), len(b))
-    return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    for index, (x, y) in enumerate(zip(a, b, strict=False)):
+        if x != y:
+            return index
+    return min(len(a), len(b))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -89,14 +92,16 @@ class Completion:
         return self.ids[:-1] if self.finish == "eos" else self.ids
 
     def as_messages(self, text: str) -> list[Message]:
-        """Return what was said after the prompt. `text` is what a completion without turns decodes to."""
+        """Return the messages after the prompt. `text` is what a completion without turns decodes to."""
         return [{"role": "assistant", "content": text}] if self.messages is None else self.messages
 
     @property
     def turns(self) -> list[int]:
         """The length of each run of sampled tokens."""
         edges = np.flatnonzero(np.diff(self.sampled, prepend=False, append=False))
-        return list((edges[1::2] - edges[::2]).tolist())
+        starts = edges[::2]
+        ends = edges[1::2]
+        return list((ends - starts).tolist())
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -136,11 +141,12 @@ class Rollout:
 
     @property
     def messages(self) -> list[Message]:
-        """What was said after the prompt."""
+        """The messages after the prompt."""
         return self.completion.as_messages(self.text)
 
     @property
     def conversation(self) -> list[Message]:
+        """All the messages, the prompt's included."""
         return self.history or as_messages(self.task.prompt) + self.messages
 
     def for_reward(self, *, raw: bool) -> str | list[Message]:
@@ -154,7 +160,7 @@ class Rollout:
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Score:
-    """What the rewards made of one rollout."""
+    """The rewards of one rollout, or why it has none."""
 
     total: float | None  # None if a reward failed, or none applied
     parts: Mapping[str, float | None] = field(default_factory=dict)  # unweighted, by reward name
@@ -206,7 +212,7 @@ class Episode:
 
     @property
     def messages(self) -> list[Message]:
-        """What was said after the prompt, tool results included."""
+        """The messages after the prompt, tool results included."""
         return self._completion.as_messages(self.text)
 
     @property
@@ -224,7 +230,8 @@ class Episode:
     @property
     def sequences(self) -> list[Episode]:
         """This episode, cut where its history was forked or rewritten. Its own lists hold all these in a row."""
-        completion, episodes = self._completion, []
+        completion = self._completion
+        episodes = []
         for at, after_prompt in segment_spans(completion.segments, len(completion.ids)):
             segments = (Segment(at.stop - at.start, after_prompt),)
             own = replace(
@@ -238,8 +245,13 @@ class Episode:
         return episodes
 
     def _with_prompts(self, prompt: list[Any], values: NDArray[Any]) -> list[Any]:
-        found = segment_spans(self._completion.segments, len(values))
-        return [x for at, after_prompt in found for x in prompt * after_prompt + values[at].tolist()]
+        """Return the completion's per-token values, with the prompt's before each sequence that follows the prompt."""
+        joined: list[Any] = []
+        for span, after_prompt in segment_spans(self._completion.segments, len(values)):
+            if after_prompt:
+                joined += prompt
+            joined += values[span].tolist()
+        return joined
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -260,9 +272,11 @@ class Group:
 
     @property
     def failed(self) -> int:
+        """The number of episodes that failed."""
         return sum(score.failure is not None for score in self.scores)
 
     def episodes(self, number: int) -> list[Episode]:
+        """Return the completions as the user sees them. `number` is this group's place in its step."""
         return [
             Episode(
                 group=number, text=text, version=self.version, _task=self.task, _completion=completion, _score=score
