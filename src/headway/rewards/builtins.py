@@ -14,42 +14,42 @@ _THINK_THEN_ANSWER = r"<think>.*?</think>\s*<answer>.*?</answer>"
 
 
 def math(completions: list[Any], column: str | None = None, **columns: Any) -> list[float | None]:
-    """1 if the reply's final answer equals the row's, as mathematics. None if the row's cannot be read."""
+    """1 if the completion's final answer equals the row's, as mathematics. None if the row's cannot be read."""
     from math_verify import parse, verify
 
     def read(answer: str) -> Any:
         """Read text that is nothing but an answer, in LaTeX or not."""
         if re.fullmatch(r"-?\d{1,3}(,\d{3})+(\.\d+)?", answer):
             answer = answer.replace(",", "")
-        return parse(answer if re.search(r"\$|\\boxed|[a-z]{3} ", answer) else f"${answer}$") or parse(answer)
+        is_delimited_or_prose = re.search(r"\$|\\boxed|[a-z]{3} ", answer)
+        return parse(answer if is_delimited_or_prose else f"${answer}$") or parse(answer)
 
-    def score(reply: str, gold: str | None) -> float | None:
-        if gold is None or not (expected := read(gold)):
+    def score(text: str, gold: str | None) -> float | None:
+        if gold is None:
             return None
-        marked = ["".join(match).strip() for match in re.findall(r"<answer>([^<]*)</answer>|####(.*)", reply)]
-        return float(
-            any(
-                verify(expected, given)
-                for given in ([read(marked[-1]), parse(marked[-1])] if marked else [parse(reply)])
-            )
-        )
+        expected = read(gold)
+        if not expected:
+            return None
+        marked = ["".join(match).strip() for match in re.findall(r"<answer>([^<]*)</answer>|####(.*)", text)]
+        readings = [read(marked[-1]), parse(marked[-1])] if marked else [parse(text)]
+        return float(any(verify(expected, reading) for reading in readings))
 
     return list(map(score, _texts(completions), _golds(column, columns)))
 
 
 def exact(completions: list[Any], column: str | None = None, **columns: Any) -> list[float | None]:
-    """1 if the reply is the row's answer, apart from white space at the ends."""
+    """1 if the completion is the row's answer, apart from white space at the ends."""
     pairs = zip(_texts(completions), _golds(column, columns), strict=True)
-    return [None if gold is None else float(reply.strip() == gold) for reply, gold in pairs]
+    return [None if gold is None else float(text.strip() == gold) for text, gold in pairs]
 
 
 def format(completions: list[Any], pattern: str = _THINK_THEN_ANSWER) -> list[float]:
-    """1 if the whole reply matches the pattern, apart from white space at the ends."""
-    return [float(re.fullmatch(pattern, reply.strip(), re.S) is not None) for reply in _texts(completions)]
+    """1 if the whole completion matches the pattern, apart from white space at the ends."""
+    return [float(re.fullmatch(pattern, text.strip(), re.S) is not None) for text in _texts(completions)]
 
 
 def length(completion_ids: list[list[int]], target: int = 0, scale: float = 100) -> list[float]:
-    """−1 for each `scale` tokens between the reply's length and the target."""
+    """−1 for each `scale` tokens between the completion's length and the target."""
     return [-abs(len(ids) - target) / scale for ids in completion_ids]
 
 
@@ -73,10 +73,10 @@ def check(name: str, args: Mapping[str, Any], columns: Collection[str], data: st
 
 
 def _texts(completions: list[Any]) -> list[str]:
-    return [reply if isinstance(reply, str) else reply[-1]["content"] for reply in completions]
+    return [completion if isinstance(completion, str) else completion[-1]["content"] for completion in completions]
 
 
 def _golds(column: str | None, columns: Mapping[str, list[Any]]) -> list[str | None]:
-    """GSM8K gives a worked solution, then `####` and the answer."""
+    """Return each row's correct answer. GSM8K gives a worked solution, then `####` and the answer."""
     values = columns[column or next(name for name in _GOLD_COLUMNS if name in columns)]
     return [None if value is None else str(value).rpartition("####")[2].strip() for value in values]

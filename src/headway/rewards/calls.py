@@ -57,6 +57,7 @@ class RewardCall(WorkerCall):
         return [*signature.supplied, *(self.columns if signature.gets_columns else ())]
 
     def run(self, functions: Functions) -> Scores | Failure:
+        """Call the reward with the arguments that it takes, and check what it returns."""
         function, signature = functions[self.name]
         log = _Log(len(self.prompts))
         columns = {name: [copy.deepcopy(unwrap(value)) for value in values] for name, values in self.columns.items()}
@@ -108,7 +109,8 @@ class _Log:
         self.metrics.append((str(name), float(value)))
 
     def extra(self, column: object, values: Iterable[Any]) -> None:
-        if len(plain := [_plain(value) for value in values]) == self._completions:
+        plain = [_plain(value) for value in values]
+        if len(plain) == self._completions:
             self.extras[str(column)] = plain
         else:
             self.warnings[str(column)] = (
@@ -118,5 +120,6 @@ class _Log:
 
 
 def _plain(value: Any) -> Any:
+    """Return a value as JSON data, or as shortened text if it is too long."""
     text = json.dumps(value, default=lambda other: other.tolist() if hasattr(other, "tolist") else str(other))
     return json.loads(text) if len(text) <= _LONGEST_EXTRA else redact(text)[:_LONGEST_EXTRA]

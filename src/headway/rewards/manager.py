@@ -79,10 +79,10 @@ class RewardManager:
 
         With `rivals`, the judge compares each rollout with the rival for its prompt, and not with its own group.
         """
-        playable = [rollout for group in sampled for rollout in group if not rollout.failure]
-        rewards = await self._run_all(playable, state, rivals)
+        to_score = [rollout for group in sampled for rollout in group if not rollout.failure]
+        rewards = await self._run_all(to_score, state, rivals)
         failed_score = self._config.recovery.failed_score
-        indices = {rollout: index for index, rollout in enumerate(playable)}
+        indices = {rollout: index for index, rollout in enumerate(to_score)}
 
         def score_of(rollout: Rollout) -> Score:
             if rollout.failure:
@@ -130,12 +130,14 @@ class RewardManager:
         return await self._reporter.giving_up(incident)
 
     async def close(self) -> None:
-        parts = [*set(self._pools.values()), self._judge and self._judge.client]
+        judge_client = self._judge.client if self._judge else None
+        parts = [*set(self._pools.values()), judge_client]
         await together(part.close() for part in parts if part)
 
     async def _run_all(
         self, rollouts: list[Rollout], state: TrainerState, rivals: list[Group] | None
     ) -> list[WeightedResults]:
+        """Run every reward and the judge side by side, and add the agent's or the environment's own reward."""
         config = self._config
         when = "of the held-out data" if state.evaluating else f"at step {state.global_step + 1}"
         weights = [(runner.reward.title, runner.reward.weight) for runner in self.runners]
@@ -156,7 +158,8 @@ class RewardManager:
             return score
         config = self._config
         terms = registry.reward_terms(rollout.completion, config.algorithm, config.sampling.max_new_tokens)
-        return replace(score, total=sum(terms.values(), score.total), parts={**score.parts, **terms})
+        total = sum(terms.values(), score.total)
+        return replace(score, total=total, parts={**score.parts, **terms})
 
     def _measured(self, rewards: list[RewardResults]) -> dict[str, float]:
         """Return the mean of each value that was given to `log_metric`, and the judge's counts of tokens."""

@@ -54,14 +54,14 @@ def plan_pools(
     for reward in config.rewards:
         if reward.use is None:
             spec = _model_spec(reward, models, device, config)
-            own = replace(launch, memory_limit=None, environment=no_hub_kernels())
+            own_launch = replace(launch, memory_limit=None, environment=no_hub_kernels())
         elif reward.workers or reward.device:
             spec = _function_spec(reward, tokenizer, config)
-            own = replace(launch, environment=_visible(reward.device))
+            own_launch = replace(launch, environment=_device_environment(reward.device))
         else:
             shared[reward.title] = _function_spec(reward, tokenizer, config)
             continue
-        plans.append(PoolPlan({reward.title: spec}, own, reward.workers or 1))
+        plans.append(PoolPlan({reward.title: spec}, own_launch, reward.workers or 1))
     if shared:
         size = config.user_code.workers or max(4, min(16, machine.cores()))
         plans.append(PoolPlan(shared, launch, size, site))
@@ -96,13 +96,17 @@ def _model_spec(reward: Reward, models: Mapping[str, ModelRef], device: str, con
     )
 
 
-def _visible(device: str | None) -> dict[str, str]:
+def _device_environment(device: str | None) -> dict[str, str]:
     """Return the environment in which a process sees only this device, as `cuda:0`."""
     if device is None or device == "auto":
         return {}
     if device == "cpu":
         return {"CUDA_VISIBLE_DEVICES": ""}
-    index, visible = int(device.partition(":")[2] or 0), os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is not None and index >= len(names := [name for name in visible.split(",") if name]):
+    index = int(device.partition(":")[2] or 0)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return {"CUDA_VISIBLE_DEVICES": str(index)}
+    names = [name for name in visible.split(",") if name]
+    if index >= len(names):
         raise InputError(f'A reward\'s device is "{device}", but CUDA_VISIBLE_DEVICES lists {len(names)} GPUs.')
-    return {"CUDA_VISIBLE_DEVICES": str(index) if visible is None else names[index]}
+    return {"CUDA_VISIBLE_DEVICES": names[index]}

@@ -32,7 +32,7 @@ class RewardResults:
 
 
 class WeightedResults(NamedTuple):
-    """One term of the sum."""
+    """One reward's results, with its name and its weight in the sum."""
 
     name: str
     weight: float

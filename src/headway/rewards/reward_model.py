@@ -17,8 +17,11 @@ from headway.utils.text import summarize
 
 
 class RewardModel:
+    """Scores each prompt and completion with a sequence classifier. It is called like a reward function."""
+
     def __init__(self, spec: RewardModelSpec) -> None:
-        device, name = devices.choose_device(spec.device, "a reward model's device"), spec.model.name
+        device = devices.choose_device(spec.device, "a reward model's device")
+        name = spec.model.name
         dtype = torch.float32 if device.type == "cpu" else devices.choose_dtype("auto", device)
         devices.use(device)
         hub_kernels.switch_off()
@@ -38,7 +41,8 @@ class RewardModel:
         config = self._model.config.get_text_config()
         self._label = _label(spec, {int(number): str(label) for number, label in config.id2label.items()})
         self._probability = spec.label is not None and not spec.logit
-        self._limit = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 1 << 30)
+        positions = getattr(config, "max_position_embeddings", None) or 1 << 30
+        self._limit = min(self._tokenizer.model_max_length, positions)
         # A decoder scores its last token, which it finds by the pad id; without one, texts must go singly.
         can_pad = self._tokenizer.pad_token_id is not None and self._tokenizer.pad_token_id == config.pad_token_id
         self._batch_size = spec.batch_size if can_pad else 1
@@ -48,7 +52,8 @@ class RewardModel:
     @torch.no_grad()
     def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
         rows = [self._encode(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
-        order, scores = sorted(range(len(rows)), key=lambda n: len(rows[n])), [0.0] * len(rows)
+        order = sorted(range(len(rows)), key=lambda n: len(rows[n]))
+        scores = [0.0] * len(rows)
         for start in range(0, len(order), self._batch_size):
             members = order[start : start + self._batch_size]
             inputs = self._tokenizer.pad(
@@ -62,22 +67,22 @@ class RewardModel:
         return scores
 
     def _encode(self, prompt: Any, completion: Any) -> list[int]:
-        """A text past the model's limit loses its beginning, so that the reply is still what is judged."""
-        prompt = prompt if isinstance(completion, str) else as_messages(prompt)
+        """Tokenize a prompt and its completion. Too long a text loses its beginning, so the completion is kept."""
+        if not isinstance(completion, str):
+            prompt = as_messages(prompt)
         templated = isinstance(prompt, list) and bool(self._tokenizer.chat_template)
         if templated:
             text = self._tokenizer.apply_chat_template(prompt + completion, tokenize=False)
+        elif isinstance(prompt, str):
+            text = prompt + completion
         else:
-            text = (
-                prompt + completion
-                if isinstance(prompt, str)
-                else "\n".join(str(m["content"]) for m in prompt + completion)
-            )
+            text = "\n".join(str(message["content"]) for message in prompt + completion)
         encoded = self._tokenizer(text, add_special_tokens=not templated, truncation=True, max_length=self._limit)
         return list(encoded["input_ids"])
 
 
 def _label(spec: RewardModelSpec, labels: dict[int, str]) -> int:
+    """Return the index of the classifier's output that is the reward. Raises InputError."""
     if spec.label is None and len(labels) == 1:
         return 0
     for number, name in labels.items():

@@ -1,4 +1,31 @@
-"""One reward, made dependable: retry a lost call, find the guilty sample, and never turn a failure into a score."""
+"""Run one reward on a list of rollouts, and recover when it hangs, crashes or raises. A failure never becomes a score.
+
+What happens when a reward hangs, in order:
+
+1. The reward never runs in the controller. Each call, by default one group's completions, goes to a worker process
+   (workers/pool.py) with a deadline of `deadlines.reward` seconds. A reward model has no such deadline, and must keep
+   reporting progress instead.
+2. The deadline is enforced, and the process killed, in runtime/process/child.py. There the worker's parent watches it
+   from outside, so even a hang in C code is caught. Once the call is overdue (progress_monitor.py, beside it, keeps the
+   time), `Child` takes the worker's stack, and kills the worker and every process that it started.
+3. The pool returns a `Failure` of kind "overdue", which holds that stack. It starts new workers as calls need them.
+4. The cause may be a server that the reward calls, so a call that succeeded earlier, if there is one, is repeated
+   (server_outages.py). If that fails too, the run waits for the server and then makes the failed calls again, or stops
+   after `deadlines.outage` seconds. See `_run`.
+5. Otherwise the failure is recorded as an incident, with the stack and the input, and the call is tried once more in
+   another process. See `score`.
+6. If it fails again, its completions are scored one by one to find those that hang, unless the reward has
+   `split = false`. The others keep their scores. See `_split`.
+7. A completion that still fails keeps its `Failure` in place of a value, and gets an incident. Its episode is left out
+   of training, or given `recovery.failed_score` if that is set (results.py). The step goes on.
+8. A prompt whose whole group keeps failing, while the reward works on other input, is set aside (data/loader.py).
+9. The run stops with GaveUpError if the reward keeps failing: here, when many single completions time out with no
+   success between them (`_run`); in controller/batches.py, when a step finds nothing to train on; and in
+   controller/health.py, when over `recovery.max_failed` of the episodes fail in `recovery.patience` steps in a row.
+
+A reward that raises, crashes or uses too much memory takes the same path from step 5, or from step 4 if it failed to
+reach its server.
+"""
 
 from __future__ import annotations
 
@@ -23,8 +50,11 @@ from headway.workers.calls import Scores, Signature, Value
 from headway.workers.outages import MOST_OUTAGES, Outages
 from headway.workers.pool import Pool, Result
 
-_SUSPICIOUS = 4  # calls in a row that time out or lose their server, after which the rest wait until it has been tried
-_HOPELESS = 8  # single samples in a row that time out, after which a reward that has never answered is given up
+# After this many calls in a row time out or lose their server, the rest wait until the server has been probed.
+_FAILURES_BEFORE_PROBE = 4
+# After this many single samples in a row time out, a reward that has never answered is given up.
+_TIMEOUTS_BEFORE_GIVING_UP = 8
+_MOST_TRIALS = 8  # failed calls with which the server is probed in turn, if no call has succeeded yet
 _ADVICE = {
     "overdue": "The stack shows where it stood. Bound that work, or raise deadlines.reward if it is only slow.",
     "memory": "Bound what it allocates, or raise user_code.memory_gb.",
@@ -32,42 +62,48 @@ _ADVICE = {
     "malformed": "Return a list with, for each completion, a number, None, or a list of one number a token.",
     "not-finite": "Return a finite number, also for an empty reply, or None where the reward does not apply.",
 }
-_OTHERWISE = "If the signal did not come from outside, the last output shows where the function crashed or exited."
+_CRASH_ADVICE = "If the signal did not come from outside, the last output shows where the function crashed or exited."
 
 
 @dataclass(slots=True)
 class _Scoring:
-    """One reward's work on one list of attempts."""
+    """One reward's work on one list of rollouts. A call is given as its `members`: indices into that list."""
 
     rollouts: Sequence[Rollout]
     state: TrainerState
-    when: str
+    when: str  # for messages, such as "at step 3"
     results: RewardResults = field(default_factory=RewardResults)
     outages: int = 0  # waited out so far
     timeouts: int = 0  # of single samples, since the last success
 
-    def of(self, members: list[int]) -> list[Rollout]:
+    def rollouts_of(self, members: list[int]) -> list[Rollout]:
         return [self.rollouts[member] for member in members]
 
 
-Failed = list[tuple[list[int], Failure]]  # each call's attempts, by index, and how it failed
+Failed = list[tuple[list[int], Failure]]  # each call's rollouts, by index, and how it failed
 
 
 class RewardRunner:
+    """Calls one reward function or reward model in its pool of workers, and retries and reports its failures."""
+
     def __init__(
         self, reward: Reward, pool: Pool, signature: Signature, config: Config, reporter: Reporter, outages: Outages
     ) -> None:
-        self.reward, self._pool, self._signature, self._reporter = reward, pool, signature, reporter
+        self.reward = reward
+        self._pool = pool
+        self._signature = signature
+        self._reporter = reporter
         self._seconds = None if reward.model else config.deadlines.reward  # a reward model reports progress instead
         self._server = RewardServer(reward.title, pool, self._seconds, outages)
         score = config.recovery.failed_score
         self._consequence = "was left out" if score is None else f"was given recovery.failed_score ({score})"
         self.proven = False  # whether this code has ever given a result of the right shape
-        self._environments = bool(config.factories)
+        self._has_environments = bool(config.factories)
 
     @property
     def wants_environments(self) -> bool:
-        return self._environments and self._signature.gets_columns and self._signature.takes("environments")
+        """Whether the run has environments, and the reward takes them as an argument."""
+        return self._has_environments and self._signature.gets_columns and self._signature.takes("environments")
 
     def check(self, columns: Collection[str], data: str) -> None:
         """Refuse a function that the data cannot satisfy."""
@@ -81,100 +117,142 @@ class RewardRunner:
         names = list(self._renamed(dict.fromkeys(columns)))
         if reward.use and reward.use.spec.isidentifier():
             builtins.check(reward.use.spec, reward.args, names, data)
-        for warning in arguments.check(reward, self._signature, names + ["environments"] * self._environments, data):
+        if self._has_environments:
+            names = [*names, "environments"]
+        for warning in arguments.check(reward, self._signature, names, data):
             self._reporter.warn_once(warning, warning)
 
     async def score(self, rollouts: Sequence[Rollout], state: TrainerState, when: str) -> RewardResults:
-        """Give every attempt a value or a Failure."""
-        work, batches = _Scoring(rollouts, state, when), defaultdict[int, list[int]](list)
+        """Give every rollout a value or a Failure."""
+        work = _Scoring(rollouts, state, when)
         values = work.results.values
-        for index, rollout in enumerate(rollouts):
-            batches[{"sample": index, "group": rollout.group, "step": 0}[self.reward.batch]].append(index)
 
-        failed = await self._run(work, list(batches.values()))
+        failed = await self._run(work, self._batches(rollouts))
         self._check_shape([*values.values(), *(failure for _, failure in failed)])
+
         for members, failure in failed:
             await self._report(work, members, failure, "Trying again in a fresh process.")
         await self._pool.retire({failure.pid for _, failure in failed})
         failed = await self._run(work, [members for members, _ in failed])
+
         if self.reward.split:
             failed = await self._split(work, failed)
+
         for members, failure in failed:
             values |= dict.fromkeys(members, failure)
-        await self._spare_prompts(work)
+        await self._excuse_prompts_if_broken(work)
         for index, value in sorted(values.items()):
             if isinstance(value, Failure):
                 await self._report(work, [index], value)
         return work.results
 
+    def _batches(self, rollouts: Sequence[Rollout]) -> list[list[int]]:
+        """Divide the rollouts among calls, as the reward's `batch` setting says."""
+        batches = defaultdict[int, list[int]](list)
+        for index, rollout in enumerate(rollouts):
+            keys = {"sample": index, "group": rollout.group, "step": 0}
+            batches[keys[self.reward.batch]].append(index)
+        return list(batches.values())
+
     async def _split(self, work: _Scoring, failed: Failed) -> Failed:
         """Try the samples of failed calls one by one, and return those that fail alone."""
-        suspects = [members for members, _ in failed if len(members) > 1]
-        failed = [entry for entry in failed if len(entry[0]) == 1] + await self._run(work, _singly(suspects))
-        # A score may depend on the rest of the batch, so those that passed are scored together if they can be.
-        passed = [[n for n in members if n in work.results.values] for members in suspects]
-        again = [rest for rest, members in zip(passed, suspects, strict=True) if 1 < len(rest) < len(members)]
-        for members, failure in await self._run(work, again):
-            await self._report(work, members, failure, "They keep the scores that each got alone.")
-        return failed
+        batches = [members for members, _ in failed if len(members) > 1]
+        failed_alone = [(members, failure) for members, failure in failed if len(members) == 1]
+        failed_alone += await self._run(work, _one_call_per_sample(batches))
 
-    async def _spare_prompts(self, work: _Scoring) -> None:
-        """Hold a wholly failed group against its prompt only if the reward still works on other input."""
+        # A score may depend on the rest of the batch, so those that passed are scored together if they can be.
+        regrouped = []
+        for members in batches:
+            passed = [member for member in members if member in work.results.values]
+            if 1 < len(passed) < len(members):
+                regrouped.append(passed)
+        for members, failure in await self._run(work, regrouped):
+            await self._report(work, members, failure, "They keep the scores that each got alone.")
+        return failed_alone
+
+    async def _excuse_prompts_if_broken(self, work: _Scoring) -> None:
+        """Mark the failures of wholly failed groups as `remote`, unless the reward still works on other input.
+
+        A remote failure does not count against its prompt, so a broken reward gets no prompt set aside.
+        """
         values = work.results.values
-        scored = {a.group for n, a in enumerate(work.rollouts) if not isinstance(values[n], Failure)}
-        lost = [n for n, rollout in enumerate(work.rollouts) if rollout.group not in scored]
-        if lost and not work.state.evaluating and not await self._server.works(work.state):
-            values |= {n: replace(value, remote=True) for n in lost if isinstance(value := values[n], Failure)}
+        groups = [rollout.group for rollout in work.rollouts]
+        scored_groups = {group for index, group in enumerate(groups) if not isinstance(values[index], Failure)}
+        unscored = [index for index, group in enumerate(groups) if group not in scored_groups]
+        if not unscored or work.state.evaluating or await self._server.works(work.state):
+            return
+        for index in unscored:
+            value = values[index]
+            if isinstance(value, Failure):
+                values[index] = replace(value, remote=True)
 
     async def _run(self, work: _Scoring, calls: list[list[int]]) -> Failed:
         """Make the calls, and return those that failed. Those that an outage spoiled are made again once it is over."""
         failed: Failed = []
         while calls:
-            fresh, calls = await self._run_until_trouble(work, calls)
-            suspect = [entry for entry in fresh if suggests_outage(entry[1])]
+            just_failed, calls = await self._run_until_trouble(work, calls)
+            suspect = [(members, failure) for members, failure in just_failed if suggests_outage(failure)]
             if suspect and work.outages < MOST_OUTAGES and await self._wait_if_down(work, suspect):
-                work.outages, work.timeouts = work.outages + 1, 0
-                calls = [members for members, _ in fresh] + calls
+                work.outages += 1
+                work.timeouts = 0
+                calls = [members for members, _ in just_failed] + calls
                 continue
-            failed += fresh
-            # Slow samples end last, and together. So where others may be fine, it takes more than a pool's worth.
-            limit = _HOPELESS + 2 * self._pool.size * self._server.has_answered
-            if calls and suspect and work.timeouts >= limit and len({a.group for a in work.rollouts}) > 1:
-                raise await self._give_up(work, *suspect[-1])
+            failed += just_failed
+            if calls and suspect and self._always_times_out(work):
+                members, failure = suspect[-1]
+                raise await self._give_up(work, members, failure)
         return failed
+
+    def _always_times_out(self, work: _Scoring) -> bool:
+        """Return whether so many single samples have timed out in a row that the rest are not worth trying."""
+        limit = _TIMEOUTS_BEFORE_GIVING_UP
+        if self._server.has_answered:
+            # Slow samples end last, and together. So where others may be fine, it takes more than a pool's worth.
+            limit += 2 * self._pool.size
+        several_prompts = len({rollout.group for rollout in work.rollouts}) > 1
+        return work.timeouts >= limit and several_prompts
 
     async def _run_until_trouble(self, work: _Scoring, calls: list[list[int]]) -> tuple[Failed, list[list[int]]]:
         """Return the calls that failed, and those that were put off because several in a row suggested an outage."""
-        in_a_row, singles = 0, all(len(members) == 1 for members in calls)
+        in_a_row = 0
+        single_samples = all(len(members) == 1 for members in calls)
 
         def trouble(result: Result) -> bool:
             nonlocal in_a_row
             if isinstance(result, Scores):
-                in_a_row = work.timeouts = 0
+                in_a_row = 0
+                work.timeouts = 0
             elif suggests_outage(result):
                 in_a_row += 1
-                work.timeouts += singles and result.kind == "overdue"
-            return in_a_row >= _SUSPICIOUS
+                if single_samples and result.kind == "overdue":
+                    work.timeouts += 1
+            return in_a_row >= _FAILURES_BEFORE_PROBE
 
         requests = [self._request(work, members) for members in calls]
         what = f"the reward {self.reward.title}"
         results = await self._pool.map(requests, what=what, seconds=self._seconds, enough=trouble)
+        failed: Failed = []
+        postponed = []
         for members, request, result in zip(calls, requests, results, strict=True):
             if isinstance(result, Scores):
                 work.results.take(members, result)
                 self._server.note_success(request, result)
                 for topic, warning in result.warnings.items():
                     self._reporter.warn_once(f"{what} {topic}", f"The reward {self.reward.title} {warning}")
-        pairs = list(zip(calls, results, strict=True))
-        failed = [(members, result) for members, result in pairs if isinstance(result, Failure)]
-        return failed, [members for members, result in pairs if result is None]
+            elif isinstance(result, Failure):
+                failed.append((members, result))
+            elif result is None:
+                postponed.append(members)
+        return failed, postponed
 
     async def _wait_if_down(self, work: _Scoring, suspect: Failed) -> bool:
+        """Wait for the reward's server if it is down, and return whether it was."""
         calls = [members for members, _ in suspect]
-        trials = (_singly(calls) if self.reward.split else calls)[:_HOPELESS]
-        return await self._server.wait_if_down(
-            [failure for _, failure in suspect], [self._request(work, members) for members in trials]
-        )
+        if self.reward.split:
+            calls = _one_call_per_sample(calls)
+        trials = [self._request(work, members) for members in calls[:_MOST_TRIALS]]
+        failures = [failure for _, failure in suspect]
+        return await self._server.wait_if_down(failures, trials)
 
     def _renamed(self, columns: Mapping[str, Any]) -> dict[str, Any]:
         new_names = self.reward.columns
@@ -182,10 +260,10 @@ class RewardRunner:
         return kept | {new: columns[old] for old, new in new_names.items() if old in columns}
 
     def _request(self, work: _Scoring, members: list[int]) -> RewardCall:
-        rollouts, signature = work.of(members), self._signature
+        rollouts = work.rollouts_of(members)
         rows = [self._renamed(rollout.task.columns) for rollout in rollouts]
-        everything = self.reward.dialect != "trl"
-        columns = {name: [row[name] for row in rows] for name in rows[0] if everything or signature.takes(name)}
+        wanted = [name for name in rows[0] if self.reward.dialect != "trl" or self._signature.takes(name)]
+        columns = {name: [row[name] for row in rows] for name in wanted}
         if self.wants_environments:
             columns["environments"] = [rollout.environment for rollout in rollouts]
         return RewardCall(
@@ -202,14 +280,16 @@ class RewardRunner:
         )
 
     def _check_shape(self, results: list[Value]) -> None:
+        """Raise InputError if the reward has never worked, and every result has the wrong shape."""
         malformed = [result for result in results if isinstance(result, Failure) and result.kind == "malformed"]
         if malformed and not self.proven and len(malformed) == len(results):
             advice = malformed[0].advice or _ADVICE["malformed"]
             raise InputError(f"The reward {self.reward.title} {malformed[0].what}. {advice}")
-        self.proven |= not all(isinstance(result, Failure) for result in results)
+        if any(not isinstance(result, Failure) for result in results):
+            self.proven = True
 
     async def _report(self, work: _Scoring, members: list[int], failure: Failure, retry: str = "") -> None:
-        """retry: what is done next, if the episode is not lost yet."""
+        """Record a failure as an incident. `retry` says what is done next; without it, the episode has failed."""
         incident = self._incident(work, members, failure)
         every_time = failure.kind == "frozen" or "SIGKILL" in failure.what
         if retry:
@@ -225,22 +305,26 @@ class RewardRunner:
         return await self._reporter.giving_up(replace(incident, kind="gave-up-rewards", action=action))
 
     def _incident(self, work: _Scoring, members: list[int], failure: Failure) -> Incident:
-        rollouts, name = work.of(members), self.reward.title
-        first, texts = rollouts[0].task, [rollout.text for rollout in rollouts[:16]]
+        name = self.reward.title
+        rollouts = work.rollouts_of(members)
+        first = rollouts[0].task
+        texts = [rollout.text for rollout in rollouts[:16]]
         inputs = {"prompt": first.prompt, "columns": first.columns, "completions": texts}
         completions = "a reply" if len(rollouts) == 1 else f"{len(rollouts)} replies"
         process = f" (pid {failure.pid})" if failure.pid else ""
         what = shorten(failure.what, 300)
+        steps_done = work.state.global_step
         return Incident(
             kind=f"reward-{name}-{failure.kind}",
             summary=f"The reward {name}{process} {what}, on {completions} to row {first.row} {work.when}.",
             action="",
-            advice=failure.advice or _ADVICE.get(failure.kind, _OTHERWISE),
+            advice=failure.advice or _ADVICE.get(failure.kind, _CRASH_ADVICE),
             evidence={**failure.evidence, "Input": json.dumps(inputs, indent=1, ensure_ascii=False, default=str)},
-            step=work.state.global_step + (not work.state.evaluating),
+            step=steps_done if work.state.evaluating else steps_done + 1,
         )
 
 
-def _singly(calls: list[list[int]]) -> list[list[int]]:
+def _one_call_per_sample(calls: list[list[int]]) -> list[list[int]]:
     """Return a call for each sample. The batches take turns, so that one bad prompt cannot look like an outage."""
-    return [[member] for _, member in sorted((place, n) for members in calls for place, n in enumerate(members))]
+    by_position = sorted((position, member) for members in calls for position, member in enumerate(members))
+    return [[member] for _, member in by_position]

@@ -15,25 +15,38 @@ from headway.workers.pool import Pool, Result
 
 
 class RewardServer:
-    """headway does not know a reward's server. So it repeats a call that has succeeded: that one's input is good."""
+    """Finds out whether the server that a reward calls is down, and waits for it.
+
+    headway does not know that server. So it repeats a call that has succeeded, whose input is known to be good.
+    """
 
     def __init__(self, title: str, pool: Pool, seconds: float | None, waits: Outages) -> None:
-        self._who, self._pool, self._seconds, self._outages = f"reward {title}", pool, seconds, waits
-        self._good: RewardCall | None = None
-        self._good_connected = False
+        self._who = f"reward {title}"
+        self._pool = pool
+        self._seconds = seconds
+        self._outages = waits
+        self._good_call: RewardCall | None = None
+        self._good_call_connected = False
 
     @property
     def has_answered(self) -> bool:
-        return self._good is not None
+        return self._good_call is not None
 
     def note_success(self, call: RewardCall, scores: Scores) -> None:
-        """Prefer a call that opened a connection. A reward may score some replies without its server."""
-        if scores.connected or not self._good_connected:
-            self._good, self._good_connected = call, scores.connected
+        """Remember a successful call, to probe the server with.
+
+        One that opened a connection is preferred, since a reward may score some completions without its server.
+        """
+        if scores.connected or not self._good_call_connected:
+            self._good_call = call
+            self._good_call_connected = scores.connected
 
     async def works(self, state: TrainerState) -> bool:
         """Return whether the reward can still score good input, so that another input is to blame for a failure."""
-        return self._good is not None and isinstance(await self._call(replace(self._good, state=state)), Scores)
+        if self._good_call is None:
+            return False
+        result = await self._call(replace(self._good_call, state=state))
+        return isinstance(result, Scores)
 
     async def wait_if_down(self, failures: Sequence[Failure], others: Sequence[RewardCall]) -> bool:
         """Return once the server is up, and whether it had been down. Raises GaveUpError.
@@ -41,20 +54,25 @@ class RewardServer:
         others: the calls to try in turn if none has succeeded yet.
         """
         remote = [failure for failure in failures if failure.remote]
-        if not remote and not (self._good and any(failure.kind == "overdue" for failure in failures)):
+        timed_out = any(failure.kind == "overdue" for failure in failures)
+        may_be_down = bool(remote) or (timed_out and self.has_answered)
+        if not may_be_down:
             return False
-        located, untried = next((failure for failure in remote if failure.address), None), itertools.cycle(others)
+        with_address = next((failure for failure in remote if failure.address), None)
+        untried = itertools.cycle(others)
 
         async def probe() -> None:
-            if located:
+            if with_address:
                 async with self._pool.lease(f"the {self._who}") as child:
-                    await outages.try_connecting(self._pool, child, located)
-            if self._good:
-                if isinstance(result := await self._call(replace(self._good, state=others[0].state)), Failure):
+                    await outages.try_connecting(self._pool, child, with_address)
+            if self._good_call:
+                result = await self._call(replace(self._good_call, state=others[0].state))
+                if isinstance(result, Failure):
                     raise outages.down(result)
                 return
             for call in itertools.islice(untried, 2):  # two, since the first may be the bad input
-                if isinstance(result := await self._call(call), Scores) or not suggests_outage(result):
+                result = await self._call(call)
+                if not suggests_outage(result):
                     return
             assert isinstance(result, Failure)
             raise outages.down(result)
@@ -68,4 +86,5 @@ class RewardServer:
 
 
 def suggests_outage(result: Result) -> bool:
+    """Return whether a call timed out or lost its server, either of which an outage would explain."""
     return isinstance(result, Failure) and (result.remote or result.kind == "overdue")

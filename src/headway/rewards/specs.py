@@ -13,7 +13,7 @@ from headway.errors import InputError
 from headway.model_ref import ModelRef
 from headway.rewards.calls import STANDARD_ARGUMENTS
 from headway.utils.text import summarize
-from headway.workers.calls import LoadedFunction, Spec
+from headway.workers.calls import LoadedFunction, Signature, Spec
 from headway.workers.signatures import signature_of, with_fingerprints
 
 
@@ -56,19 +56,14 @@ class RewardModelSpec(Spec):
 
 
 def _made_by_factory(name: str, function: Callable[..., Any], args: Mapping[str, Any]) -> Callable[..., Any] | None:
-    """If this is a class, or a function that could not see a reply, return the reward that it makes from `args`."""
+    """If this is a class, or a function that takes no completions, return the reward that it makes from `args`."""
     signature = signature_of(function)
     if inspect.isclass(function):
         if not any("__call__" in vars(base) for base in function.__mro__):
             raise InputError(f"{name} is a class whose instances cannot be called. Give a function, or add __call__.")
         if missing := [key for key in signature.required if key not in args]:
             raise InputError(f'The reward {name} is a class that needs "{missing[0]}". Give that in its args.')
-    elif (
-        signature.accepted is None
-        or signature.by_position
-        or {*STANDARD_ARGUMENTS, "environments"} & set(signature.accepted)
-        or not set(signature.required) <= set(args) <= set(signature.accepted)
-    ):
+    elif not _is_factory(signature, args):
         return None
     try:
         made = function(**args)
@@ -83,3 +78,13 @@ def _made_by_factory(name: str, function: Callable[..., Any], args: Mapping[str,
             "Write it as `def reward(completions, **kwargs)`."
         )
     return made  # type: ignore[no-any-return]
+
+
+def _is_factory(signature: Signature, args: Mapping[str, Any]) -> bool:
+    """Return whether a function takes none of a reward's arguments, and can be called with `args` alone."""
+    if signature.accepted is None or signature.by_position:
+        return False
+    accepted = set(signature.accepted)
+    if accepted & {*STANDARD_ARGUMENTS, "environments"}:
+        return False
+    return set(signature.required) <= set(args) <= accepted

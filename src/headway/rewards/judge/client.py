@@ -25,6 +25,8 @@ _LARGEST_ANSWER = 4 << 20
 
 
 class _BusyError(Exception):
+    """The server is rate-limiting us. `seconds` is how long it asked us to wait, or 0."""
+
     def __init__(self, retry_after: str) -> None:
         super().__init__("kept answering 429")
         self.seconds = float(retry_after) if retry_after.isdecimal() else 0.0
@@ -35,11 +37,15 @@ class _RefusedError(VerdictError):
 
 
 class Client:
+    """Asks an OpenAI-compatible server for verdicts. It retries with backoff, and waits out the server's outages."""
+
     def __init__(self, settings: agents.Judge, deadlines: Deadlines, reporter: Reporter) -> None:
-        self._settings, self._seconds = settings, deadlines.judge
+        self._settings = settings
+        self._seconds = deadlines.judge
         key = agents.secret(settings.key_env, "judge.key_env") if settings.key_env else None
         url = httpx.URL(settings.url)
-        self._url = url.copy_with(path=f"{url.path.rstrip('/').removesuffix('/chat/completions')}/chat/completions")
+        base_path = url.path.rstrip("/").removesuffix("/chat/completions")
+        self._url = url.copy_with(path=f"{base_path}/chat/completions")
         self._http = http.client(
             settings.url,
             headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -55,32 +61,52 @@ class Client:
         await wait(self._http.aclose(), what="the end of its connections", whom="the judge", seconds=self._seconds)
 
     async def judge(self, messages: list[Message], count: int, answers: list[str]) -> list[Verdict]:
-        """Return a verdict for each of `count` episodes, and leave what was said in `answers`. Raises VerdictError."""
+        """Return a verdict for each of `count` episodes. Raises VerdictError.
+
+        The text of each of the judge's answers, usable or not, is appended to `answers`.
+        """
         await self.remote.ready()
-        deadline, failures, outages, delay = now() + self._seconds, 0, 0, 0.25
+        deadline = now() + self._seconds
+        failures = 0
+        outages = 0
+        delay = 0.25
         while True:
             try:
                 answers.append(await self._ask(messages, count, bool(self._takes_schema), deadline - now()))
                 return prompt.read(answers[-1], count)
             except _BusyError as busy:
-                error, delay = str(busy), max(delay, busy.seconds / 2)
+                error = str(busy)
+                delay = max(delay, busy.seconds / 2)  # it is doubled below
+            except _RefusedError as refusal:
+                error = str(refusal)
+                failures += _TRIES  # asking again would not help
             except VerdictError as bad:
-                error, failures = str(bad), failures + (_TRIES if isinstance(bad, _RefusedError) else 1)
+                error = str(bad)
+                failures += 1
             except DownError as down:
-                if await self.remote.recover() and (outages := outages + 1) <= _TRIES:
-                    deadline = now() + self._seconds
-                    continue
-                error, failures = str(down), failures + 1
-            if failures >= _TRIES or now() + (delay := 2 * delay) >= deadline:
+                was_down = await self.remote.recover()
+                if was_down:
+                    outages += 1
+                    if outages <= _TRIES:
+                        deadline = now() + self._seconds
+                        continue
+                error = str(down)
+                failures += 1
+            delay *= 2
+            if failures >= _TRIES or now() + delay >= deadline:
                 raise VerdictError(error)
             await pause(delay)
 
     async def _probe(self) -> None:
         """Ask for the start of a verdict. A server that refuses the schema is from then on asked without it."""
         messages: list[Message] = [{"role": "user", "content": "Answer in JSON."}]
-        first = self._takes_schema is None
-        seconds = min(self._seconds, _FIRST_PROBE_SECONDS) if first else self._seconds
-        for schema in [True, False] if first else [bool(self._takes_schema)]:
+        if self._takes_schema is None:
+            seconds = min(self._seconds, _FIRST_PROBE_SECONDS)
+            schema_choices = [True, False]
+        else:
+            seconds = self._seconds
+            schema_choices = [self._takes_schema]
+        for schema in schema_choices:
             try:
                 await self._ask(messages, 1, schema, seconds, max_completion_tokens=16)
             except _BusyError:
@@ -93,8 +119,10 @@ class Client:
         raise DownError(problem)
 
     async def _ask(self, messages: list[Message], count: int, schema: bool, seconds: float, **more: Any) -> str:
+        """Make one request, and return the text of the answer. Raises _BusyError, _RefusedError or DownError."""
         body = {"model": self._settings.model, "messages": messages} | more | self._settings.args
-        body = ({"response_format": prompt.response_format(count)} if schema else {}) | body
+        if schema:
+            body = {"response_format": prompt.response_format(count)} | body
         try:
             response, data = await wait(
                 self._post(body), what="a verdict", whom=f"the {self.remote.name}", seconds=seconds
@@ -103,17 +131,26 @@ class Client:
             raise DownError(f"gave no whole answer in {seconds:.1f} s") from None
         except httpx.HTTPError as error:
             raise DownError(f"could not be reached ({summarize(error)})") from None
-        code, said = response.status_code, shorten(" ".join(scrub(data[:4000].decode(errors="replace")).split()), 300)
+        return self._read_response(response, data)
+
+    def _read_response(self, response: httpx.Response, data: bytes) -> str:
+        """Return the text of a chat completion, and count its tokens."""
+        code = response.status_code
+        beginning = scrub(data[:4000].decode(errors="replace"))
+        excerpt = shorten(" ".join(beginning.split()), 300)
         if code == 429:
             raise _BusyError(response.headers.get("retry-after", ""))
+        if code in (400, 413, 422):
+            raise _RefusedError(f"answered {code} ({excerpt})")
         if code != 200:
-            raise (_RefusedError if code in (400, 413, 422) else DownError)(f"answered {code} ({said})")
+            raise DownError(f"answered {code} ({excerpt})")
         try:
             answer = json.loads(data)
-            content, usage = answer["choices"][0]["message"]["content"], answer.get("usage") or {}
+            content = answer["choices"][0]["message"]["content"]
+            usage = answer.get("usage") or {}
             self.tokens.update({name: int(usage.get(name) or 0) for name in ("prompt_tokens", "completion_tokens")})
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
-            raise DownError(f"answered with something other than a chat completion ({said})") from None
+            raise DownError(f"answered with something other than a chat completion ({excerpt})") from None
         return str(content or "")
 
     async def _post(self, body: dict[str, Any]) -> tuple[httpx.Response, bytes]:

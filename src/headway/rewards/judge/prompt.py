@@ -31,23 +31,34 @@ class VerdictError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
+    """The judge's score for one episode, from 0 to 1, and its reason."""
+
     score: float
     explanation: str
 
 
 def messages(rubric: str, episodes: Sequence[list[Message]], budget: int) -> list[Message]:
-    """Return the request for these episodes, whose ids count from 1."""
+    """Return the request for these episodes, whose ids count from 1. Raises VerdictError if they cannot fit.
+
+    The longest strings are shortened until the episodes take at most `budget` characters.
+    """
     shared = min(common_length(episodes[0], episode) for episode in episodes)
     pieces = [episodes[0][:shared], *(episode[shared:] for episode in episodes)]
     longest = budget
-    while len(text := _show(pieces, longest)) > budget:
-        if (longest := longest * 4 // 5) < _SHORTEST_CUT:
+    text = _show(pieces, longest)
+    while len(text) > budget:
+        longest = longest * 4 // 5
+        if longest < _SHORTEST_CUT:
             raise VerdictError(f"was not asked, since the group does not fit in judge.max_chars ({budget})")
+        text = _show(pieces, longest)
     return [{"role": "system", "content": _INSTRUCTIONS.format(rubric=rubric)}, {"role": "user", "content": text}]
 
 
 def response_format(count: int) -> dict[str, Any]:
-    """Ids are keys and scores a list of choices, since servers that enforce a schema all enforce those."""
+    """Return the JSON schema of an answer about `count` episodes.
+
+    Ids are keys and scores a list of choices, since servers that enforce a schema all enforce those.
+    """
 
     def exactly(properties: dict[str, Any]) -> dict[str, Any]:
         return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
@@ -71,10 +82,14 @@ def read(text: str, count: int) -> list[Verdict]:
         found, _ = json.JSONDecoder(object_pairs_hook=once_each).raw_decode(text, text.index("{"))
     except (ValueError, RecursionError):
         raise VerdictError("did not answer in JSON") from None
-    if set(found) != set(ids := [str(n) for n in range(1, count + 1)]):
+    ids = [str(n) for n in range(1, count + 1)]
+    if set(found) != set(ids):
         raise VerdictError(f"scored {shorten(str(list(found)), 100)} rather than episodes 1 to {count}")
     verdicts = []
-    for entry in (found[n] if isinstance(found[n], dict) else {"score": found[n]} for n in ids):
+    for episode_id in ids:
+        entry = found[episode_id]
+        if not isinstance(entry, dict):
+            entry = {"score": entry}
         score: Any = entry.get("score")
         if type(score) not in (int, float) or not 0 <= score <= 1:
             raise VerdictError(f"gave the score {shorten(repr(score), 40)}, which is not from 0 to 1")
@@ -83,7 +98,10 @@ def read(text: str, count: int) -> list[Verdict]:
 
 
 def _show(pieces: list[list[Message]], longest: int) -> str:
-    """JSON with no raw angle bracket or line break can pose as no tag, chat token or heading."""
+    """Write the shared context (the first piece) and each episode as JSON, with strings cut to `longest` characters.
+
+    Angle brackets and line breaks are escaped, so that no text can pose as a tag, a chat token or a heading.
+    """
 
     def cut(value: Any) -> Any:
         if isinstance(value, dict):

@@ -1,4 +1,7 @@
-"""The judge as a reward: a group side by side in training, and each reply against the first ones in evaluation."""
+"""Use the judge as a reward.
+
+In training it compares the completions of a group. In evaluation it compares each with that of the first evaluation.
+"""
 
 from __future__ import annotations
 
@@ -22,30 +25,41 @@ _EVEN = Verdict(0.5, "There was nothing different to compare it with.")
 
 
 class JudgeRunner:
+    """Has the judge score each group of rollouts. A group with no usable verdict gets a Failure."""
+
     def __init__(self, settings: agents.Judge, deadlines: Deadlines, reporter: Reporter) -> None:
-        self._settings, self._reporter = settings, reporter
+        self._settings = settings
+        self._reporter = reporter
         self.client = Client(settings, deadlines, reporter)
 
     async def score(self, rollouts: Sequence[Rollout], when: str, rivals: list[Group] | None) -> RewardResults:
-        """With `rivals`, a score is 1 for beating their reply to that prompt, 0.5 for a draw and 0 for a loss."""
-        results, earlier = RewardResults(), {_key(group.task): group.episodes(0)[0] for group in rivals or []}
+        """Return the judge's score for each rollout.
+
+        With `rivals`, a score is 1 for beating their completion of that prompt, 0.5 for a draw and 0 for a loss.
+        """
+        results = RewardResults()
+        rival_by_prompt = {_key(group.task): group.episodes(0)[0] for group in rivals or []}
 
         async def judge(members: list[int]) -> None:
-            task, episodes = rollouts[members[0]].task, [rollouts[n].conversation for n in members]
+            first = rollouts[members[0]]
+            task = first.task
+            episodes = [rollouts[member].conversation for member in members]
             if rivals is not None:
-                old, new = earlier.get(_key(task)), rollouts[members[0]]
-                if rivals and (old is None or not any(old.trained)):
+                rival = rival_by_prompt.get(_key(task))
+                if rivals and (rival is None or not any(rival.trained)):
                     results.values[members[0]] = None
                     return
-                episodes = [as_messages(task.prompt) + said for said in (new.messages, (old or new).messages)]
-            found = await self._compare(episodes, f"on row {task.row} {when}")
-            if isinstance(found, Failure):
-                results.values |= dict.fromkeys(members, found)
+                opponent = rival or first  # with no rivals yet, it draws with itself
+                episodes = [as_messages(task.prompt) + side.messages for side in (first, opponent)]
+            verdicts = await self._compare(episodes, f"on row {task.row} {when}")
+            if isinstance(verdicts, Failure):
+                results.values |= dict.fromkeys(members, verdicts)
                 return
-            for member, verdict in zip(members, found, strict=False):
-                rival = found[-1].score
-                win = (verdict.score > rival) + (verdict.score == rival) / 2
-                results.values[member] = verdict.score if rivals is None else win
+            for member, verdict in zip(members, verdicts, strict=False):
+                if rivals is None:
+                    results.values[member] = verdict.score
+                else:
+                    results.values[member] = _match_points(verdict.score, verdicts[-1].score)
                 results.extras[member]["judge"] = verdict.explanation
 
         self.client.tokens.clear()
@@ -55,16 +69,22 @@ class JudgeRunner:
         return results
 
     async def _compare(self, episodes: list[list[Message]], where: str) -> list[Verdict] | Failure:
-        """Equal episodes are shown once. The order is shuffled, the same way for the same episodes."""
+        """Return a verdict for each episode, or report why there is none.
+
+        Equal episodes are shown once. The order is shuffled, the same way for the same episodes.
+        """
         keys = [json.dumps(episode, default=str) for episode in episodes]
         distinct = dict(zip(keys, episodes, strict=True))
-        if len(order := sorted(distinct)) == 1:
+        order = sorted(distinct)
+        if len(order) == 1:
             return [_EVEN] * len(episodes)
         random.Random("".join(order)).shuffle(order)
-        request, answers = list[Message](), list[str]()
+        request: list[Message] = []
+        answers: list[str] = []
         try:
             request = prompt.messages(self._settings.rubric, [distinct[key] for key in order], self._settings.max_chars)
-            found = dict(zip(order, await self.client.judge(request, len(order), answers), strict=True))
+            verdicts = await self.client.judge(request, len(order), answers)
+            by_key = dict(zip(order, verdicts, strict=True))
         except VerdictError as error:
             incident = Incident(
                 kind="judge-unreadable" if answers else "judge-no-verdict",
@@ -76,7 +96,13 @@ class JudgeRunner:
             )
             await self._reporter.episode_failed(incident)
             return Failure(kind="no verdict", what=str(error), remote=True)
-        return [found[key] for key in keys]
+        return [by_key[key] for key in keys]
+
+
+def _match_points(score: float, rival_score: float) -> float:
+    if score == rival_score:
+        return 0.5
+    return 1.0 if score > rival_score else 0.0
 
 
 def _key(task: Task) -> tuple[int, str]:
