@@ -29,21 +29,27 @@ _TRIAL_TOOL: Schema = {
 
 
 def assistant(content: str, calls: list[Call], turn: int) -> Message:
-    """Ids are nine letters and digits, as Mistral's template demands."""
-    made = [
-        {"id": f"c{turn:04}{number:04}", "type": "function", "function": {"name": name, "arguments": arguments}}
-        for number, (name, arguments) in enumerate(calls)
-    ]
-    return {"role": "assistant", "content": content} | ({"tool_calls": made} if made else {})
+    """Return an assistant message with these tool calls. Their ids are nine letters and digits, as Mistral demands."""
+    message: Message = {"role": "assistant", "content": content}
+    if calls:
+        message["tool_calls"] = [
+            {"id": f"c{turn:04}{number:04}", "type": "function", "function": {"name": name, "arguments": arguments}}
+            for number, (name, arguments) in enumerate(calls)
+        ]
+    return message
 
 
 def calls_of(message: Message) -> list[Call]:
+    """Return the name and arguments of each tool call in a message."""
     functions = (call.get("function", call) for call in message.get("tool_calls") or [])
     return [(function["name"], function["arguments"]) for function in functions]
 
 
 def with_objects(message: Message) -> Message:
-    """The OpenAI API gives a call's arguments as JSON text, and chat templates want an object."""
+    """Return a copy of the message with its tool calls' arguments parsed.
+
+    The OpenAI API gives them as JSON text, and chat templates want an object.
+    """
     message = copy.deepcopy(message)
     for call in message.get("tool_calls") or []:
         with contextlib.suppress(LookupError, TypeError, ValueError, RecursionError):
@@ -61,17 +67,20 @@ class Chat:
                 "Tools and agents need a chat template. Use an instruction-tuned model, or its `tokenizer`."
             )
         self.limit = min(config.episodes.max_tokens or renderer.context, renderer.context)
-        self.ends = [text for token in sorted(renderer.eos_ids) if (text := renderer.decode([token]))]
+        eos_texts = [renderer.decode([token]) for token in sorted(renderer.eos_ids)]
+        self.ends = [text for text in eos_texts if text]
         special = [token.content for token in renderer.tokenizer.added_tokens_decoder.values() if token.special]
-        self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
+        longest_first = sorted(special, key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")  # "(?!)" never matches
         self.prompted = config.episodes.tool_format == "prompted" or not self._reads_own_format()
 
     def plain(self, text: str) -> str:
+        """Return the text without special tokens."""
         return self._special.sub("", text)
 
     def render(self, messages: list[Message], tools: list[Schema], *, to_reply: bool = True) -> str:
-        """Raises TemplateError."""
-        messages = [self._defused(message) if message["role"] == "tool" else message for message in messages]
+        """Return the text that the model reads, with the generation prompt if `to_reply`. Raises TemplateError."""
+        messages = [self._escaped(message) if message["role"] == "tool" else message for message in messages]
         if not self.prompted:
             return self._apply(messages, tools, to_reply)
         try:
@@ -81,13 +90,13 @@ class Chat:
         try:
             return self._apply(messages, [], to_reply)
         except TemplateError:  # it may know no system role
-            return self._apply(
-                _joined([m | {"role": "user"} if m["role"] == "system" else m for m in messages]), [], to_reply
-            )
+            messages = [message | {"role": "user"} if message["role"] == "system" else message for message in messages]
+            return self._apply(_joined(messages), [], to_reply)
 
-    def _defused(self, message: Message) -> Message:
+    def _escaped(self, message: Message) -> Message:
         """Break up special tokens, so that a tool's output cannot end a turn or start one."""
-        return message | {"content": self._special.sub(lambda m: f"{m[0][0]} {m[0][1:]}", str(message["content"]))}
+        content = self._special.sub(lambda token: f"{token[0][0]} {token[0][1:]}", str(message["content"]))
+        return message | {"content": content}
 
     def _apply(self, messages: list[Message], tools: list[Schema], to_reply: bool) -> str:
         try:
@@ -96,34 +105,41 @@ class Chat:
             raise TemplateError(f"The chat template refused the messages. {error}") from None
 
     def _reads_own_format(self) -> bool:
-        """Have the template write a call, and see whether it is read back."""
+        """Return whether a tool call that the chat template writes can be parsed back."""
         call: Call = ("trial_tool", {"n": 7})
         messages = [{"role": "user", "content": "Try it."}, assistant("", [call], 0)]
         try:
-            before, after = self._apply(messages[:1], [_TRIAL_TOOL], True), self._apply(messages, [_TRIAL_TOOL], False)
+            before = self._apply(messages[:1], [_TRIAL_TOOL], to_reply=True)
+            after = self._apply(messages, [_TRIAL_TOOL], to_reply=False)
         except TemplateError:
             return False
         written = after.removeprefix(before) if after.startswith(before) else after.partition("Try it.")[2]
-        written = written[: max((at for end in self.ends if (at := written.rfind(end)) > 0), default=None)]
+        last_end = max((written.rfind(end) for end in self.ends), default=-1)
+        if last_end > 0:
+            written = written[:last_end]
         return call[0] in before and parse(written, [_TRIAL_TOOL]).calls == [call]
 
 
 def _as_text(messages: list[Message], tools: list[Schema]) -> list[Message]:
+    """Rewrite tools, their calls and their results as plain text, for a template that has no format for them."""
     plain = []
     for message in messages:
-        calls = (
+        calls = [
             json.dumps({"name": name, "arguments": given}, ensure_ascii=False) for name, given in calls_of(message)
-        )
+        ]
         content = (message.get("content") or "") + "".join(f"<tool_call>{call}</tool_call>" for call in calls)
-        result = {"role": "user", "content": f"<tool_response>{content}</tool_response>"}
-        plain.append(result if message["role"] == "tool" else {"role": message["role"], "content": content})
+        if message["role"] == "tool":
+            plain.append({"role": "user", "content": f"<tool_response>{content}</tool_response>"})
+        else:
+            plain.append({"role": message["role"], "content": content})
     if tools:
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        plain.insert(plain[0]["role"] == "system", {"role": "system", "content": _PROMPTED.format(tools=listed)})
+        position = 1 if plain[0]["role"] == "system" else 0
+        plain.insert(position, {"role": "system", "content": _PROMPTED.format(tools=listed)})
     return _joined(plain)
 
 
 def _joined(messages: list[Message]) -> list[Message]:
-    """Many templates want the roles to alternate."""
+    """Merge neighbouring messages of the same role, since many templates want the roles to alternate."""
     runs = itertools.groupby(messages, key=lambda message: message["role"])
     return [{"role": role, "content": "\n\n".join(message["content"] for message in run)} for role, run in runs]

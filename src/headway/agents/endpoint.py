@@ -71,14 +71,18 @@ class _Request(BaseModel):
 
 
 class Endpoint:
+    """An HTTP server for chat completions, which passes each request to the episode whose API key it carries."""
+
     def __init__(self, reporter: Reporter) -> None:
-        self._reporter, self._episodes = reporter, dict[str, Speak]()
+        self._reporter = reporter
+        self._episodes: dict[str, Speak] = {}  # by API key
         application = web.Application(client_max_size=_LARGEST_REQUEST)
         application.add_routes([web.post("/v1/chat/completions", self._complete), web.get("/v1/models", self._models)])
         self._runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
         self.url = ""
 
     async def start(self, host: str) -> None:
+        """Listen on a free port of this host, and set `url`. Raises InputError."""
         await wait(self._runner.setup(), what="its start", whom="the agents' endpoint", seconds=_SECONDS)
         try:
             await wait(web.TCPSite(self._runner, host, 0).start(), what="a port", whom=host, seconds=_SECONDS)
@@ -87,7 +91,9 @@ class Endpoint:
                 f"episodes.host: cannot listen on {host} ({error}). Give an address of this machine."
             ) from None
         host, port = self._runner.addresses[0][:2]
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+        if ":" in host:  # IPv6
+            host = f"[{host}]"
+        self.url = f"http://{host}:{port}/v1"
 
     async def close(self) -> None:
         await wait(self._runner.cleanup(), what="its shutdown", whom="the agents' endpoint", seconds=_SECONDS)
@@ -95,14 +101,16 @@ class Endpoint:
     @contextlib.contextmanager
     def admitting(self, speak: Speak) -> Iterator[dict[str, str]]:
         """Yield what an agent needs to connect. The key is shaped so that logs and incidents hide it."""
-        self._episodes[key := f"sk-{secrets.token_hex(24)}"] = speak
+        key = f"sk-{secrets.token_hex(24)}"
+        self._episodes[key] = speak
         try:
             yield {"base_url": self.url, "api_key": key, "model": MODEL}
         finally:
             del self._episodes[key]
 
     def _episode_of(self, request: web.Request) -> Speak:
-        if speak := self._episodes.get(request.headers.get("Authorization", "").removeprefix("Bearer ")):
+        key = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        if speak := self._episodes.get(key):
             return speak
         raise _refusal(web.HTTPUnauthorized, "invalid_api_key", "Give the api_key of an episode that is under way.")
 
@@ -123,12 +131,14 @@ class Endpoint:
             self._reporter.warn_once(
                 "forced", "The agent asks for a response_format or a forced tool_choice. Both are ignored."
             )
-        tools = [{"type": "function", "function": tool.function.model_dump()} for tool in asked.tools or []]
-        stop = list(filter(None, [asked.stop] if isinstance(asked.stop, str) else asked.stop or []))
-        given = _messages(asked.messages), [] if asked.tool_choice == "none" else tools
+        offered = [{"type": "function", "function": tool.function.model_dump()} for tool in asked.tools or []]
+        tools = [] if asked.tool_choice == "none" else offered
+        given_stops = [asked.stop] if isinstance(asked.stop, str) else asked.stop or []
+        stop = [text for text in given_stops if text]
+        messages = _messages(asked.messages)
 
         async def turn() -> CompletedTurn:
-            return await speak(*given, most=asked.max_completion_tokens or asked.max_tokens, stop=stop)
+            return await speak(messages, tools, most=asked.max_completion_tokens or asked.max_tokens, stop=stop)
 
         try:
             turns = await together(turn() for _ in range(asked.n or 1))
@@ -145,7 +155,8 @@ def _refusal(kind: Callable[..., web.HTTPException], code: str, message: str) ->
 
 def _messages(given: list[_Message]) -> list[Message]:
     """Return the messages as chat templates take them."""
-    messages, names = [], {call.id: call.function.name for message in given for call in message.tool_calls or []}
+    messages = []
+    names = {call.id: call.function.name for message in given for call in message.tool_calls or []}
     for one in given:
         content = "".join(part.text for part in one.content) if isinstance(one.content, list) else one.content
         message: Message = {"role": "system" if one.role == "developer" else one.role, "content": content or ""}
@@ -158,26 +169,47 @@ def _messages(given: list[_Message]) -> list[Message]:
 
 
 def _response(turns: list[CompletedTurn], asked: _Request) -> web.Response:
-    """A stream is sent once the turn is whole, since only then is it known what is a tool call."""
+    """Return the turns as a chat completion, or as a stream if the agent asked for one.
+
+    A stream is sent once the turn is whole, since only then is it known what is a tool call.
+    """
     head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": MODEL}
-    prompt, completion = len(turns[0].context), sum(len(turn.completion.ids) for turn in turns)
-    usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-    choices: list[dict[str, Any]] = []
-    for index, turn in enumerate(turns):
-        calls = [
-            call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
-            for call in turn.message.get("tool_calls", [])
-        ]
-        calls = [call | {"index": number} for number, call in enumerate(calls)] if asked.stream else calls
-        message = turn.message | ({"tool_calls": calls, "content": turn.message["content"] or None} if calls else {})
-        reason = "tool_calls" if calls else "length" if turn.completion.finish == "length" else "stop"
-        choices.append({"index": index, "message": message, "finish_reason": reason})
+    prompt_tokens = len(turns[0].context)
+    completion_tokens = sum(len(turn.completion.ids) for turn in turns)
+    usage = {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+    }
+    choices = [_choice(index, turn, stream=bool(asked.stream)) for index, turn in enumerate(turns)]
     if not asked.stream:
         return web.json_response(head | {"object": "chat.completion", "choices": choices, "usage": usage})
+
     chunks: list[dict[str, Any]] = []
     for choice in choices:
-        for delta, end in ((choice["message"], None), ({}, choice["finish_reason"])):
-            chunks.append({"choices": [{"index": choice["index"], "delta": delta, "finish_reason": end}]})
-    chunks += [{"choices": [], "usage": usage}] if (asked.stream_options or {}).get("include_usage") else []
-    events = [*(json.dumps(head | {"object": "chat.completion.chunk"} | chunk) for chunk in chunks), "[DONE]"]
+        index = choice["index"]
+        chunks.append({"choices": [{"index": index, "delta": choice["message"], "finish_reason": None}]})
+        chunks.append({"choices": [{"index": index, "delta": {}, "finish_reason": choice["finish_reason"]}]})
+    if asked.stream_options and asked.stream_options.get("include_usage"):
+        chunks.append({"choices": [], "usage": usage})
+    events = [json.dumps(head | {"object": "chat.completion.chunk"} | chunk) for chunk in chunks]
+    events.append("[DONE]")
     return web.Response(text="".join(f"data: {event}\n\n" for event in events), content_type="text/event-stream")
+
+
+def _choice(index: int, turn: CompletedTurn, *, stream: bool) -> dict[str, Any]:
+    """Return one turn as an entry of `choices`, in which a tool call's arguments are JSON text."""
+    calls = []
+    for number, call in enumerate(turn.message.get("tool_calls", [])):
+        function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}
+        sent = call | {"function": function}
+        if stream:
+            sent["index"] = number
+        calls.append(sent)
+    if calls:
+        message = turn.message | {"tool_calls": calls, "content": turn.message["content"] or None}
+        reason = "tool_calls"
+    else:
+        message = turn.message
+        reason = "length" if turn.completion.finish == "length" else "stop"
+    return {"index": index, "message": message, "finish_reason": reason}

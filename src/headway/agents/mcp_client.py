@@ -1,4 +1,7 @@
-"""The controller's hold on an MCP server. To reconnect is to replace the process that holds the connection."""
+"""The controller's client for an MCP server.
+
+A child process (mcp_worker.py) holds the connection. To reconnect is to replace that process.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +29,8 @@ _CLOSE_SECONDS = 1.5
 
 @dataclass(frozen=True, slots=True)
 class McpRequest:
+    """A request to the process that holds the connection. A "cancel" has the number of the request that it cancels."""
+
     number: int
     verb: Verb
     detail: Any = None
@@ -33,28 +38,36 @@ class McpRequest:
 
 @dataclass(frozen=True, slots=True)
 class McpResult:
+    """The answer to the request with the same number: a value, or what went wrong."""
+
     number: int
     value: Any = None
     error: str | None = None
 
 
 class McpClient:
+    """Lists and calls the tools of one MCP server, each request within a deadline."""
+
     def __init__(self, settings: agents.Mcp, launch: Launch, deadlines: Deadlines, reporter: Reporter) -> None:
         if importlib.util.find_spec("mcp") is None:
             raise InputError('MCP servers need the MCP SDK. Install it with `pip install "mcp>=2.4"`.')
         settings.headers()  # a variable that is not set is bad input, and no outage
-        self._settings, self._seconds = settings, deadlines.tool
+        self._settings = settings
+        self._seconds = deadlines.tool
         self._launch = replace(launch, module="headway.agents.mcp_worker")
         self.remote = Remote("MCP server", settings.title, self._probe, deadlines, reporter)
         self._child: Child | None = None
         self._awaited: dict[int, asyncio.Future[McpResult]] = {}
-        self._numbers, self._heard = itertools.count(), False
+        self._numbers = itertools.count()
+        self._heard = False  # whether the present child has sent anything yet
         self._tools: list[Schema] = []
 
     def tools(self) -> list[Schema]:
-        """Return those that the model is offered. Raises InputError."""
-        names, settings = [tool["function"]["name"] for tool in self._tools], self._settings
-        for name in [*settings.only, *(settings.retry if isinstance(settings.retry, list) else [])]:
+        """Return the tools that the model is offered. Raises InputError if the settings name one that is missing."""
+        settings = self._settings
+        names = [tool["function"]["name"] for tool in self._tools]
+        retried = settings.retry if isinstance(settings.retry, list) else []
+        for name in [*settings.only, *retried]:
             if name not in names:
                 raise InputError(f'The {self.remote.name} has no tool "{name}".{did_you_mean(name, names)}')
         return [tool for tool in self._tools if tool["function"]["name"] in (settings.only or names)]
@@ -87,21 +100,26 @@ class McpClient:
                     raise
 
     async def _connect(self) -> None:
-        self._heard, self._child = False, Child(self._launch, self._hear)
+        self._heard = False
+        self._child = Child(self._launch, self._hear)
         while not (self._heard or self._child.ended.done()):  # the SDK's import is ours, and the child is watched
             await pause(0.05)
         await self._ask("connect", self._settings, "a connection", self._seconds)
 
     async def _disconnect(self, grace: float) -> None:
-        child, self._child = self._child, None
+        child = self._child
+        self._child = None
         if child:
             await child.close(grace)
 
     async def _ask(self, verb: Verb, detail: object, what: str, seconds: float) -> Any:
-        if (child := self._child) is None:
+        """Send a request to the child, and return its answer. Raises DownError."""
+        child = self._child
+        if child is None:
             raise DownError("is not connected")
         number = next(self._numbers)
-        answer = self._awaited[number] = asyncio.get_running_loop().create_future()
+        answer = asyncio.get_running_loop().create_future()
+        self._awaited[number] = answer
         child.send(McpRequest(number, verb, detail))
         try:
             either = asyncio.wait([answer, child.ended], return_when=asyncio.FIRST_COMPLETED)
@@ -113,13 +131,18 @@ class McpClient:
                 child.send(McpRequest(number, "cancel"))
         if not answer.done():
             fault = child.ended.result()
-            raise DownError(f"lost its connection{f', whose process {fault.happened}' if fault else ''}", child.output)
+            cause = f", whose process {fault.happened}" if fault else ""
+            raise DownError(f"lost its connection{cause}", child.output)
         if error := answer.result().error:
-            said = "".join(f" Its last words: {shorten(line, 300)}" for line in child.output.strip().splitlines()[-1:])
-            raise DownError(f"failed when asked for {what} ({error}.{said * (verb == 'connect')})", child.output)
+            lines = child.output.strip().splitlines()
+            last_words = f" Its last words: {shorten(lines[-1], 300)}" if lines and verb == "connect" else ""
+            raise DownError(f"failed when asked for {what} ({error}.{last_words})", child.output)
         return answer.result().value
 
     def _hear(self, message: object) -> None:
         self._heard = True
-        if isinstance(message, McpResult) and (answer := self._awaited.get(message.number)) and not answer.done():
+        if not isinstance(message, McpResult):
+            return
+        answer = self._awaited.get(message.number)
+        if answer and not answer.done():
             answer.set_result(message)

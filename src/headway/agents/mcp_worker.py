@@ -34,12 +34,14 @@ def main(connection: socket.socket) -> None:
 
 
 class Connection:
+    """Carries out the controller's requests on one MCP server, each in a task of its own that can be cancelled."""
+
     _client: mcp.Client
 
     async def serve(self, connection: socket.socket) -> None:
         self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._uplink = ParentConnection(connection, "holding an MCP connection", self._hear)
-        while not self._uplink.stopped.done() or self._tasks:
+        self._parent = ParentConnection(connection, "holding an MCP connection", self._hear)
+        while not self._parent.stopped.done() or self._tasks:
             await waiting.pause()
 
     def _hear(self, message: object) -> None:
@@ -48,34 +50,39 @@ class Connection:
             if task := self._tasks.get(message.number):
                 task.cancel()
             return
-        self._tasks[message.number] = task = asyncio.ensure_future(self._answer(message))
+        task = asyncio.ensure_future(self._answer(message))
+        self._tasks[message.number] = task
         task.add_done_callback(lambda _: self._tasks.pop(message.number))
 
     async def _answer(self, asked: McpRequest) -> None:
         try:
             if asked.verb == "connect":
                 async with _connected(asked.detail) as self._client:
-                    self._uplink.send(McpResult(asked.number))
-                    while not self._uplink.stopped.done():
-                        await waiting.pause(unless=self._uplink.stopped)
-                return
-            self._uplink.send(
-                McpResult(asked.number, await self._list() if asked.verb == "list" else await self._call(*asked.detail))
-            )
+                    self._parent.send(McpResult(asked.number))
+                    while not self._parent.stopped.done():
+                        await waiting.pause(unless=self._parent.stopped)
+            elif asked.verb == "list":
+                tools = await self._list()
+                self._parent.send(McpResult(asked.number, tools))
+            else:
+                text = await self._call(*asked.detail)
+                self._parent.send(McpResult(asked.number, text))
         except Exception as error:
             cause: BaseException = error
             while isinstance(cause, BaseExceptionGroup):
                 cause = cause.exceptions[0]
-            self._uplink.send(McpResult(asked.number, error=summarize(cause)))
+            self._parent.send(McpResult(asked.number, error=summarize(cause)))
 
     async def _list(self) -> list[Schema]:
-        tools, cursor = [], None
+        tools = []
+        cursor = None
         for _ in range(_MOST_PAGES):
             page = await self._client.list_tools(cursor=cursor)
             tools += [
                 {"name": t.name, "description": t.description or "", "parameters": t.input_schema} for t in page.tools
             ]
-            if not (cursor := page.next_cursor):
+            cursor = page.next_cursor
+            if not cursor:
                 return [{"type": "function", "function": tool} for tool in tools]
         raise ValueError(f"its list of tools has over {_MOST_PAGES} pages")
 
@@ -87,12 +94,14 @@ class Connection:
                 raise
             return observed_error(error.message)
         text = "\n".join(getattr(block, "text", f"[{block.type}]") for block in result.content)
-        text = text or (json.dumps(result.structured_content) if result.structured_content is not None else "")
+        if not text and result.structured_content is not None:
+            text = json.dumps(result.structured_content)
         return observed_error(text) if result.is_error else text
 
 
 @contextlib.asynccontextmanager
 async def _connected(server: agents.Mcp) -> AsyncIterator[mcp.Client]:
+    """Connect to the server at its URL, or start its command and talk to it over stdio."""
     async with contextlib.AsyncExitStack() as stack:
         if server.url:
             direct = httpx2.AsyncHTTPTransport() if is_local(server.url) else None  # with its own, it uses no proxy

@@ -1,4 +1,4 @@
-"""Read tool calls out of a model's reply, in the formats of the common chat templates. Runs in the killable pool."""
+"""Read tool calls out of a completion, in the formats of the common chat templates. Runs in the killable pool."""
 
 from __future__ import annotations
 
@@ -16,30 +16,37 @@ Call = tuple[str, dict[str, Any]]
 
 @dataclass(frozen=True, slots=True)
 class Parsed:
+    """A completion, split into its text and its tool calls."""
+
     content: str
     calls: list[Call] = field(default_factory=list)
     error: str | None = None  # why something that set out to be a call is not one
 
 
 def parse(text: str, tools: list[Schema]) -> Parsed:
-    """A call made while thinking is only a thought."""
+    """Return a completion's text and tool calls, in the first format that finds any. Calls in thinking are ignored."""
     thought, mark, rest = text.rpartition("</think>")
     if "<think>" in rest:
         return Parsed(text)
     for pattern, read in _FORMATS:
-        if blocks := list(pattern.finditer(rest)):
-            try:
-                calls = [_checked(call) for block in blocks for call in read(block, tools)]
-                json.dumps(calls, allow_nan=False, ensure_ascii=False).encode()  # they must survive being sent on
-            except (ValueError, LookupError, TypeError, AttributeError, SyntaxError, RecursionError) as error:
-                return Parsed(text, error=f"The tool call could not be read: {str(error)[:200]}")
-            if calls:
-                return Parsed((thought + mark + pattern.sub("", rest)).strip(), calls)
+        blocks = list(pattern.finditer(rest))
+        if not blocks:
+            continue
+        try:
+            calls = [_checked(call) for block in blocks for call in read(block, tools)]
+            json.dumps(calls, allow_nan=False, ensure_ascii=False).encode()  # they must survive being sent on
+        except (ValueError, LookupError, TypeError, AttributeError, SyntaxError, RecursionError) as error:
+            return Parsed(text, error=f"The tool call could not be read: {str(error)[:200]}")
+        if calls:
+            content = thought + mark + pattern.sub("", rest)
+            return Parsed(content.strip(), calls)
     return Parsed(text)
 
 
 def _checked(call: Call) -> Call:
-    name, arguments = call[0], json.loads(call[1]) if isinstance(call[1], str) else call[1]
+    name, arguments = call
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments)
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("it needs a name and an object of arguments")
     return name, arguments
@@ -55,9 +62,11 @@ def _tagged(block: re.Match[str], tools: list[Schema]) -> Iterator[Call]:
     """JSON (Hermes, Qwen2.5, Qwen3), XML (Qwen3-Coder, Nemotron), or keys and values (GLM)."""
     body = block[1].strip()
     if xml := re.match(r"<function=([^>]+)>", body):
-        name, pairs = xml[1], re.findall(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", body, re.S)
+        name = xml[1]
+        pairs = re.findall(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", body, re.S)
     elif glm := re.match(r"([\w.-]+)\s*(?=<arg_key>|$)", body):
-        name, pairs = glm[1], re.findall(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>", body, re.S)
+        name = glm[1]
+        pairs = re.findall(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>", body, re.S)
     else:
         yield from _from_json(body)
         return
@@ -65,18 +74,24 @@ def _tagged(block: re.Match[str], tools: list[Schema]) -> Iterator[Call]:
 
 
 def _typed(value: str, name: str, key: str, tools: list[Schema]) -> Any:
-    """These formats quote nothing, so only the schema can tell 7 from "7"."""
-    shape = next((tool["function"].get("parameters") for tool in tools if tool["function"]["name"] == name), None) or {}
-    wanted = shape.get("properties", {}).get(key, {})
-    if not any("string" in option.get("type", "") for option in wanted.get("anyOf", [wanted])):
+    """Convert an argument's text to its type. These formats quote nothing, so only the schema can tell 7 from "7"."""
+    function: Schema = next((tool["function"] for tool in tools if tool["function"]["name"] == name), {})
+    parameters = function.get("parameters") or {}
+    wanted = parameters.get("properties", {}).get(key, {})
+    may_be_string = any("string" in option.get("type", "") for option in wanted.get("anyOf", [wanted]))
+    if not may_be_string:
         with contextlib.suppress(ValueError):
             return json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
     return value
 
 
 def _mistral(block: re.Match[str], _: list[Schema]) -> Iterator[Call]:
+    """Mistral: a name and then [ARGS], or JSON."""
     name, mark, arguments = block[1].partition("[ARGS]")
-    yield from [(name.partition("[CALL_ID]")[0].strip(), json.loads(arguments))] if mark else _from_json(block[1])
+    if mark:
+        yield name.partition("[CALL_ID]")[0].strip(), json.loads(arguments)
+    else:
+        yield from _from_json(block[1])
 
 
 def _python(block: re.Match[str], _: list[Schema]) -> Iterator[Call]:
@@ -90,11 +105,12 @@ def _python(block: re.Match[str], _: list[Schema]) -> Iterator[Call]:
 
 
 def _harmony(block: re.Match[str], _: list[Schema]) -> Iterator[Call]:
+    """Harmony (gpt-oss): a message addressed to the function."""
     yield block[1], json.loads(block[2])
 
 
 def _bare(block: re.Match[str], _: list[Schema]) -> Iterator[Call]:
-    """Llama 3: the whole reply is the call."""
+    """Llama 3: the whole completion is the call."""
     yield from _from_json(block[1])
 
 

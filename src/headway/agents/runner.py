@@ -1,7 +1,8 @@
-"""Everything that episodes with turns need, and the playing of a round of them."""
+"""Start the processes and servers that multi-turn episodes need, and play a batch of episodes."""
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -38,16 +39,25 @@ if TYPE_CHECKING:
     from headway.agents.endpoint import Endpoint
     from headway.agents.own_agent import OwnAgent
 
-_HOPELESS = 8  # episodes in a row that time out, beyond the two rounds of slow ones that may end together
+# Episodes in a row that time out, beyond the two rounds of slow ones that may end together.
+_TIMEOUTS_BEFORE_GIVING_UP = 8
+
+_Played = tuple[Transcript, EpisodeResult | EpisodeFailedError]
 
 
 class EpisodeRunner:
+    """Plays multi-turn episodes with the built-in `ToolLoop` or the user's `OwnAgent`, and makes rollouts of them."""
+
     _player: ToolLoop | OwnAgent
 
     def __init__(
         self, config: Config, launch: Launch, reporter: Reporter, site: Callable[[], Site], outages: Outages
     ) -> None:
-        self._config, self._launch, self._reporter, self._site, self._outages = config, launch, reporter, site, outages
+        self._config = config
+        self._launch = launch
+        self._reporter = reporter
+        self._site = site
+        self._outages = outages
         self._parsers = Pool(launch, Setup({}, []), 2, reporter)
         self._servers = [McpClient(server, launch, config.deadlines, reporter) for server in config.mcp]
         self._workers: Pool | None = None
@@ -57,7 +67,9 @@ class EpisodeRunner:
         self, search_path: list[str], code: RunCode, *, patiently: bool, snapshots: bool
     ) -> dict[str, Signature]:
         """Import the code and try every server. Return the functions' signatures. Raises InputError."""
-        config, launch, site = self._config, self._launch, self._site
+        config = self._config
+        launch = self._launch
+        site = self._site
         functions = {worker_calls.tool_key(tool.use.name): FunctionSpec(tool.use) for tool in config.tools}
         functions |= {
             worker_calls.environment_key(name): FunctionSpec(factory) for name, factory in config.factories.items()
@@ -69,10 +81,14 @@ class EpisodeRunner:
             self._endpoint = Endpoint(self._reporter)
             await self._endpoint.start(config.episodes.host)
             launch = replace(launch, environment=_without_proxy(self._endpoint.url))
-            site = LocalSite if is_local(self._endpoint.url) else site
-        # An episode that holds a process for its environment may use a spare one for a tool that can be retried.
-        size = config.episodes.concurrency * (2 if config.factories and any(t.retry for t in config.tools) else 1)
-        setup, outage = Setup(functions, search_path, code.began), config.deadlines.outage
+            if is_local(self._endpoint.url):
+                site = LocalSite
+        size = config.episodes.concurrency
+        if config.factories and any(tool.retry for tool in config.tools):
+            # An episode that holds a process for its environment may use a spare one for a tool that can be retried.
+            size *= 2
+        setup = Setup(functions, search_path, code.began)
+        outage = config.deadlines.outage
         self._workers = Pool(launch, setup, size, self._reporter, site, user_files=code.files, outage=outage)
         signatures = await self._workers.start()
         await together(server.remote.try_first(patiently=patiently) for server in self._servers)
@@ -101,52 +117,61 @@ class EpisodeRunner:
         sample: TurnSampler,
         ended: Callable[[int], None],
     ) -> list[list[Rollout]]:
-        """Play an episode for each seed. They move independently; ended(number) is told as each is done."""
-        places = [(group, seed) for group, own in enumerate(seeds) for seed in own]
+        """Play an episode for each seed, and return the rollouts by task. `seeds` has a list for each task.
+
+        The episodes move independently, and ended(number) is called as each is done.
+        """
+        episodes = [(group, seed) for group, group_seeds in enumerate(seeds) for seed in group_seeds]
         timeouts = 0
 
-        async def one(number: int) -> tuple[Transcript, EpisodeResult | EpisodeFailedError]:
+        async def play_one(number: int) -> _Played:
             nonlocal timeouts
-            task, transcript = (
-                tasks[places[number][0]],
-                Transcript(number, places[number][1], chat, self._config, sample, self._parse),
-            )
+            group, seed = episodes[number]
+            task = tasks[group]
+            transcript = Transcript(number, seed, chat, self._config, sample, self._parse)
             try:
                 ending = await self._player.play(task, chat.renderer.messages(task.prompt), transcript)
                 timeouts = 0
                 return transcript, ending
             except TemplateError as error:
-                lost = EpisodeFailedError(
-                    "episode", Failure(kind="refused", what=str(error)), 'Try episodes.tool_format = "prompted".'
-                )
+                failure = Failure(kind="refused", what=str(error))
+                lost = EpisodeFailedError("episode", failure, 'Try episodes.tool_format = "prompted".')
             except EpisodeFailedError as error:
                 lost = error
             finally:
                 ended(number)
             incident = self._incident(lost, task, transcript)
             await self._reporter.episode_failed(incident)
-            timeouts += lost.failure.kind == "overdue"
-            if timeouts >= _HOPELESS + 2 * self._config.episodes.concurrency:
+            if lost.failure.kind == "overdue":
+                timeouts += 1
+            if timeouts >= _TIMEOUTS_BEFORE_GIVING_UP + 2 * self._config.episodes.concurrency:
                 action = f"Gave up, because {timeouts} episodes in a row timed out."
                 raise await self._reporter.giving_up(replace(incident, kind="gave-up-episodes", action=action))
             return transcript, lost
 
-        played = iter(await each(range(len(places)), one, at_once=self._config.episodes.concurrency))
-        return [_rollouts(group, task, [next(played) for _ in seeds[group]]) for group, task in enumerate(tasks)]
+        played = iter(await each(range(len(episodes)), play_one, at_once=self._config.episodes.concurrency))
+        groups = []
+        for group, task in enumerate(tasks):
+            members = list(itertools.islice(played, len(seeds[group])))
+            groups.append(_rollouts(group, task, members))
+        return groups
 
     async def _parse(self, text: str, tools: list[Schema]) -> Parsed:
-        """A text that defeats the parser is the model's doing, so it is told so."""
+        """Parse a completion's tool calls in a worker, with two tries.
+
+        A text that hangs or crashes the parser is the model's doing, so the model is shown an error.
+        """
+        call = worker_calls.ParseToolCalls(text, tools)
         for _ in range(2):
             async with self._parsers.lease("the parser") as child:
-                errand, seconds = worker_calls.ParseToolCalls(text, tools), self._config.deadlines.tool
-                if isinstance(
-                    answer := await self._parsers.ask(child, errand, what=errand.name, seconds=seconds), Parsed
-                ):
+                answer = await self._parsers.ask(child, call, what=call.name, seconds=self._config.deadlines.tool)
+                if isinstance(answer, Parsed):
                     return answer
         return Parsed(text, error="The tool call could not be read.")
 
     def _incident(self, lost: EpisodeFailedError, task: Task, transcript: Transcript) -> Incident:
-        failure, score = lost.failure, self._config.recovery.failed_score
+        failure = lost.failure
+        score = self._config.recovery.failed_score
         given = {"call": lost.given, "columns": task.columns, "messages": transcript.conversation or task.prompt}
         return Incident(
             kind=f"{lost.who}-{failure.kind}",
@@ -164,12 +189,13 @@ def _without_proxy(url: str) -> dict[str, str]:
     return {"no_proxy": direct, "NO_PROXY": direct}
 
 
-def _rollouts(
-    group: int, task: Task, played: list[tuple[Transcript, EpisodeResult | EpisodeFailedError]]
-) -> list[Rollout]:
-    """The group's prompt is whatever the first turns of all its episodes had in common."""
-    firsts = [transcript.turns[0].context for transcript, _ in played if transcript.turns] or [task.prompt_ids.tolist()]
-    prompt = firsts[0][: min(common_length(firsts[0], first) for first in firsts)]
+def _rollouts(group: int, task: Task, played: list[_Played]) -> list[Rollout]:
+    """Return one group's episodes as rollouts. Their prompt is whatever all their first turns had in common."""
+    first_contexts = [transcript.turns[0].context for transcript, _ in played if transcript.turns]
+    if not first_contexts:
+        first_contexts = [task.prompt_ids.tolist()]
+    shared = min(common_length(first_contexts[0], context) for context in first_contexts)
+    prompt = first_contexts[0][:shared]
     task = replace(task, prompt_ids=np.array(prompt, np.int32))
     return [
         Rollout(

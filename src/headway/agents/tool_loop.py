@@ -1,4 +1,4 @@
-"""headway's own agent: let the model speak, run the tools that it calls, show it the results, and go round again."""
+"""headway's own agent: sample a turn, run the tools that it calls, show the model the results, and repeat."""
 
 from __future__ import annotations
 
@@ -46,22 +46,30 @@ class Offer:
 
 
 class ToolLoop:
+    """Plays episodes with the run's tools, MCP servers and environments. It holds what all episodes share."""
+
     def __init__(self, config: Config, workers: Pool, reporter: Reporter, waits: Outages) -> None:
-        self.config, self.workers, self.reporter, self.outages = config, workers, reporter, waits
+        self.config = config
+        self.workers = workers
+        self.reporter = reporter
+        self.outages = waits
         self.good_calls: dict[str, worker_calls.CallTool] = {}  # the latest success of each tool that may be retried
         self._offers: dict[str | None, dict[str, Offer]] = {}  # by environment, then by name
         self.snapshots = False  # whether a reward wants to see the environments
 
     async def gather_tools(self, servers: list[McpClient]) -> None:
-        """Raises InputError."""
-        common = [Offer(s, link.may_retry(s["function"]["name"]), link) for link in servers for s in link.tools()]
+        """Collect the tools that the model is offered in each environment. Raises InputError."""
+        common = []
+        for server in servers:
+            for schema in server.tools():
+                common.append(Offer(schema, server.may_retry(schema["function"]["name"]), server))
         for tool in self.config.tools:
-            common += [
-                Offer(schema, tool.retry) for schema in await self._describe(worker_calls.tool_key(tool.use.name))
-            ]
+            schemas = await self._describe(worker_calls.tool_key(tool.use.name))
+            common += [Offer(schema, tool.retry) for schema in schemas]
         keys: list[str | None] = [worker_calls.environment_key(name) for name in self.config.factories]
         for key in keys or [None]:
-            offers = common + [Offer(schema, environment=key) for schema in (await self._describe(key) if key else [])]
+            methods = await self._describe(key) if key else []
+            offers = common + [Offer(schema, environment=key) for schema in methods]
             names = [offer.schema["function"]["name"] for offer in offers]
             if twice := next((name for name in names if names.count(name) > 1), None):
                 raise InputError(f'Two tools are called "{twice}". Rename one, or leave one out with mcp.only.')
@@ -72,24 +80,27 @@ class ToolLoop:
         return list(dict.fromkeys(name for offers in self._offers.values() for name in offers))
 
     async def play(self, task: Task, messages: list[Message], transcript: Transcript) -> EpisodeResult:
+        """Play one episode. If it has an environment, it holds one worker throughout. Raises EpisodeFailedError."""
         key = self._environment_of(task)
-        async with self.workers.lease(f"the {key}") if key else contextlib.nullcontext() as home:
-            episode = _Episode(self, self._offers[key], home)
+        async with self.workers.lease(f"the {key}") if key else contextlib.nullcontext() as environment_worker:
+            episode = _Episode(self, self._offers[key], environment_worker)
             if key:
-                added = await episode.at_home(
-                    worker_calls.ResetEnvironment(key, {**task.columns, "prompt": task.prompt})
-                )
-                messages = [*messages[:-1], messages[-1] | {"content": f"{messages[-1]['content']}{added}"}]
+                row = {**task.columns, "prompt": task.prompt}
+                added = await episode.call_environment(worker_calls.ResetEnvironment(key, row))
+                last = messages[-1]
+                messages = [*messages[:-1], last | {"content": f"{last['content']}{added}"}]
             await episode.converse(list(map(with_objects, messages)), transcript)
             if not key:
                 return EpisodeResult()
-            reward, snapshot = await episode.at_home(worker_calls.FinishEpisode(key, self.snapshots))
+            reward, snapshot = await episode.call_environment(worker_calls.FinishEpisode(key, self.snapshots))
             return EpisodeResult(own_reward(key, reward), snapshot)
 
     def _environment_of(self, task: Task) -> str | None:
         if not self.config.environments:
             return next(iter(self._offers))
-        if (name := str(task.columns.get("environment"))) not in (known := self.config.environments):
+        name = str(task.columns.get("environment"))
+        known = self.config.environments
+        if name not in known:
             raise InputError(f'Row {task.row} names the environment "{name}". Give one of: {", ".join(known)}.')
         return worker_calls.environment_key(name)
 
@@ -104,111 +115,131 @@ class ToolLoop:
 
 
 class _Episode:
-    def __init__(self, loop: ToolLoop, offers: Mapping[str, Offer], home: Supervised | None) -> None:
-        self._loop, self._offers, self._home, self._config = loop, offers, home, loop.config
-        self._left = loop.config.deadlines.episode  # time spent queueing or in an outage is not the episode's
+    """One episode under way: its tools, the worker that holds its environment if any, and the time that it has left."""
+
+    def __init__(self, loop: ToolLoop, offers: Mapping[str, Offer], environment_worker: Supervised | None) -> None:
+        self._loop = loop
+        self._offers = offers
+        self._environment_worker = environment_worker
+        self._config = loop.config
+        self._seconds_left = loop.config.deadlines.episode  # time spent queueing or in an outage is not the episode's
 
     async def converse(self, messages: list[Message], transcript: Transcript) -> None:
-        tools, bounds = [offer.schema for offer in self._offers.values()], self._config.episodes
+        """Alternate turns and tool results, until the model calls no tool or the episode reaches a limit."""
+        tools = [offer.schema for offer in self._offers.values()]
+        limits = self._config.episodes
         while True:
             try:
-                said = await transcript.speak(messages, tools)
+                turn = await transcript.speak(messages, tools)
             except LimitError as error:
                 if transcript.turns:
                     return
                 failure = Failure(kind="too-long", what=f"is too long with its tools. {error}")
                 raise EpisodeFailedError("prompt", failure, "Raise that limit, or lower max_prompt_tokens.") from None
-            calls = calls_of(said.message)
-            if not (calls or said.error):
+            calls = calls_of(turn.message)
+            if not (calls or turn.error):
                 return
-            if len(transcript.turns) == bounds.max_turns:  # the model would never see the results
+            if len(transcript.turns) == limits.max_turns:  # the model would never see the results
                 transcript.cut_off = True
                 return
-            messages.append(said.message)
-            if said.error:
-                messages.append({"role": "tool", "name": "error", "content": worker_calls.observed_error(said.error)})
-            for call, (name, arguments) in zip(said.message.get("tool_calls", []), calls, strict=True):
-                result = cut_middle(await self._use(name, arguments), bounds.max_tool_chars)
+            messages.append(turn.message)
+            if turn.error:
+                messages.append({"role": "tool", "name": "error", "content": worker_calls.observed_error(turn.error)})
+            for call, (name, arguments) in zip(turn.message.get("tool_calls", []), calls, strict=True):
+                result = cut_middle(await self._use_tool(name, arguments), limits.max_tool_chars)
                 messages.append({"role": "tool", "name": name, "tool_call_id": call["id"], "content": result})
 
-    async def at_home(self, errand: WorkerCall) -> Any:
-        """Reset or conclude the environment. A reset is harmless to repeat, so it is made again after an outage."""
-        assert self._home
+    async def call_environment(self, call: WorkerCall) -> Any:
+        """Reset or finish the environment. A reset is harmless to repeat, so it is made again after an outage."""
+        assert self._environment_worker
         for _ in range(MOST_OUTAGES):
-            await self._loop.outages.ready(errand.name)
-            if not isinstance(answer := await self._ask(self._home, errand), Failure):
+            await self._loop.outages.ready(call.name)
+            answer = await self._ask(self._environment_worker, call)
+            if not isinstance(answer, Failure):
                 return answer
-            if not (
-                await self._wait_if_down(errand.name, answer) and isinstance(errand, worker_calls.ResetEnvironment)
-            ):
+            was_down = await self._wait_if_down(call.name, answer)
+            if not (was_down and isinstance(call, worker_calls.ResetEnvironment)):
                 break
-        raise EpisodeFailedError(errand.name, answer, "The stack shows where reset or get_reward stood.", vars(errand))
+        raise EpisodeFailedError(call.name, answer, "The stack shows where reset or get_reward stood.", vars(call))
 
-    async def _use(self, name: str, arguments: dict[str, Any]) -> str:
-        if (offer := self._offers.get(name)) is None:
+    async def _use_tool(self, name: str, arguments: dict[str, Any]) -> str:
+        """Call a tool, retrying if it allows that, and return what the model is shown. Raises EpisodeFailedError."""
+        offer = self._offers.get(name)
+        if offer is None:
             return worker_calls.observed_error(
                 f"There is no tool {cut_middle(name, 60)}.{did_you_mean(name[:60], self._offers)}"
             )
-        who = f"tool {name}" + (f" of the {offer.server.remote.name}" if offer.server else "")
-        retries, waited = int(offer.retry), 0
-        while not isinstance(
-            result := await self._call(offer, who, worker_calls.CallTool(name, arguments, offer.environment)), str
-        ):
-            homeless = self._home is not None and self._home.ended.done()
-            again = "Calling it once more." if retries and not homeless else "Its episode will be left out."
+        who = f"tool {name} of the {offer.server.remote.name}" if offer.server else f"tool {name}"
+        call = worker_calls.CallTool(name, arguments, offer.environment)
+        retries = 1 if offer.retry else 0
+        outages_waited = 0
+        while True:
+            result = await self._call(offer, who, call)
+            if isinstance(result, str):
+                return result
+
+            environment_lost = self._environment_worker is not None and self._environment_worker.ended.done()
+            again = "Calling it once more." if retries and not environment_lost else "Its episode will be left out."
             self._loop.reporter.warn_once(who, f"The {who} {result.what}. {again}")
-            if homeless:
+            if environment_lost:
                 raise EpisodeFailedError(who, result, _NO_SPARE if offer.retry else _ADVICE, arguments)
-            was_down = await (offer.server.remote.recover() if offer.server else self._wait_if_down(who, result))
-            if was_down and offer.retry and waited < MOST_OUTAGES:
-                waited += 1
+
+            if offer.server:
+                was_down = await offer.server.remote.recover()
+            else:
+                was_down = await self._wait_if_down(who, result)
+            if was_down and offer.retry and outages_waited < MOST_OUTAGES:
+                outages_waited += 1
             elif retries:
                 retries -= 1
             else:
                 raise EpisodeFailedError(who, replace(result, remote=result.remote or was_down), _ADVICE, arguments)
-        return result
 
-    async def _call(self, offer: Offer, who: str, errand: worker_calls.CallTool) -> str | Failure:
+    async def _call(self, offer: Offer, who: str, call: worker_calls.CallTool) -> str | Failure:
+        """Make one try at a tool call, on its MCP server or in a worker."""
         if offer.server:
             await offer.server.remote.ready()
             began = now()
-            result = await offer.server.call(errand.name, errand.arguments, self._seconds)
-            self._left -= now() - began
+            result = await offer.server.call(call.name, call.arguments, self._seconds)
+            self._seconds_left -= now() - began
             return result
         await self._loop.outages.ready(who)
-        async with self._process(who, away_from_home=offer.retry) as child:
-            result = await self._ask(child, errand)
+        async with self._process(who, prefer_spare=offer.retry) as child:
+            result = await self._ask(child, call)
         if offer.retry and isinstance(result, str) and not worker_calls.is_observed_error(result):
-            self._loop.good_calls[who] = errand
+            self._loop.good_calls[who] = call
         return result
 
     @contextlib.asynccontextmanager
-    async def _process(self, who: str, *, away_from_home: bool) -> AsyncIterator[Supervised]:
+    async def _process(self, who: str, *, prefer_spare: bool) -> AsyncIterator[Supervised]:
         """Yield a process for one call. An episode that holds one for its environment never queues for another.
 
         A call that may be retried gets a spare process if there is one, so that the environment outlives its loss.
         """
         workers = self._loop.workers
-        if self._home is None:
+        if self._environment_worker is None:
             async with workers.lease(f"the {who}") as child:
                 yield child
         else:
-            async with workers.spare(f"the {who}") if away_from_home else contextlib.nullcontext() as spare:
-                yield spare or self._home
+            async with workers.spare(f"the {who}") if prefer_spare else contextlib.nullcontext() as spare:
+                yield spare or self._environment_worker
 
     async def _wait_if_down(self, who: str, failure: Failure) -> bool:
         """Return once the server behind the user's code is up, and whether it had been down.
 
         It is tried with a bare connection, and where a tool may be retried, with a call that has succeeded before.
         """
-        workers, good = self._loop.workers, self._loop.good_calls.get(who)
-        if not (failure.address or (good and (failure.remote or failure.kind == "overdue"))):
+        workers = self._loop.workers
+        good = self._loop.good_calls.get(who)
+        suggests_outage = failure.remote or failure.kind == "overdue"
+        can_probe = failure.address or (good and suggests_outage)
+        if not can_probe:
             return False
 
         async def probe() -> None:
-            async with self._process(who, away_from_home=good is not None) as child:
+            async with self._process(who, prefer_spare=good is not None) as child:
                 await outages.try_connecting(workers, child, failure)
-                if good and child is not self._home:
+                if good and child is not self._environment_worker:
                     seconds = self._config.deadlines.tool
                     result = await workers.ask(child, good, what=f"a trial of the {who}", seconds=seconds)
                     if isinstance(result, Failure):
@@ -216,12 +247,13 @@ class _Episode:
 
         return await self._loop.outages.recover(who, probe)
 
-    async def _ask(self, child: Supervised, errand: WorkerCall) -> Any:
+    async def _ask(self, child: Supervised, call: WorkerCall) -> Any:
         began = now()
-        answer = await self._loop.workers.ask(child, errand, what=f"the tool {errand.name}", seconds=self._seconds)
-        self._left -= now() - began
+        answer = await self._loop.workers.ask(child, call, what=f"the tool {call.name}", seconds=self._seconds)
+        self._seconds_left -= now() - began
         return answer
 
     @property
     def _seconds(self) -> float:
-        return max(0.01, min(self._config.deadlines.tool, self._left))
+        """The deadline of the next call: `deadlines.tool`, or what is left of `deadlines.episode`."""
+        return max(0.01, min(self._config.deadlines.tool, self._seconds_left))

@@ -1,5 +1,8 @@
-"""One episode's turns. A turn is read back to the model as the very tokens that it sampled, wherever that is true to
-the messages; where a history forks or is rewritten, a new sequence begins."""
+"""Record one episode's turns as tokens.
+
+In later turns the model reads an earlier turn as the very tokens that it sampled, as long as those still match the
+messages. Where a history forks or is rewritten, a new sequence begins.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ class LimitError(Exception):
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class CompletedTurn:
-    """A finished turn."""
+    """One turn of the model: the context that it read, the tokens that it sampled, and the message that they make."""
 
     messages: list[Message]  # those before it
     tools: list[Schema]
@@ -43,6 +46,7 @@ class CompletedTurn:
 
     @property
     def root(self) -> CompletedTurn:
+        """The first turn of the sequence that this turn continues."""
         turn = self
         while turn.parent:
             turn = turn.parent
@@ -50,42 +54,45 @@ class CompletedTurn:
 
 
 class Transcript:
+    """Samples the turns of one episode, and joins them into the token sequences that are trained on."""
+
     def __init__(self, number: int, seed: int, chat: Chat, config: Config, sample: TurnSampler, parse: Parser) -> None:
-        self.number, self._seed, self._chat, self._config = number, seed, chat, config
-        self._sample, self._parse = sample, parse
+        self.number = number
+        self._seed = seed
+        self._chat = chat
+        self._config = config
+        self._sample = sample
+        self._parse = parse
         self.turns: list[CompletedTurn] = []
         self.cut_off = False  # by a bound on the episode
-        self._begun = 0
+        self._turns_begun = 0
 
     async def speak(
         self, messages: list[Message], tools: list[Schema], *, most: int | None = None, stop: Sequence[str] = ()
     ) -> CompletedTurn:
-        """Sample the next message. Raises LimitError or TemplateError."""
-        chat, sampling, most_turns = self._chat, self._config.sampling, self._config.episodes.max_turns
+        """Sample the next message, of at most `most` tokens. Raises LimitError or TemplateError."""
+        chat = self._chat
+        sampling = self._config.sampling
         text = chat.render(messages, tools)
         parent, context = self._context(messages, tools, text)
-        if self._begun >= most_turns or len(context) >= chat.limit:
-            self.cut_off = True
-            raise LimitError(
-                f"The episode has had its {most_turns} turns (episodes.max_turns)."
-                if self._begun >= most_turns
-                else f"The messages have {len(context)} tokens, and the limit is {chat.limit} (episodes.max_tokens)."
-            )
-        self._begun += 1
-        starts = [turn.context for turn in (*self.turns[:1], *([parent.root] if parent else []))]
-        prompt = next((start for start in starts if context[: len(start)] == start), context)
-        turn = GenerationRequest(
+        self._check_limits(context)
+        self._turns_begun += 1
+        number = self._turns_begun  # other turns may begin while this one is sampled
+
+        prompt = self._prompt_of(context, parent)
+        request = GenerationRequest(
             episode=self.number,
             prompt_ids=np.array(prompt, np.int32),
             earlier=context[len(prompt) :],
-            seed=seed_of(self._seed, self._begun),
+            seed=seed_of(self._seed, number),
             max_new_tokens=min(sampling.max_new_tokens, most or sampling.max_new_tokens, chat.limit - len(context)),
             stop=[*sampling.stop, *stop],
         )
-        number, completion = self._begun, await self._sample(turn)
-        written = cut_at_stop(chat.renderer.decode(completion.ids_without_eos.tolist()), turn.stop)
+        completion = await self._sample(request)
+
+        written = cut_at_stop(chat.renderer.decode(completion.ids_without_eos.tolist()), request.stop)
         parsed = await self._parse(written, tools) if tools else Parsed(written)
-        said = CompletedTurn(
+        turn = CompletedTurn(
             messages=list(messages),
             tools=tools,
             context_text=text,
@@ -95,8 +102,8 @@ class Transcript:
             message=assistant(chat.plain(parsed.content), parsed.calls, number),
             error=parsed.error,
         )
-        self.turns.append(said)
-        return said
+        self.turns.append(turn)
+        return turn
 
     @property
     def conversation(self) -> list[Message]:
@@ -105,15 +112,14 @@ class Transcript:
 
     def completion(self, prompt: list[int]) -> Completion:
         """Return all the sequences, without `prompt` where they begin with it. Each turn is trained exactly once."""
-        chains: list[list[CompletedTurn]] = []
-        for turn in self.turns:
-            if (chain := next((chain for chain in chains if chain[-1] is turn.parent), None)) is None:
-                chains.append(chain := [])
-            chain.append(turn)
-        ids, sampled, logprobs, segments = list[int](), list[bool](), list[float](), []
-        for chain in chains:
+        ids: list[int] = []
+        sampled: list[bool] = []
+        logprobs: list[float] = []
+        segments = []
+        for chain in self._chains():
             after_prompt = bool(prompt) and chain[0].context[: len(prompt)] == prompt
-            start = done = len(prompt) * after_prompt
+            start = len(prompt) if after_prompt else 0
+            done = start
             for turn in chain:
                 given = turn.context[done:]
                 ids += given + turn.completion.ids.tolist()
@@ -121,40 +127,100 @@ class Transcript:
                 logprobs += [0.0] * len(given) + turn.completion.logprobs.tolist()
                 done = len(turn.ids)
             segments.append(Segment(done - start, after_prompt))
-        finish: Finish = "length" if self.cut_off else self.turns[-1].completion.finish if self.turns else "stop"
+
+        finish: Finish = "stop"
+        messages: list[Message] = []
+        if self.turns:
+            finish = self.turns[-1].completion.finish
+            conversation = self.conversation
+            messages = conversation[common_length(self.turns[0].messages, conversation) :]
+        if self.cut_off:
+            finish = "length"
         return Completion(
             ids=np.array(ids, np.int32),
             sampled=np.array(sampled, np.bool_),
             logprobs=np.array(logprobs, np.float32),
             finish=finish,
             segments=tuple(segments),
-            messages=self.conversation[common_length(self.turns[0].messages, self.conversation) :]
-            if self.turns
-            else [],
+            messages=messages,
         )
+
+    def _chains(self) -> list[list[CompletedTurn]]:
+        """Group the turns into sequences, in which each turn continues the tokens of the one before."""
+        chains: list[list[CompletedTurn]] = []
+        for turn in self.turns:
+            continued = next((chain for chain in chains if chain[-1] is turn.parent), None)
+            if continued is None:
+                chains.append([turn])
+            else:
+                continued.append(turn)
+        return chains
+
+    def _check_limits(self, context: list[int]) -> None:
+        """Mark the episode as cut off, and raise LimitError, if it has no room for a turn with this context."""
+        max_turns = self._config.episodes.max_turns
+        max_tokens = self._chat.limit
+        if self._turns_begun >= max_turns:
+            problem = f"The episode has had its {max_turns} turns (episodes.max_turns)."
+        elif len(context) >= max_tokens:
+            problem = f"The messages have {len(context)} tokens, and the limit is {max_tokens} (episodes.max_tokens)."
+        else:
+            return
+        self.cut_off = True
+        raise LimitError(problem)
+
+    def _prompt_of(self, context: list[int], parent: CompletedTurn | None) -> list[int]:
+        """Return the part of a context that the sampler gets as the prompt.
+
+        That is the context of the episode's first turn, or of this sequence's, if this one begins with it.
+        """
+        first_turns = self.turns[:1]
+        if parent:
+            first_turns.append(parent.root)
+        for turn in first_turns:
+            if context[: len(turn.context)] == turn.context:
+                return turn.context
+        return context
 
     def _context(
         self, messages: list[Message], tools: list[Schema], text: str
     ) -> tuple[CompletedTurn | None, list[int]]:
+        """Return the latest turn that `text` continues, if any, and the tokens of `text`, reusing that turn's."""
         for turn in reversed(self.turns):
-            if text.startswith(turn.context_text) and (rest := self._after(turn, messages, tools, text)) is not None:
+            if not text.startswith(turn.context_text):
+                continue
+            rest = self._after(turn, messages, tools, text)
+            if rest is not None:
                 return turn, turn.ids + self._chat.renderer.encode(rest)
         return None, self._chat.renderer.encode(text)
 
     def _after(self, turn: CompletedTurn, messages: list[Message], tools: list[Schema], text: str) -> str | None:
         """Return the text that follows the turn, if `text` holds that turn, at most spelt differently."""
-        chat, start, place = self._chat, len(turn.context_text), len(turn.messages)
-        if len(messages) <= place or not _same(messages[place], turn.message):
+        chat = self._chat
+        start = len(turn.context_text)
+        index = len(turn.messages)
+        if len(messages) <= index or not _same(messages[index], turn.message):
             return None
-        if text.startswith(sampled := chat.renderer.decode(turn.completion.ids.tolist()), start):
+        sampled = chat.renderer.decode(turn.completion.ids.tolist())
+        if text.startswith(sampled, start):
             return text[start + len(sampled) :]
+
         # A template lays out tool calls and white space in its own way. It must not have dropped any words.
-        alone = chat.render(messages[: place + 1], tools, to_reply=False)
-        at, end = max(((alone.rfind(end), end) for end in chat.ends), default=(-1, ""))
-        kept = "".join(turn.message["content"].split()) in "".join(alone[start:].split())
-        if turn.completion.finish == "stop" or at < start or not (kept and text.startswith(alone[: at + len(end)])):
+        up_to_turn = chat.render(messages[: index + 1], tools, to_reply=False)
+        eos_start, eos = max(((up_to_turn.rfind(end), end) for end in chat.ends), default=(-1, ""))
+        eos_end = eos_start + len(eos)
+        words_kept = _without_space(turn.message["content"]) in _without_space(up_to_turn[start:])
+        if turn.completion.finish == "stop" or eos_start < start:
             return None
-        return text[at + len(end) * (turn.completion.finish == "eos") :]
+        if not words_kept or not text.startswith(up_to_turn[:eos_end]):
+            return None
+        if turn.completion.finish == "eos":  # the turn's own tokens end with it
+            return text[eos_end:]
+        return text[eos_start:]
+
+
+def _without_space(text: str) -> str:
+    return "".join(text.split())
 
 
 def _same(a: Message, b: Message) -> bool:

@@ -1,4 +1,4 @@
-"""What a user-code worker does for episodes. Each request carries itself out, there."""
+"""The calls that episodes make to a user-code worker. Each one's `run` method is executed in that worker."""
 
 from __future__ import annotations
 
@@ -47,6 +47,8 @@ def is_observed_error(result: str) -> bool:
 
 @dataclass(frozen=True)
 class ParseToolCalls(WorkerCall):
+    """Split a completion into its text and its tool calls."""
+
     text: str
     tools: list[Schema]
     name = "the parser of tool calls"
@@ -57,7 +59,7 @@ class ParseToolCalls(WorkerCall):
 
 @dataclass(frozen=True)
 class DescribeTools(WorkerCall):
-    """The answer is the schema of a function, or those of an environment's tools."""
+    """Return the schema of a function, or those of an environment's tools."""
 
     name: str
 
@@ -65,17 +67,19 @@ class DescribeTools(WorkerCall):
         kind, _, name = self.name.partition(" ")
         if kind == "tool":
             return [_schema(name, functions[self.name].call)]
-        made = _environment(self.name, functions)
-        if not callable(getattr(made, "reset", None)):
-            raise InputError(f"The {self.name} makes a {type(made).__name__}, which has no reset method. Add one.")
-        methods = inspect.getmembers_static(made, inspect.isroutine)
+        environment = _environment(self.name, functions)
+        if not callable(getattr(environment, "reset", None)):
+            raise InputError(
+                f"The {self.name} makes a {type(environment).__name__}, which has no reset method. Add one."
+            )
+        methods = inspect.getmembers_static(environment, inspect.isroutine)
         names = [name for name, _ in methods if not name.startswith("_") and name not in ("reset", "get_reward")]
-        return [_schema(name, getattr(made, name)) for name in names]
+        return [_schema(name, getattr(environment, name)) for name in names]
 
 
 @dataclass(frozen=True)
 class CallTool(WorkerCall):
-    """The answer is the text that the model sees. A tool that cannot reach its own server fails instead."""
+    """Call a tool, and return the text that the model sees. A tool that cannot reach its own server fails instead."""
 
     name: str
     arguments: dict[str, Any]
@@ -86,11 +90,10 @@ class CallTool(WorkerCall):
         return self.arguments
 
     def run(self, functions: Functions) -> str:
-        tool = (
-            getattr(_environments[self.environment], self.name)
-            if self.environment
-            else functions[tool_key(self.name)].call
-        )
+        if self.environment:
+            tool = getattr(_environments[self.environment], self.name)
+        else:
+            tool = functions[tool_key(self.name)].call
         try:
             return str(waiting.settle(tool(**self.arguments)))
         except Exception as error:
@@ -102,7 +105,7 @@ class CallTool(WorkerCall):
 
 @dataclass(frozen=True)
 class ResetEnvironment(WorkerCall):
-    """The answer is the text to add to the prompt."""
+    """Reset an environment for a row, and return the text to add to the prompt."""
 
     name: str
     row: Mapping[str, Any]
@@ -113,25 +116,29 @@ class ResetEnvironment(WorkerCall):
 
     def run(self, functions: Functions) -> str:
         reset = _environment(self.name, functions).reset
-        return str(waiting.settle(reset(**accepted_by(reset, _opened(self.row)))) or "")
+        arguments = accepted_by(reset, _unwrapped(self.row))
+        added = waiting.settle(reset(**arguments))
+        return str(added or "")
 
 
 @dataclass(frozen=True)
 class FinishEpisode(WorkerCall):
-    """The answer is the environment's own reward, and if `snapshot` a copy of it for the reward functions."""
+    """Return the environment's own reward, and if `snapshot` a copy of it for the reward functions."""
 
     name: str
     snapshot: bool
 
     def run(self, functions: Functions) -> tuple[Value, PickledValue | None]:
-        made = _environments[self.name]
-        reward = waiting.settle(made.get_reward()) if hasattr(made, "get_reward") else None
-        return value_of(reward), _snapshot(made) if self.snapshot else None
+        environment = _environments[self.name]
+        reward = waiting.settle(environment.get_reward()) if hasattr(environment, "get_reward") else None
+        value = value_of(reward)
+        snapshot = _snapshot(environment) if self.snapshot else None
+        return value, snapshot
 
 
 @dataclass(frozen=True)
 class RunAgent(WorkerCall):
-    """The answer is the agent's own reward."""
+    """Run the user's agent on a row, and return its own reward."""
 
     row: Mapping[str, Any]
     endpoint: Mapping[str, str]
@@ -143,7 +150,8 @@ class RunAgent(WorkerCall):
 
     def run(self, functions: Functions) -> Value:
         agent = functions[AGENT].call
-        return value_of(waiting.settle(agent(**accepted_by(agent, {"task": _opened(self.row), **self.endpoint}))))
+        arguments = accepted_by(agent, {"task": _unwrapped(self.row), **self.endpoint})
+        return value_of(waiting.settle(agent(**arguments)))
 
 
 def _whole_message(error: Exception) -> str:
@@ -161,31 +169,29 @@ def _environment(name: str, functions: Functions) -> Any:
     return _environments[name]
 
 
-def _opened(row: Mapping[str, Any]) -> dict[str, Any]:
+def _unwrapped(row: Mapping[str, Any]) -> dict[str, Any]:
     return {name: unwrap(value) for name, value in row.items()}
 
 
-def _snapshot(made: Any) -> PickledValue:
-    """Leave out what cannot be sent to another process, such as a connection."""
-    twin = copy.copy(made)
-    for name, value in list(getattr(twin, "__dict__", {}).items()):
+def _snapshot(environment: Any) -> PickledValue:
+    """Return a pickled copy of an environment, without what cannot be sent to another process, such as a connection."""
+    duplicate = copy.copy(environment)
+    for name, value in list(getattr(duplicate, "__dict__", {}).items()):
         try:
             pickling.dumps(value)
         except Exception:
-            del vars(twin)[name]
-    return PickledValue(pickling.dumps(twin), f"<{type(made).__name__}>")
+            del vars(duplicate)[name]
+    return PickledValue(pickling.dumps(duplicate), f"<{type(environment).__name__}>")
 
 
 def _schema(name: str, function: Callable[..., Any]) -> Schema:
-    """Types come from the hints, and descriptions from a Google-style docstring."""
+    """Return a tool's schema. Types come from the hints, and descriptions from a Google-style docstring."""
     import pydantic
 
-    summary, *sections = re.split(
-        r"^(Args|Arguments|Returns|Raises|Examples?):\s*$", inspect.getdoc(function) or "", flags=re.M
-    )
-    listed = "".join(text for title, text in zip(sections[::2], sections[1::2], strict=True) if title.startswith("Arg"))
+    summary, arguments_section = _read_docstring(function)
     properties: dict[str, Any] = {}
-    required, definitions = [], dict[str, Any]()
+    required = []
+    definitions: dict[str, Any] = {}
     try:
         parameters = inspect.signature(function, eval_str=True).parameters
         for key, parameter in parameters.items():
@@ -194,12 +200,22 @@ def _schema(name: str, function: Callable[..., Any]) -> Schema:
             hint = typing.Any if parameter.annotation is parameter.empty else parameter.annotation
             properties[key] = pydantic.TypeAdapter(hint).json_schema()
             definitions |= properties[key].pop("$defs", {})
-            if told := re.search(rf"^( +){key}(?: \(.*?\))?:(.*(?:\n\1 +.*)*)", listed, re.M):
-                properties[key]["description"] = " ".join(told[2].split())
-            required += [key] if parameter.default is parameter.empty else []
+            # "name (type): description", and any lines that are indented further
+            if entry := re.search(rf"^( +){key}(?: \(.*?\))?:(.*(?:\n\1 +.*)*)", arguments_section, re.M):
+                properties[key]["description"] = " ".join(entry[2].split())
+            if parameter.default is parameter.empty:
+                required.append(key)
     except (NameError, TypeError, ValueError, pydantic.PydanticUserError) as error:
         raise InputError(f"The tool {name} has type hints that JSON cannot express. {summarize(error)}") from None
-    shape = {"type": "object", "properties": properties, "required": required} | (
-        {"$defs": definitions} if definitions else {}
-    )
-    return {"type": "function", "function": {"name": name, "description": summary.strip(), "parameters": shape}}
+    shape = {"type": "object", "properties": properties, "required": required}
+    if definitions:
+        shape["$defs"] = definitions
+    return {"type": "function", "function": {"name": name, "description": summary, "parameters": shape}}
+
+
+def _read_docstring(function: Callable[..., Any]) -> tuple[str, str]:
+    """Return the summary and the "Args:" section of a Google-style docstring."""
+    docstring = inspect.getdoc(function) or ""
+    summary, *rest = re.split(r"^(Args|Arguments|Returns|Raises|Examples?):\s*$", docstring, flags=re.M)
+    sections = zip(rest[::2], rest[1::2], strict=True)
+    return summary.strip(), "".join(text for title, text in sections if title.startswith("Arg"))
