@@ -1,4 +1,4 @@
-"""Rows out of files as people save them. Each comes with the number of its line, or of its row."""
+"""Read rows from JSON, Parquet, CSV and text files as people save them. Each comes with its line or row number."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from headway.data import hub
 from headway.errors import InputError, did_you_mean
@@ -47,11 +47,13 @@ class DataSource:
     def stamp(self) -> str | None:
         """Something that changes whenever the rows may have, or None if they are only in memory."""
         paths = [self.name] if self.dataset is None else [file["filename"] for file in self.dataset.cache_files]
-        marks = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(os.stat, paths)]
+        stats = [os.stat(path) for path in paths]
+        marks = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
         return repr((self.name, self.weight, marks)) if marks else None
 
 
 def column_name(header: str) -> str:
+    """Return a table's header as a column name: "Final Answer" becomes "final_answer"."""
     return "_".join(header.lower().split())
 
 
@@ -85,13 +87,15 @@ def read(
 
 
 def _expand(name: str, setting: str) -> list[str]:
+    """Return the name itself, or the files that it matches as a glob pattern. Raises InputError."""
     if name.startswith("<"):
         raise InputError(f"{setting} was passed from Python, so it is not on disk. Name a file.")
     if name.startswith("hf:") or os.path.exists(name):
         return [name]
     if found := sorted(glob.glob(name, recursive=True)):
         return found
-    hint = did_you_mean(Path(name).name, map(os.path.basename, glob.glob(f"{glob.escape(os.path.dirname(name))}/*.*")))
+    neighbours = glob.glob(f"{glob.escape(os.path.dirname(name))}/*.*")
+    hint = did_you_mean(Path(name).name, map(os.path.basename, neighbours))
     raise InputError(f'{setting}: {name} does not exist.{hint} A data set on the hub is written "hf:owner/name".')
 
 
@@ -106,7 +110,8 @@ def _source(name: str, weight: float) -> DataSource:
 def _parquet(path: Path) -> Numbered:
     import pyarrow.parquet as pq
 
-    file, first = pq.ParquetFile(path), 1
+    file = pq.ParquetFile(path)
+    first = 1  # the number of a row group's first row
     for group in map(file.metadata.row_group, range(file.num_row_groups)):  # its size is known before it is read
         if group.total_byte_size > LONGEST_ROW * max(group.num_rows, 1):
             place = f"row {first}" if group.num_rows == 1 else f"one of the {group.num_rows} rows from row {first} on"
@@ -125,20 +130,25 @@ def _lines(path: Path, encoding: str | None, warn: Callable[[str], None]) -> Ite
 
 
 def _json(lines: Iterator[str], path: Path) -> Numbered:
-    """The content, not the name, tells JSON lines from one array."""
+    """Yield the rows of JSON lines, or of one JSON array. The content, not the file's name, tells which it is."""
     numbered = itertools.dropwhile(lambda entry: not entry[1].strip(), enumerate(lines, 1))
-    for first, line in numbered:
-        if not line.lstrip().startswith("["):
-            for number, text in itertools.chain([(first, line)], numbered):
-                if text.strip():
-                    yield number, _json_line(text, number, path)
-            return
-        pieces, size = [line], 0
-        for _, text in numbered:
-            pieces.append(text)
-            if (size := size + len(text)) > LARGEST_ARRAY:
-                raise InputError(f"{path} is one JSON array of over {LARGEST_ARRAY >> 20} MB. Save it as JSONL.")
-        yield from _json_array("".join(pieces), first, path)
+    first = next(numbered, None)
+    if first is None:
+        return
+    first_number, first_line = first
+    if not first_line.lstrip().startswith("["):
+        for number, text in itertools.chain([first], numbered):
+            if text.strip():
+                yield number, _json_line(text, number, path)
+        return
+    pieces = [first_line]
+    size = 0
+    for _, text in numbered:
+        pieces.append(text)
+        size += len(text)
+        if size > LARGEST_ARRAY:
+            raise InputError(f"{path} is one JSON array of over {LARGEST_ARRAY >> 20} MB. Save it as JSONL.")
+    yield from _json_array("".join(pieces), first_number, path)
 
 
 def _json_line(text: str, line: int, path: Path) -> object:
@@ -149,13 +159,21 @@ def _json_line(text: str, line: int, path: Path) -> object:
 
 
 def _json_array(text: str, line: int, path: Path) -> Numbered:
-    """Have the standard library's array parser find where each row starts, so that a row keeps its line's number."""
+    """Yield the rows of a JSON array that begins on this line.
+
+    The standard library's array parser finds where each row starts, so that a row keeps its line's number.
+    """
     decode = json.JSONDecoder().raw_decode
+
+    def start_and_end(text: str, start: int) -> tuple[int, int]:
+        """Stand in for the parser of a value, so that the array holds each row's offset rather than the row."""
+        _, end = decode(text, start)
+        return start, end
+
     text = re.sub(r",\s*\]\s*\Z", "]", text)  # people leave a comma after the last row
     try:
-        starts, end = json.decoder.JSONArray(  # type: ignore[attr-defined]
-            (text, text.index("[") + 1), lambda text, start: (start, decode(text, start)[1])
-        )
+        after_bracket = text.index("[") + 1
+        starts, end = json.decoder.JSONArray((text, after_bracket), start_and_end)  # type: ignore[attr-defined]
     except (ValueError, RecursionError) as error:
         raise _not_json(error, line + getattr(error, "lineno", 1) - 1, path) from None
     if text[end:].strip():
@@ -175,13 +193,15 @@ def _not_json(error: Exception, line: int, path: Path) -> InputError:
 
 
 def _table(lines: Iterator[str], path: Path, prompt_columns: Collection[str], warn: Callable[[str], None]) -> Numbered:
-    """Every value stays text, so that 007 is not 7."""
+    """Yield the rows of a CSV or TSV file. Every value stays text, so that 007 is not 7."""
     csv.field_size_limit(LONGEST_ROW)
     top = list(itertools.islice(lines, _TITLE_LINES))
     if not any(map(str.strip, top)):
         raise InputError(f"{path} is empty. Give a header, and a row for each prompt.")
     skipped, delimiter, names = _header(top, path, prompt_columns)
-    spaced = 0 < top[skipped - 1].count(delimiter) == top[skipped - 1].count(f"{delimiter} ")  # as people type them
+    header = top[skipped - 1]
+    delimiters = header.count(delimiter)
+    spaced = delimiters > 0 and header.count(f"{delimiter} ") == delimiters  # "a, b", as people type them
     rest = itertools.chain(top[skipped:], lines)
     reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     while True:
@@ -201,37 +221,50 @@ def _table(lines: Iterator[str], path: Path, prompt_columns: Collection[str], wa
             )
         if len(names) > 1 and [column_name(cell) for cell in cells] == [column_name(name) for name in names]:
             warn(f"{path}, line {number}, repeats the header, and is read as a row. Remove it.")
-        if any(map(str.strip, cells)):
-            if missing := next(filter(None, names[len(cells) :]), None):
-                raise InputError(f'{path}, line {number}, has no cell for "{missing}". Add one, even if it is empty.')
-            row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
-            yield number, row | {name: _messages(row[name]) for name in row.keys() & prompt_columns}
+        if not any(map(str.strip, cells)):
+            continue
+        missing = [name for name in names[len(cells) :] if name]
+        if missing:
+            raise InputError(f'{path}, line {number}, has no cell for "{missing[0]}". Add one, even if it is empty.')
+        row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+        yield number, row | {name: _messages(row[name]) for name in row.keys() & prompt_columns}
 
 
-def _header(top: list[str], path: Path, prompt_columns: Collection[str]) -> tuple[int, str, list[str]]:
-    """Return how many lines precede the rows, the delimiter, and the columns. A title may stand above the header."""
-    spelt = {column_name(name): name for name in prompt_columns}
-    options = [
-        (
-            number,
-            delimiter,
-            [spelt.get(name, name) for name in map(column_name, next(csv.reader([line], delimiter=delimiter), []))],
-        )
-        for number, line in enumerate(top, 1)
-        for delimiter in ",;\t|"
-        if len(line) < 100_000
-    ]
-    if not (found := [option for option in options if set(option[2]) & set(prompt_columns)]):
-        likeliest: list[str] = max((names for _, _, names in options[:8]), key=len, default=[])
+class _Header(NamedTuple):
+    """One way to read a line as a table's header."""
+
+    number: int  # of the line, and so how many lines precede the rows
+    delimiter: str
+    names: list[str]
+
+
+def _header(top: list[str], path: Path, prompt_columns: Collection[str]) -> _Header:
+    """Find the header among a table's first lines, since a title may stand above it. Raises InputError."""
+    spelling = {column_name(name): name for name in prompt_columns}
+    candidates = []
+    for number, line in enumerate(top, 1):
+        if len(line) >= 100_000:
+            continue
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([line], delimiter=delimiter), [])
+            names = [spelling.get(name, name) for name in map(column_name, cells)]
+            candidates.append(_Header(number, delimiter, names))
+
+    with_prompt = [candidate for candidate in candidates if set(candidate.names) & set(prompt_columns)]
+    if not with_prompt:
+        first_two_lines = candidates[:8]
+        likeliest: list[str] = max((candidate.names for candidate in first_two_lines), key=len, default=[])
         columns = ", ".join(likeliest)
         raise InputError(
             f'{path} has no column "{next(iter(prompt_columns))}". Its columns are: {shorten(columns, 300)}. '
             "Name the one to use with prompt_column."
         )
-    number, delimiter, names = min(found, key=lambda option: (len(option[2]) == 1, option[0]))
+    # Prefer a header of several columns, and then the earliest.
+    header = min(with_prompt, key=lambda candidate: (len(candidate.names) == 1, candidate.number))
+    names = header.names
     if twice := next((name for name in names if name and names.count(name) > 1), None):
-        raise InputError(f'{path}, line {number}, has two columns called "{twice}". Rename one.')
-    return number, delimiter, names
+        raise InputError(f'{path}, line {header.number}, has two columns called "{twice}". Rename one.')
+    return header
 
 
 def _messages(cell: str) -> object:

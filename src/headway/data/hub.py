@@ -49,7 +49,8 @@ def _arguments(name: str) -> dict[str, str | None]:
         source, _, split = name.removeprefix("hf:").partition("@")
         path, _, config = source.partition(":")
         return {"path": path, "name": config or None, "split": split or "train"}
-    if not (url := _URL.fullmatch(name)):
+    url = _URL.fullmatch(name)
+    if not url:
         raise InputError(f'{name} names no data set. Write "hf://datasets/owner/name/file", or "hf:owner/name".')
     revision = unquote(url["revision"]) if url["revision"] else None
     return {"path": url["name"], "revision": revision, "data_files": url["path"] or None, "split": "train"}

@@ -1,4 +1,7 @@
-"""The order of the data: a pure function of the seed and a position, so that a resume takes the same prompts."""
+"""Draw prompts from the rows.
+
+Their order is a pure function of the seed and a position, so that a resumed run takes the same prompts.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,10 @@ STRIKES = 4  # failed episodes in a row, with no success in their groups, after 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EpochLayout:
-    """The epoch in which the data was last edited. It keeps its order, and the added rows come at its end."""
+    """Maps a place in the run's order to a row, also when the data has been edited during the run.
+
+    The fields describe the epoch in which the data was last edited. It keeps its order, and added rows come at its end.
+    """
 
     epoch: int = 0
     start: int = 0  # the place in the run's order at which it began
@@ -42,9 +48,14 @@ class EpochLayout:
         """Return the row at a place, or None if it has been removed. With no seed, rows are not shuffled."""
         epoch, offset = self.locate(place, rows)
         ends = self.ends if epoch == self.epoch else ()
-        first = max((end for end in ends if end <= offset), default=0)
-        last = min((end for end in ends if end > offset), default=rows)
-        row = offset if seed is None else first + int(_order(seed, epoch, last - first)[offset - first])
+        if seed is None:
+            row = offset
+        else:
+            # The rows that each edit added are shuffled among themselves.
+            first = max((end for end in ends if end <= offset), default=0)
+            last = min((end for end in ends if end > offset), default=rows)
+            shuffled = _order(seed, epoch, last - first)
+            row = first + int(shuffled[offset - first])
         return row if row < rows else None
 
     def edited(self, drawn: int, rows_before: int) -> EpochLayout:
@@ -52,16 +63,21 @@ class EpochLayout:
         place = max(drawn - 1, 0)
         epoch, offset = self.locate(place, rows_before)
         ends = self.ends if epoch == self.epoch else ()
-        return EpochLayout(epoch=epoch, start=place - offset, ends=[*ends, max([rows_before, *ends])], edited_at=drawn)
+        length = max([rows_before, *ends])
+        return EpochLayout(epoch=epoch, start=place - offset, ends=[*ends, length], edited_at=drawn)
 
 
 class PromptLoader:
+    """Draws tokenized prompts in the run's order, skipping rows that are too long, unusable or set aside."""
+
     def __init__(self, rows: Rows, renderer: Renderer, config: Config, layout: EpochLayout | None = None) -> None:
-        self.rows, self._renderer, self._config = rows, renderer, config
+        self.rows = rows
+        self._renderer = renderer
+        self._config = config
         self._layout = layout or EpochLayout()
         self.first_skipped: int | None = None  # the first row found too long
         self._unusable: dict[int, str] = {}  # why each row that was skipped cannot be used
-        self._reported = 0
+        self._reported = 0  # how many of those have had an incident
 
     def draw(
         self, position: DataCursor, count: int, *, strict: bool = False
@@ -73,22 +89,32 @@ class PromptLoader:
         if position.drawn == self._layout.edited_at:  # rows that were set aside may have been corrected, or have moved
             position = replace(position, strikes={})
         tasks: list[tuple[int, Task]] = []
-        place, passed_over = position.drawn, 0
+        place = position.drawn
+        skipped_in_a_row = 0
         seed = self._config.seed if self._config.shuffle else None
         while len(tasks) < count:
             row = self._layout.row(place, len(self.rows), seed)
             place += 1
             if row is None:
                 continue
-            task = None if position.strikes.get(str(row), 0) >= STRIKES else self._task_if_usable(row, strict)
-            passed_over = 0 if task else passed_over + 1
+            set_aside = position.strikes.get(str(row), 0) >= STRIKES
+            task = None if set_aside else self._task_if_usable(row, strict)
             if task:
                 tasks.append((place, task))
-            elif passed_over > 2 * len(self.rows):
-                if position.strikes:
-                    raise GaveUpError("Every prompt has been set aside or is too long. Fix the reward, and resume.")
-                raise InputError(next(iter(self._unusable.values()))) if self._unusable else self.all_too_long()
+                skipped_in_a_row = 0
+            else:
+                skipped_in_a_row += 1
+                if skipped_in_a_row > 2 * len(self.rows):
+                    raise self._nothing_usable(position)
         return tasks, replace(position, drawn=place)
+
+    def _nothing_usable(self, position: DataCursor) -> Exception:
+        """Return the error for data in which every row is skipped."""
+        if position.strikes:
+            return GaveUpError("Every prompt has been set aside or is too long. Fix the reward, and resume.")
+        if self._unusable:
+            return InputError(next(iter(self._unusable.values())))
+        return self.all_too_long()
 
     def new_incidents(self) -> list[Incident]:
         """Return an incident for each row that has been found unusable since the last call."""
@@ -109,6 +135,7 @@ class PromptLoader:
             return None
 
     def task(self, row: int) -> Task | None:
+        """Return a row as a task, or None if it is skipped for being too long."""
         task = self._renderer.task(self.rows, row)
         if task is None and self.first_skipped is None:
             self.first_skipped = row
@@ -116,9 +143,12 @@ class PromptLoader:
 
     def first(self, limit: int | None) -> list[Task]:
         """Return the usable tasks among the first rows, in the data's own order."""
-        if tasks := [task for row in range(min(len(self.rows), limit or len(self.rows))) if (task := self.task(row))]:
-            return tasks
-        raise self.all_too_long()
+        count = min(len(self.rows), limit or len(self.rows))
+        rendered = [self.task(row) for row in range(count)]
+        tasks = [task for task in rendered if task]
+        if not tasks:
+            raise self.all_too_long()
+        return tasks
 
     def all_too_long(self) -> InputError:
         return InputError(
@@ -138,10 +168,14 @@ def strike(position: DataCursor, groups: Sequence[Group]) -> DataCursor:
 
 
 def seed_of(*parts: int) -> int:
+    """Derive a 64-bit seed from some integers, the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
 
 
 @functools.lru_cache(maxsize=2)
 def _order(seed: int, epoch: int, count: int) -> np.ndarray:
-    """numpy keeps this bit stream, unlike its shuffles, the same from one version to the next."""
+    """Return an epoch's permutation of `count` rows.
+
+    It sorts raw random bits, since numpy keeps that stream, unlike its shuffles, the same from one version to the next.
+    """
     return np.argsort(np.random.PCG64(seed_of(seed, epoch)).random_raw(count), kind="stable")

@@ -1,11 +1,11 @@
-"""What a prompt may hold: text, or chat messages whose content is text. Anything else would be lost without a word."""
+"""Check that a prompt is text, or chat messages whose content is text. Anything else would be lost in silence."""
 
 from __future__ import annotations
 
 import re
 from typing import Any
 
-from headway.types import Prompt
+from headway.types import Message, Prompt
 from headway.utils.text import shorten
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -24,21 +24,29 @@ def problem(prompt: object) -> str | None:
         return f"is {shorten(repr(prompt), 60)}"
     if not prompt:
         return "is empty"
-    for number, message in enumerate(prompt if isinstance(prompt, list) else [], 1):
-        if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
-            return f"has no role in message {number}"
-        if not re.fullmatch("[a-z_]+", message["role"]):  # many templates would drop the message without a word
-            return f'has the role {shorten(repr(message["role"]), 40)} in message {number}, rather than one like "user"'
-        content = message.get("content")
-        if not (isinstance(content, str | list) or message.get("tool_calls")):
-            return f"has no text content in message {number}"
-        if key := media_key(message):
-            return f'has "{key}" in message {number}, and headway reads only text'
-        for part in content if isinstance(content, list) else []:
-            if _text_of(part) is None:
-                kind = part.get("type") if isinstance(part, dict) else None
-                what = f'a part of type "{kind}"' if kind and kind not in _TEXT_PARTS else "a part with no text"
-                return f"has {what} in message {number}, and headway reads only text"
+    if isinstance(prompt, list):
+        for number, message in enumerate(prompt, 1):
+            if found := _message_problem(message, number):
+                return found
+    return None
+
+
+def _message_problem(message: object, number: int) -> str | None:
+    if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
+        return f"has no role in message {number}"
+    if not re.fullmatch("[a-z_]+", message["role"]):  # many templates would drop the message without a word
+        return f'has the role {shorten(repr(message["role"]), 40)} in message {number}, rather than one like "user"'
+    content = message.get("content")
+    if not (isinstance(content, str | list) or message.get("tool_calls")):
+        return f"has no text content in message {number}"
+    if key := media_key(message):
+        return f'has "{key}" in message {number}, and headway reads only text'
+    parts = content if isinstance(content, list) else []
+    for part in parts:
+        if _text_of(part) is None:
+            kind = part.get("type") if isinstance(part, dict) else None
+            what = f'a part of type "{kind}"' if kind and kind not in _TEXT_PARTS else "a part with no text"
+            return f"has {what} in message {number}, and headway reads only text"
     return None
 
 
@@ -56,12 +64,14 @@ def as_text(prompt: Prompt) -> Prompt:
     """Return a sound prompt with each message's parts joined into one string, which is what most templates expect."""
     if isinstance(prompt, str):
         return prompt
-    return [
-        message | {"content": "".join(_text_of(part) or "" for part in message["content"])}
-        if isinstance(message.get("content"), list)
-        else message
-        for message in prompt
-    ]
+    return [_with_parts_joined(message) for message in prompt]
+
+
+def _with_parts_joined(message: Message) -> Message:
+    content = message.get("content")
+    if not isinstance(content, list):
+        return message
+    return message | {"content": "".join(_text_of(part) or "" for part in content)}
 
 
 def _text_of(part: object) -> str | None:
@@ -71,7 +81,7 @@ def _text_of(part: object) -> str | None:
 
 
 def _is_media(value: object) -> bool:
-    """A word or a number is no picture: "image" may as well name a container."""
+    """Return whether a value looks like media. A word or a number does not: "image" may as well name a container."""
     if isinstance(value, list | tuple):
         return any(map(_is_media, value))
     if isinstance(value, dict):

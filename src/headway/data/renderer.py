@@ -34,44 +34,71 @@ class UnusablePromptError(InputError):
 class Renderer:
     """The tokenizer and its chat template, with the limits of the model that reads their tokens."""
 
-    def __init__(self, config: Config, sources: ModelRefs) -> None:
+    def __init__(self, config: Config, models: ModelRefs) -> None:
         """Load the tokenizer and read the model's limits. Raises InputError."""
-        from transformers import GenerationConfig
+        self._config = config
+        policy = models.policy.root
+        model_config = _load("AutoConfig", policy, config).get_text_config()
+        self.tokenizer = _load("AutoTokenizer", models.tokenizer, config)
+        self._vocabulary = getattr(model_config, "vocab_size", None) or len(self.tokenizer)
+        if not _has_vocabulary(self.tokenizer):
+            raise InputError(f"{models.tokenizer.name} has no tokenizer files. Name one with `tokenizer`.")
+        if models.critic:
+            self._check_critic_vocabulary(models.critic.root)
 
-        self._config, policy = config, sources.policy.root
-        shape = _load("AutoConfig", policy, config).get_text_config()
-        self.tokenizer = _load("AutoTokenizer", sources.tokenizer, config)
-        self._vocabulary = getattr(shape, "vocab_size", None) or len(self.tokenizer)
-        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
-            raise InputError(f"{sources.tokenizer.name} has no tokenizer files. Name one with `tokenizer`.")
-        if sources.critic and (other := _load("AutoTokenizer", sources.critic.root, config)):
-            own, theirs = self.tokenizer.get_vocab(), other.get_vocab()
-            if len(other) > len(other.all_special_ids) and any(theirs.get(t, n) != n for t, n in own.items()):
-                raise InputError("critic.model has another vocabulary than the policy, whose tokens it must read.")
-
-        ends = [self.tokenizer.eos_token_id, getattr(shape, "eos_token_id", None), config.sampling.eos_token_ids]
-        with contextlib.suppress(OSError, ValueError):
-            ends.append(policy.load(GenerationConfig).eos_token_id)
-        self.eos_ids = frozenset(
-            n for end in ends if end is not None for n in (end if isinstance(end, list) else [end])
-        )
+        self.eos_ids = self._find_eos_ids(policy, model_config)
         if max(config.sampling.eos_token_ids, default=0) >= self._vocabulary:
             raise InputError(f"sampling.eos_token_ids: the model has only ids below {self._vocabulary}.")
 
-        context, new = getattr(shape, "max_position_embeddings", None) or 1 << 30, config.sampling.max_new_tokens
-        self.context: int = context
-        self.limit = config.max_prompt_tokens or context - new
-        if self.limit < 1 or self.limit + new > context:
+        new_tokens = config.sampling.max_new_tokens
+        self.context: int = getattr(model_config, "max_position_embeddings", None) or 1 << 30
+        self.limit = config.max_prompt_tokens or self.context - new_tokens  # on a prompt's tokens
+        if self.limit < 1 or self.limit + new_tokens > self.context:
             raise InputError(
-                f"The model reads at most {context} tokens, which leaves too few for a prompt beside "
-                f"sampling.max_new_tokens = {new}. Lower that, or max_prompt_tokens if it is set."
+                f"The model reads at most {self.context} tokens, which leaves too few for a prompt beside "
+                f"sampling.max_new_tokens = {new_tokens}. Lower that, or max_prompt_tokens if it is set."
             )
-        has_template = bool(self.tokenizer.chat_template)
-        self._chat = bool(config.system_prompt) and has_template if config.chat is None else config.chat
+
+        # Whether text prompts get the chat template too.
+        if config.chat is None:
+            self._chat = bool(config.system_prompt) and bool(self.tokenizer.chat_template)
+        else:
+            self._chat = config.chat
+
+    def _check_critic_vocabulary(self, critic: ModelRef) -> None:
+        """Raise InputError if the critic has a tokenizer that gives any of the policy's tokens another id."""
+        tokenizer = _load("AutoTokenizer", critic, self._config)
+        if not tokenizer:
+            return
+        policy_ids = self.tokenizer.get_vocab()
+        critic_ids = tokenizer.get_vocab()
+        differs = any(critic_ids.get(token, token_id) != token_id for token, token_id in policy_ids.items())
+        if _has_vocabulary(tokenizer) and differs:
+            raise InputError("critic.model has another vocabulary than the policy, whose tokens it must read.")
+
+    def _find_eos_ids(self, policy: ModelRef, model_config: Any) -> frozenset[int]:
+        """Return every end token that the tokenizer, the model's configs or the settings name."""
+        from transformers import GenerationConfig
+
+        named = [
+            self.tokenizer.eos_token_id,
+            getattr(model_config, "eos_token_id", None),
+            self._config.sampling.eos_token_ids,
+        ]
+        with contextlib.suppress(OSError, ValueError):
+            named.append(policy.load(GenerationConfig).eos_token_id)
+        ids: list[int] = []
+        for entry in named:
+            if isinstance(entry, list):
+                ids += entry
+            elif entry is not None:
+                ids.append(entry)
+        return frozenset(ids)
 
     def task(self, rows: Rows, index: int) -> Task | None:
         """Return a row as a task, or None if it is too long and is to be skipped."""
-        config, columns = self._config, rows[index]
+        config = self._config
+        columns = rows[index]
         prompt = self._with_system(columns[config.prompt_column])
         ids = self._prompt_ids(prompt, rows.where(index))
         if len(ids) > self.limit:
@@ -82,11 +109,16 @@ class Renderer:
                     f"{rows.where(index)} has {len(ids)} tokens, over the limit of {self.limit}. "
                     'Raise max_prompt_tokens, or set long_prompts to "skip" or "truncate".'
                 )
-            begins = int(ids[0] == self.tokenizer.bos_token_id and self.limit > 1)
-            ids = ids[:begins] + ids[begins - self.limit :]
+            ids = self._truncated(ids)
         columns.pop("prompt", None)
         tick()
         return Task(row=index, prompt=prompt, prompt_ids=np.array(ids, np.int32), columns=columns)
+
+    def _truncated(self, ids: list[int]) -> list[int]:
+        """Cut a prompt to the limit by dropping its beginning, apart from a BOS token."""
+        if ids[0] == self.tokenizer.bos_token_id and self.limit > 1:
+            return ids[:1] + ids[-(self.limit - 1) :]
+        return ids[-self.limit :]
 
     def text(self, completion: Completion) -> str:
         """Return a completion without its end token or special tokens, cut before any stop string."""
@@ -97,7 +129,8 @@ class Renderer:
     def raw_text(self, task: Task, completion: Completion) -> str:
         """Return the last turn with its special tokens, after any tag with which the template opened its thoughts."""
         tick()
-        start = len(completion.ids) - (completion.turns[-1] if completion.turns else 0)
+        last_turn_length = completion.turns[-1] if completion.turns else 0
+        start = len(completion.ids) - last_turn_length
         before = np.concatenate([task.prompt_ids, completion.ids[:start]])[-_LONGEST_OPENING:]
         opening = _OPENED_THOUGHT.search(self.decode(before.tolist()))
         text = cut_at_stop(self.decode(completion.ids_without_eos[start:].tolist()), self._config.sampling.stop)
@@ -122,13 +155,15 @@ class Renderer:
             raise TemplateError(summarize(error)) from None
 
     def messages(self, prompt: Prompt) -> list[Message]:
+        """Return a prompt as chat messages, with `system_prompt` first unless it has a system message."""
         return as_messages(self._with_system(as_messages(prompt)))
 
     def unread_arguments(self, *, any_messages: bool) -> list[str]:
         """Return a warning for each of `chat_template_args` that has no effect."""
         import jinja2
 
-        given, templates = self._config.chat_template_args, self.tokenizer.chat_template
+        given = self._config.chat_template_args
+        templates = self.tokenizer.chat_template
         if not given:
             return []
         if not (templates and (any_messages or self._chat or self._config.multi_turn)):
@@ -177,8 +212,8 @@ class Renderer:
                 f"{where} is a chat prompt, but the tokenizer has no chat template. "
                 "Use text prompts, an instruction-tuned model, or a `tokenizer` that has one."
             )
-        begun = messages[-1]["role"] == "assistant"  # the model is to go on from these words
-        options = {"add_generation_prompt": not begun, "continue_final_message": begun}
+        prefilled = messages[-1]["role"] == "assistant"  # the model is to go on from these words
+        options = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
         try:
             return self.apply_template(messages, **options | self._config.chat_template_args)
         except TemplateError as error:
@@ -203,11 +238,16 @@ def cut_at_stop(text: str, stops: Sequence[str]) -> str:
     return text[: min(found)] if found else text
 
 
-def _load(kind: str, source: ModelRef, config: Config) -> Any:
+def _has_vocabulary(tokenizer: Any) -> bool:
+    """Return whether a tokenizer has more than special tokens, which are all it has if its files are missing."""
+    return len(tokenizer) > len(tokenizer.all_special_ids)
+
+
+def _load(kind: str, model: ModelRef, config: Config) -> Any:
     import transformers
 
     try:
-        return source.load(getattr(transformers, kind), trust_remote_code=config.trust_remote_code)
+        return model.load(getattr(transformers, kind), trust_remote_code=config.trust_remote_code)
     except Exception as error:
         what = "tokenizer" if kind == "AutoTokenizer" else "config"
-        raise InputError(f"The {what} of {source.name} cannot be loaded. {summarize(error)}") from None
+        raise InputError(f"The {what} of {model.name} cannot be loaded. {summarize(error)}") from None

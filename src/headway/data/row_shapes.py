@@ -1,4 +1,4 @@
-"""The peers' row shapes, as rows with a prompt."""
+"""Convert rows in the formats of ms-swift and TinyZero (`data_dialect`) into rows with a prompt column."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant"}
 
 
 def prompt_columns(dialect: str, column: str) -> list[str]:
+    """Return the columns in which a row of this dialect may hold its prompt."""
     return [*_DIALOGUES, *_QUERIES] if dialect == "swift" else [column]
 
 
 def reshape(row: dict[str, Any], dialect: str, column: str) -> dict[str, Any]:
-    """A row that does not have the dialect's shape is left for the checks to explain."""
+    """Return the row with its prompt in `column`. One without the dialect's shape is left for the checks to explain."""
     try:
         if dialect == "swift":
             return row | {column: _swift(row)}
@@ -26,19 +27,37 @@ def reshape(row: dict[str, Any], dialect: str, column: str) -> dict[str, Any]:
 
 
 def _swift(row: dict[str, Any]) -> list[dict[str, Any]]:
-    if dialogue := next((row[name] for name in _DIALOGUES if row.get(name)), None):
-        messages = [
-            m if "role" in m else {"role": _ROLES.get(m["from"], m["from"]), "content": m["value"]} for m in dialogue
-        ]
-        messages = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+    """Return the prompt of an ms-swift row as messages."""
+    dialogue = next((row[name] for name in _DIALOGUES if row.get(name)), None)
+    messages = _from_dialogue(dialogue) if dialogue else _from_query(row)
+    if row.get("system") and messages[0]["role"] != "system":
+        return [{"role": "system", "content": row["system"]}, *messages]
+    return messages
+
+
+def _from_dialogue(dialogue: Any) -> list[dict[str, Any]]:
+    """Read messages, or ShareGPT's "from" and "value". A final answer is dropped, since the model is to write it."""
+    messages = []
+    for message in dialogue:
+        if "role" in message:
+            messages.append(message)
+        else:
+            speaker = message["from"]
+            messages.append({"role": _ROLES.get(speaker, speaker), "content": message["value"]})
+    if messages[-1]["role"] == "assistant":
+        messages.pop()
+    return messages
+
+
+def _from_query(row: dict[str, Any]) -> list[dict[str, Any]]:
+    """Read a query, after the pairs of question and answer in the row's "history"."""
+    if row.get("instruction") and row.get("input"):  # Alpaca's
+        query = f"{row['instruction']}\n{row['input']}"
     else:
-        both = row.get("instruction") and row.get("input")  # Alpaca's
-        query = (
-            f"{row['instruction']}\n{row['input']}" if both else next(row[name] for name in _QUERIES if row.get(name))
-        )
-        said = [text for asked, answered in row.get("history") or [] for text in (asked, answered)]
-        messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate([*said, query])]
-    system = (
-        [{"role": "system", "content": row["system"]}] if row.get("system") and messages[0]["role"] != "system" else []
-    )
-    return system + messages
+        query = next(row[name] for name in _QUERIES if row.get(name))
+    messages = []
+    for question, answer in row.get("history") or []:
+        messages.append({"role": "user", "content": question})
+        messages.append({"role": "assistant", "content": answer})
+    messages.append({"role": "user", "content": query})
+    return messages

@@ -37,6 +37,8 @@ class Summary:
 
 
 class RowStore:
+    """A file of pickled rows, appended to once and then read by number. Each row is checked against its checksum."""
+
     def __init__(self, folder: Path | None, key: str) -> None:
         """Open the rows kept in the folder under this key, or else begin an empty store.
 
@@ -86,6 +88,7 @@ class RowStore:
         self.finished = True
 
     def row(self, number: int) -> Row:
+        """Read one row. If it is damaged, delete the store and raise InputError."""
         start, end = self.ends[number : number + 2]
         pickled = os.pread(self._file.fileno(), end - start, start)
         if zlib.crc32(pickled) != self.checksums[number]:
@@ -99,7 +102,7 @@ class RowStore:
             self.path.unlink(missing_ok=True)
 
     def _read_index(self) -> bool:
-        """Return whether the folder had these rows, whole."""
+        """Load the index, and return whether the folder had these rows, whole."""
         if self.path is None:
             return False
         try:

@@ -34,6 +34,8 @@ class HeldOutRule:
 
 
 class Rows:
+    """A data set as a sequence of checked rows, in which each row occurs as often as its source's weight says."""
+
     def __init__(
         self,
         data: Any,
@@ -48,12 +50,15 @@ class Rows:
 
         With a `cache` folder, files that have not changed since they were last read are not read again.
         """
-        self._column, self._dialect = prompt_column, dialect
+        self._column = prompt_column
+        self._dialect = dialect
         self.name = data if isinstance(data, str) else setting
         sources = files.find(data, setting) if isinstance(data, str | dict) else []
         stamps = [source.stamp for source in sources]
-        key = repr([_CACHE_VERSION, prompt_column, dialect, encoding, stamps])
-        self.store = RowStore(cache if stamps and all(stamps) else None, hashlib.sha256(key.encode()).hexdigest()[:16])
+        identity = repr([_CACHE_VERSION, prompt_column, dialect, encoding, stamps])
+        key = hashlib.sha256(identity.encode()).hexdigest()[:16]
+        all_on_disk = bool(stamps) and all(stamps)
+        self.store = RowStore(cache if all_on_disk else None, key)
         self.has_text_files = any(source.is_text for source in sources)
         if not self.store.finished:
             try:
@@ -61,7 +66,8 @@ class Rows:
             except (InputError, OSError):
                 self.store.remove()
                 raise
-        self.columns, self.digest = self.store.summary.columns, self.store.summary.digest
+        self.columns = self.store.summary.columns
+        self.digest = self.store.summary.digest
         self._order = self.store.order
 
     def __len__(self) -> int:
@@ -72,6 +78,7 @@ class Rows:
         return dict.fromkeys(self.columns) | self.store.row(self._order[index])
 
     def where(self, index: int) -> str:
+        """Return where a row came from, for messages: "train.jsonl, line 7"."""
         return self._place(self._order[index])
 
     def holds(self, prompts: Sequence[Prompt]) -> list[bool]:
@@ -81,29 +88,40 @@ class Rows:
 
     def held_out_rule(self, share: float) -> HeldOutRule:
         """Return the rule that holds out this share of the prompts."""
-        if len(distinct := np.unique(np.asarray(self.store.hashes)[np.asarray(self._order)])) < 2:
+        hashes = np.asarray(self.store.hashes)[np.asarray(self._order)]
+        distinct = np.unique(hashes)
+        if len(distinct) < 2:
             raise InputError(f"{self.name} has only one prompt, so eval.share cannot hold any out. Give eval.data.")
-        count = min(max(1, round(share * len(distinct))), len(distinct) - 1)
+        wanted = round(share * len(distinct))
+        count = min(max(1, wanted), len(distinct) - 1)  # each side gets at least one
         return HeldOutRule(below=int(distinct[count]), among=len(self.store))
 
     def split(self, share: float, rule: HeldOutRule | None = None) -> tuple[Rows, Rows]:
         """Return the rows to train on and those to hold out. Rows with the same prompt stay on one side."""
-        rule, order = rule or self.held_out_rule(share), np.asarray(self._order)
+        rule = rule or self.held_out_rule(share)
+        order = np.asarray(self._order)
         hashes = np.asarray(self.store.hashes)[order]
-        held = np.isin(hashes, hashes[(hashes < np.uint64(rule.below)) & (order < rule.among)])
+        chosen = (hashes < np.uint64(rule.below)) & (order < rule.among)
+        held = np.isin(hashes, hashes[chosen])
         if held.all() or not held.any():
             side = "train on" if held.any() else "hold out"
             raise InputError(
                 f"{self.name} is not the same as when the run began, and has none of the prompts to {side}. "
                 "Put those rows back, or choose another `out` to start a new run."
             )
-        train, held_out = copy.copy(self), copy.copy(self)
-        train._order, held_out._order = order[~held], np.unique(order[held])
-        train.digest, held_out.digest = f"{self.digest} less {share}", f"{share} of {self.digest}"
+        train = copy.copy(self)
+        train._order = order[~held]
+        train.digest = f"{self.digest} less {share}"
+        held_out = copy.copy(self)
+        held_out._order = np.unique(order[held])
+        held_out.digest = f"{share} of {self.digest}"
         return train, held_out
 
     def _fill(self, read: Iterator[tuple[float, object]]) -> None:
-        store, summary, digest = self.store, self.store.summary, hashlib.sha256()
+        """Check and store every row, each given with its source's weight."""
+        store = self.store
+        summary = store.summary
+        digest = hashlib.sha256()
         for weight, raw in read:
             stored = len(store)
             row, content = self._checked(raw, stored)
@@ -117,8 +135,8 @@ class Rows:
                 )
             summary.columns |= dict.fromkeys(row)
             summary.has_messages |= isinstance(prompt, list)
-            nth = stored - summary.sources[-1][0] + 1  # in its source
-            for _ in range(int(nth * weight + 1e-9) - int((nth - 1) * weight + 1e-9)):
+            first_of_source, _ = summary.sources[-1]
+            for _ in range(_repeats(stored - first_of_source, weight)):
                 store.order.append(stored)
                 digest.update(content)
             tick()
@@ -128,10 +146,13 @@ class Rows:
         store.finish()
 
     def _from_files(self, sources: list[files.DataSource], encoding: str | None) -> Iterator[tuple[float, object]]:
-        store, wanted = self.store, row_shapes.prompt_columns(self._dialect, self._column)
+        store = self.store
+        wanted = row_shapes.prompt_columns(self._dialect, self._column)
         for source in sources:
-            first, used = len(store), len(store.order)
-            store.summary.sources.append((first, f"{source.name}, {'line' if source.is_text else 'row'} \0"))
+            first = len(store)
+            used = len(store.order)
+            unit = "line" if source.is_text else "row"
+            store.summary.sources.append((first, f"{source.name}, {unit} \0"))  # `_place` puts the number at \0
             for number, raw in files.read(source, wanted, encoding, store.summary.warnings.append):
                 store.numbers.append(number)
                 yield source.weight, raw
@@ -147,13 +168,15 @@ class Rows:
                 f"{setting} is a list of strings, so {shorten(repr(data[0]), 80)} is itself a prompt. "
                 "To read files, give a list of pathlib.Path."
             )
-        for number, raw in enumerate(data if isinstance(data, list) else hub.rows_of(data, setting)):
+        rows = data if isinstance(data, list) else hub.rows_of(data, setting)
+        for number, raw in enumerate(rows):
             store.numbers.append(number)
             yield 1, raw
 
     def _place(self, stored: int) -> str:
         sources = self.store.summary.sources
-        _, pattern = sources[bisect.bisect_right(sources, stored, key=lambda entry: entry[0]) - 1]
+        index = bisect.bisect_right(sources, stored, key=lambda entry: entry[0]) - 1
+        _, pattern = sources[index]
         return pattern.replace("\0", str(self.store.numbers[stored]))
 
     @property
@@ -167,7 +190,8 @@ class Rows:
             raise InputError(f"{self._place(stored)} is not an object. A row looks like {self._example}.")
         row = row_shapes.reshape(given if isinstance(given, dict) else {column: given}, self._dialect, column)
         if column not in row:
-            swift = ' For ms-swift\'s rows, set data_dialect = "swift".' * bool({"messages", "query"} & row.keys())
+            looks_like_swift = "messages" in row or "query" in row
+            swift = ' For ms-swift\'s rows, set data_dialect = "swift".' if looks_like_swift else ""
             raise InputError(
                 f'{self._place(stored)} has no column "{column}". Its columns are: {shorten(", ".join(row), 300)}.'
                 f"{did_you_mean(column, row)} Name the one to use with prompt_column.{swift}"
@@ -176,16 +200,25 @@ class Rows:
             content = json.dumps(row, sort_keys=True, ensure_ascii=False, default=str).encode()
         except UnicodeEncodeError:
             raise InputError(f"{self._place(stored)} holds half of a surrogate pair, which is not text.") from None
-        if content.count(b"[") + content.count(b"{") > _DEEPEST and _depth(row) > _DEEPEST:
+        brackets = content.count(b"[") + content.count(b"{")  # a cheap upper bound on the depth
+        if brackets > _DEEPEST and _depth(row) > _DEEPEST:
             raise InputError(f"{self._place(stored)} is nested too deeply, over {_DEEPEST} levels.")
         if problem := messages.problem(row[column]):
             raise InputError(f'{self._place(stored)}: "{column}" {problem}. Give text, or a list of {{role, content}}.')
-        if (key := messages.media_key(row)) and key != column:
+        key = messages.media_key(row)
+        if key and key != column:
             raise InputError(
                 f'{self._place(stored)} has a picture, video or sound in "{key}", and headway reads only text. '
                 "Remove that column, or rename it if it is only for the rewards."
             )
         return row, content
+
+
+def _repeats(index: int, weight: float) -> int:
+    """Return how often a source's row occurs. A weight of 0.5 takes every other row, and 2 takes each twice."""
+    before = int(index * weight + 1e-9)
+    after = int((index + 1) * weight + 1e-9)
+    return after - before
 
 
 def _hash(prompt: object) -> int:
@@ -199,7 +232,17 @@ def _words(prompt: Prompt) -> object:
 
 
 def _depth(value: object) -> int:
-    level, depth = [value], 0
-    while level := [x for v in level if isinstance(v, dict | list) for x in (v.values() if isinstance(v, dict) else v)]:
+    """Return how deeply lists and dicts are nested, without recursion."""
+    level = [value]
+    depth = 0
+    while True:
+        children: list[object] = []
+        for node in level:
+            if isinstance(node, dict):
+                children.extend(node.values())
+            elif isinstance(node, list):
+                children.extend(node)
+        if not children:
+            return depth
+        level = children
         depth += 1
-    return depth
