@@ -1,1 +1,1 @@
-"""The run folder. Nothing here needs torch."""
+"""Read and write the files of a run folder. Nothing here needs torch."""

@@ -16,7 +16,7 @@ _VALUE = re.compile(r"""(?<!\w)'[^']*'|"[^"]*"|\[[^\]]*\]|\{[^}]*\}|[-+]?(?<!\w)
 
 @dataclass(slots=True, kw_only=True)
 class Cause:
-    """The first incident that had this cause, as it is stored, and how many have had it."""
+    """One cause of a kind of incident: the stored text of the first incident that had it, and how many have had it."""
 
     summary: str
     action: str
@@ -29,15 +29,18 @@ class Cause:
         """The type of the exception that was raised, or "" if the evidence has no traceback."""
         traceback = self._traceback
         frames = list(_FRAME.finditer(traceback))
-        found = _EXCEPTION.search(traceback, frames[-1].end()) if frames else None
+        if not frames:
+            return ""
+        found = _EXCEPTION.search(traceback, frames[-1].end())
         return found[1] if found else ""
 
     @property
     def signature(self) -> Hashable:
-        """What incidents with this cause have in common.
+        """A key that is equal for incidents with the same cause.
 
-        An exception is known by its type and the lines that raised it, since its message may quote any value. Anything
-        else is known by its words, less their values, and by the functions on its stack: a busy loop has no one line.
+        An exception is identified by its type and the lines that raised it, since its message may quote any value.
+        Anything else is identified by its summary with the values blanked out, and by the functions on its stack.
+        Line numbers are left out there, because a busy loop is caught at a different line each time.
         """
         if exception := self.exception:
             return exception, frozenset(frame.group("file", "line") for frame in _own_frames(self._traceback))

@@ -16,40 +16,51 @@ MANIFEST = "checkpoint.json"
 
 
 class Checkpoints:
+    """The checkpoints of one run. To save one, call `begin`, fill the folder that it returns, and call `commit`."""
+
     def __init__(self, run: Path) -> None:
-        self._run, self._folder = run, run / "checkpoints"
+        self._run = run
+        self._folder = run / "checkpoints"
 
     def path(self, step: int) -> Path:
         return self._folder / f"step-{step}"
 
     def steps(self) -> list[int]:
+        """Return the steps that have a checkpoint, in ascending order."""
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self._folder.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
     def begin(self, step: int) -> Path:
-        """Return a new folder for a learner to fill. It counts only once committed, so a replaced one cannot harm."""
+        """Return a new scratch folder for a learner to fill.
+
+        It counts only once committed, so a learner that has been replaced can do no harm by still writing to it.
+        """
         scratch = files.scratch_name(self.path(step))
         self._folder.mkdir(exist_ok=True)
         scratch.mkdir()
         return scratch
 
     def commit(self, scratch: Path, step: int, checksums: Mapping[str, int], state: Mapping[str, Any]) -> None:
+        """Write the manifest into the scratch folder, and rename that into place as the step's checkpoint."""
         manifest = {"step": step, "files": dict(checksums), "state": dict(state)}
         files.write_durably(scratch / MANIFEST, files.json_bytes(manifest | {"crc": _crc(manifest)}))
         files.replace_folder(scratch, self.path(step))
 
     def prune(self, keep: int, best: int | None) -> None:
+        """Remove all checkpoints except the newest `keep` and that of the step `best`."""
         for step in set(self.steps()[:-keep]) - {best}:
             self._remove(step)
 
     def _remove(self, step: int) -> None:
         """Remove a checkpoint. Whatever the user has put into it goes to kept-from-step-N."""
         path = self.path(step)
-        ours = {MANIFEST, *(files.read_json(path / MANIFEST) or {}).get("files", {})}
-        if theirs := [entry for entry in path.iterdir() if entry.name not in ours]:
+        manifest = files.read_json(path / MANIFEST) or {}
+        our_names = {MANIFEST, *manifest.get("files", {})}
+        users_files = [entry for entry in path.iterdir() if entry.name not in our_names]
+        if users_files:
             kept = files.unused_name(self._folder / f"kept-from-step-{step}")
             kept.mkdir()
-            for entry in theirs:
+            for entry in users_files:
                 shutil.move(entry, kept)
         files.remove_folder(path)
 
@@ -72,6 +83,7 @@ def damage(checkpoint: Path) -> str | None:
 
 
 def state_of(checkpoint: Path) -> dict[str, Any]:
+    """Return the training state that is stored in a checkpoint's manifest."""
     return dict(json.loads((checkpoint / MANIFEST).read_bytes())["state"])
 
 

@@ -1,4 +1,4 @@
-"""Which step of a run "last", "best" or a number means."""
+"""Work out which step of a run "last", "best" or a number means."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from headway.store.journal import Journal
 
 @dataclass(frozen=True, slots=True)
 class Choice:
+    """The step to evaluate or export, with anything that the user should be told about it."""
+
     step: int
     saved: bool  # whether it has a checkpoint; if not, the journal must be replayed to make one
     warnings: list[str]
@@ -21,11 +23,14 @@ class Choice:
 
 def choose(run: Path, which: int | str) -> Choice:
     """Return the step that the user means. Raises InputError if its weights can be neither read nor rebuilt."""
-    saved, lines, live = Checkpoints(run).steps(), list(metrics.read(run)), lock.is_held(run)
+    saved = Checkpoints(run).steps()
+    lines = list(metrics.read(run))
+    live = lock.is_held(run)
     last = max([*saved, *(line["step"] for line in lines)], default=0)
     reachable = set(saved) if live else _reachable(saved, set(Journal(run).steps()), last)
     if not reachable:
-        raise InputError(f"{run} has no checkpoint{' yet' * (live or not last)}.{_other_way(run, saved)}")
+        yet = " yet" if live or not last else ""
+        raise InputError(f"{run} has no checkpoint{yet}.{_alternatives(run, saved)}")
 
     warnings: list[str] = []
     if which == "best":
@@ -34,14 +39,20 @@ def choose(run: Path, which: int | str) -> Choice:
         step = saved[-1]
         if step < last:
             warnings = [f"{run} is still training, and has done step {last}. Using its newest checkpoint, step {step}."]
-    elif (number := str(last if which == "last" else which).removeprefix("step-")).isdecimal():
-        step = int(number)
     else:
-        raise InputError(f'{run} has no checkpoint "{which}". Choose "last", "best" or one of {saved}.')
+        number = str(last if which == "last" else which).removeprefix("step-")
+        if not number.isdecimal():
+            raise InputError(f'{run} has no checkpoint "{which}". Choose "last", "best" or one of {saved}.')
+        step = int(number)
+
     if step not in reachable:
-        why = "the run is still training" if live else "the journal cannot rebuild it"
-        why = why if 0 < step <= last else f"its steps are 1 to {last}"
-        raise InputError(f'{run} has no checkpoint "{step}", and {why}.{_other_way(run, saved)}')
+        if not 0 < step <= last:
+            why = f"its steps are 1 to {last}"
+        elif live:
+            why = "the run is still training"
+        else:
+            why = "the journal cannot rebuild it"
+        raise InputError(f'{run} has no checkpoint "{step}", and {why}.{_alternatives(run, saved)}')
     return Choice(step, step in saved, warnings)
 
 
@@ -55,16 +66,28 @@ def _reachable(saved: list[int], journalled: set[int], last: int) -> set[int]:
 
 
 def _best(run: Path, lines: list[dict[str, float]], reachable: set[int]) -> tuple[int, list[str]]:
-    merits = {int(line["step"]): merit for line in lines if (merit := metrics.merit(line)) is not None}
-    if not (scored := [(merit, step) for step, merit in merits.items() if step in reachable]):
+    """Return the reachable step that evaluated best, with a warning if the untrained model did better."""
+    scores: dict[int, float] = {}
+    for line in lines:
+        score = metrics.merit(line)
+        if score is not None:
+            scores[int(line["step"])] = score
+    candidates = [(score, step) for step, score in scores.items() if step in reachable]
+    if not candidates:
         raise InputError(f'No checkpoint of {run} was evaluated, so none is the best. Use "last".')
-    merit, step = max(scored)
-    if merit >= merits.get(0, merit):
+    best, step = max(candidates)
+    untrained = scores.get(0, best)
+    if best >= untrained:
         return step, []
-    return step, [f"The best checkpoint, step {step}, scored {merit:.4g}: below the untrained model's {merits[0]:.4g}."]
+    return step, [f"The best checkpoint, step {step}, scored {best:.4g}: below the untrained model's {untrained:.4g}."]
 
 
-def _other_way(run: Path, saved: list[int]) -> str:
+def _alternatives(run: Path, saved: list[int]) -> str:
+    """Return the sentences of an error message that say which weights the run does have."""
+    text = ""
+    if saved:
+        text += f" It has checkpoints of the steps {saved}."
     final = Final(run)
-    ways = [f" It has checkpoints of the steps {saved}."] if saved else []
-    return "".join(ways + ([f" {final.path} holds the model of step {final.step()}."] if final.step() else []))
+    if final.step():
+        text += f" {final.path} holds the model of step {final.step()}."
+    return text

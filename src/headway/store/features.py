@@ -13,19 +13,22 @@ NAME = "features.json"
 
 @dataclass(slots=True)
 class FeatureRecord:
+    """The contents of features.json. It outlives a crash, so that the next start can avoid the feature at fault."""
+
     platform: str = ""  # on another device or version of torch, everything gets a new chance
-    trying: str | None = None
+    trying: str | None = None  # the feature that is being checked now
     interruptions: dict[str, int] = field(default_factory=dict)  # how often in a row a run ended while trying each
-    crashed: dict[str, str] = field(default_factory=dict)  # how, by name
+    crashed: dict[str, str] = field(default_factory=dict)  # how each feature crashed, by name
     features: dict[str, dict[str, Any]] = field(default_factory=dict)  # `on` and `why`, by name
 
 
 def read(run: Path) -> FeatureRecord:
-    """A missing or damaged file says nothing. The check then simply tries everything."""
-    stored, empty = files.read_json(run / NAME) or {}, asdict(FeatureRecord())
+    """Return the run's record, or an empty one if the file is missing or damaged. The check then tries everything."""
+    stored = files.read_json(run / NAME) or {}
+    empty = asdict(FeatureRecord())
     tables = [key for key, value in empty.items() if isinstance(value, dict)]
-    sound = stored.keys() == empty.keys() and all(isinstance(stored[key], dict) for key in tables)
-    return FeatureRecord(**stored) if sound else FeatureRecord()
+    valid = stored.keys() == empty.keys() and all(isinstance(stored[key], dict) for key in tables)
+    return FeatureRecord(**stored) if valid else FeatureRecord()
 
 
 def write(run: Path, record: FeatureRecord) -> None:

@@ -1,8 +1,7 @@
-"""Writes that are whole or absent, whenever the process is killed."""
+"""Atomic writes: whenever the process is killed, a file or folder is either complete or absent."""
 
 from __future__ import annotations
 
-import itertools
 import json
 import os
 import re
@@ -25,13 +24,18 @@ def scratch_name(path: Path) -> Path:
 
 def unused_name(path: Path) -> Path:
     """Return the path, or the first of path-2, path-3 and so on that is free."""
-    names = itertools.chain([path], (path.with_name(f"{path.name}-{number}") for number in itertools.count(2)))
-    return next(name for name in names if not os.path.lexists(name))
+    candidate = path
+    number = 1
+    while os.path.lexists(candidate):
+        number += 1
+        candidate = path.with_name(f"{path.name}-{number}")
+    return candidate
 
 
 def write_durably(path: Path, data: bytes) -> int:
     """Write a new file through to the disk, in blocks so that a slow disk shows progress. Return its CRC-32."""
-    view, crc = memoryview(data), 0
+    view = memoryview(data)
+    crc = 0
     with path.open("wb") as file:
         for start in range(0, len(view), _BLOCK):
             block = view[start : start + _BLOCK]
@@ -53,7 +57,10 @@ def crc_of(path: Path) -> int:
 
 
 def replace_file(path: Path, data: bytes, *, durable: bool = True) -> None:
-    """Its folder must exist: making it would split a run that has been moved."""
+    """Write a file atomically, and through to the disk if `durable`.
+
+    Its folder must exist. Creating it here would split a run that has been moved between two places.
+    """
     scratch = scratch_name(path)
     try:
         if durable:
@@ -68,6 +75,7 @@ def replace_file(path: Path, data: bytes, *, durable: bool = True) -> None:
 
 
 def replace_folder(scratch: Path, path: Path) -> None:
+    """Rename a filled scratch folder to `path`, and remove any folder that was there."""
     sync(scratch)
     old = scratch_name(path)
     if path.exists():
@@ -93,6 +101,7 @@ def _remove(folder: Path) -> None:
 
 
 def remove_scratch(folder: Path) -> None:
+    """Remove the half-written files and folders that a killed process left in the folder."""
     for path in filter(is_scratch, folder.glob(f".*{_SCRATCH}")):
         if path.is_dir():
             _remove(path)
@@ -105,6 +114,7 @@ def is_scratch(path: Path) -> bool:
 
 
 def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -13,6 +13,8 @@ _WEIGHTS = re.compile(r"(adapter_)?model(-\d+(-of-\d+)?)?\.safetensors(\.index\.
 
 
 class Final:
+    """The folder that holds a run's final model, and a marker file that says which step it is from."""
+
     def __init__(self, run: Path) -> None:
         self.path = run / "final"
         self._previous = run / "final.previous"  # exists only while a commit is under way, or after a kill in one
@@ -35,19 +37,21 @@ class Final:
         return kept + self._carry_over()
 
     def set_aside(self) -> Path:
-        """Rename it, because its step is about to be trained again."""
+        """Rename the folder to final-step-N and return that path. For when its step is about to be trained again."""
         return self.path.rename(files.unused_name(self.path.with_name(f"final-step-{_step_of(self.path)}")))
 
     def _carry_over(self) -> list[str]:
         """Move the user's files from the previous result into this one. An edited file of ours gets a new name."""
         if not self._previous.exists():
             return []
-        kept, step = [], _step_of(self._previous)
+        kept = []
+        step = _step_of(self._previous)
         for old in sorted(self._previous.iterdir()):
             new = self.path / old.name
             if old.name == _MARKER or _WEIGHTS.fullmatch(old.name) or _same_lines(old, new):
                 continue
-            new = files.unused_name(new.with_name(f"{new.name}.step-{step}")) if new.exists() else new
+            if new.exists():
+                new = files.unused_name(new.with_name(f"{new.name}.step-{step}"))
             shutil.move(old, new)
             kept.append(new.name)
         files.sync(self.path)
@@ -63,5 +67,8 @@ def _same_lines(a: Path, b: Path) -> bool:
     """Compare two files whatever the order of their lines, since PEFT writes its lists in any order."""
     if not (a.is_file() and b.is_file() and a.stat().st_size == b.stat().st_size):
         return False
-    first, second = (sorted(line.rstrip(b",") for line in path.read_bytes().splitlines()) for path in (a, b))
-    return first == second
+    return _sorted_lines(a) == _sorted_lines(b)
+
+
+def _sorted_lines(path: Path) -> list[bytes]:
+    return sorted(line.rstrip(b",") for line in path.read_bytes().splitlines())

@@ -24,10 +24,13 @@ _HARMLESS = {".DS_Store", ".ipynb_checkpoints", "lost+found"}
 
 @dataclass(frozen=True, slots=True)
 class RunFolder:
+    """The folder that `out` names. Creates and checks it, and reads and writes its run.json and config.toml."""
+
     path: Path
 
     @classmethod
     def existing(cls, path: str | Path) -> RunFolder:
+        """Return the folder of an existing run. Raises InputError if the path holds none."""
         folder = cls(Path(path).expanduser().absolute())
         if folder.record() is None and not (folder.path / "lock").exists():
             raise InputError(f"{folder.path} is not a headway run. Give the folder that `out` named.")
@@ -46,12 +49,14 @@ class RunFolder:
         return record
 
     def settings(self) -> dict[str, Any]:
+        """Return the contents of config.toml. Raises InputError if it cannot be read."""
         try:
             return tomllib.loads((self.path / "config.toml").read_text(encoding="utf-8"))
         except (OSError, ValueError) as error:
             raise InputError(f"The settings of {self.path} cannot be read: {error}. Has the run started?") from None
 
     def describe(self, settings: Mapping[str, Any], record: Mapping[str, Any]) -> None:
+        """Write `record` to run.json, and `settings` without their secrets to config.toml."""
         files.replace_file(self.path / "run.json", files.json_bytes({"format": FORMAT, **record}))
         files.replace_file(self.path / "config.toml", tomli_w.dumps(storable(settings)).encode())
 

@@ -10,7 +10,8 @@ from headway.store.causes import Cause
 from headway.utils.text import fenced, printable, redact, shorten
 
 _LONGEST_EVIDENCE = 20_000
-_ACTION, _ADVICE = "What was done", "What to try"
+_ACTION = "What was done"
+_ADVICE = "What to try"
 _SEEN = re.compile(r"^Seen (\d+) times?, last at (.*)\.$", re.M)
 _CAUSE = re.compile(r"# Cause \d+ of \d+, seen (\d+) times?")
 _OTHERS = "# Other causes"
@@ -19,6 +20,8 @@ _BLOCK = re.compile(r"^(?P<fence>`{3,})text\n(?P<verbatim>(?s:.*?))\n(?P=fence)$
 
 @dataclass(slots=True, kw_only=True)
 class IncidentFile:
+    """The contents of one incident file: how often a kind of incident was seen, and its distinct causes."""
+
     kind: str
     count: int = 0
     last_seen: str = ""
@@ -37,11 +40,16 @@ def cause_of(incident: Incident) -> Cause:
         for heading, text in incident.evidence.items()
         if text.strip()
     }
-    summary, action, advice = map(_one_line, (incident.summary, incident.action, incident.advice))
-    return Cause(summary=summary, action=action, advice=advice, evidence=evidence)
+    return Cause(
+        summary=_one_line(incident.summary),
+        action=_one_line(incident.action),
+        advice=_one_line(incident.advice),
+        evidence=evidence,
+    )
 
 
 def render(file: IncidentFile) -> str:
+    """Return the Markdown text of an incident file."""
     parts = [f"# {_escape(_one_line(file.kind))}", f"Seen {_times(file.count)}, last at {file.last_seen}."]
     for number, cause in enumerate(file.causes, 1):
         if cause.count != file.count:
@@ -67,7 +75,8 @@ def parse(kind: str, text: str) -> IncidentFile:
             break
         numbered = _CAUSE.fullmatch(block[0])
         if numbered or not causes:
-            causes.append(Cause(summary="", action="", advice="", evidence={}, count=int((numbered or seen)[1])))
+            count = int(numbered[1] if numbered else seen[1])  # a lone cause has no heading, and so no count of its own
+            causes.append(Cause(summary="", action="", advice="", evidence={}, count=count))
             heading = ""
         if numbered:
             continue
@@ -85,6 +94,7 @@ def parse(kind: str, text: str) -> IncidentFile:
 
 
 def times_seen(text: str) -> int:
+    """Return the count in an incident file's text, or 0 if it has none."""
     found = _SEEN.search(text)
     return int(found[1]) if found else 0
 

@@ -18,7 +18,8 @@ from headway.store.incident_file import times_seen as times_seen
 NOT_KEPT = 0  # the number, in the timeline, of a cause that its file had no room for
 _MOST_CAUSES = 20  # of one kind
 _MOST_ALIKE = 5  # with one type of exception, or with none, so that one type cannot crowd out another
-_REPEATS, _MOST_REPEATS = "The next times", 5
+_REPEATS = "The next times"  # the heading over the summaries of repeats
+_MOST_REPEATS = 5
 _TIMELINE = "timeline.jsonl"
 _LONG_TIMELINE = 16 << 20  # past this size, a cause gets one entry a step
 _TAIL = 1 << 14
@@ -28,13 +29,15 @@ _recording = threading.Lock()
 
 
 def path_of(run: Path, kind: str) -> Path:
+    """Return the Markdown file for a kind of incident."""
     slug = re.sub(r"[^\w-]+", "-", kind, flags=re.ASCII)[:120]
     return run / "incidents" / f"{slug}.md"
 
 
 def record(run: Path, incident: Incident) -> int:
     """Write or count the incident, and return how often its kind has now been seen."""
-    path, moment = path_of(run, incident.kind), datetime.now().astimezone()
+    path = path_of(run, incident.kind)
+    moment = datetime.now().astimezone()
     step = metrics.last_step(run) + 1 if incident.step is None else incident.step
     path.parent.mkdir(exist_ok=True)
     with _recording:
@@ -52,8 +55,9 @@ def timeline(run: Path) -> dict[str, dict[int, list[int]]]:
     """Return the steps at which incidents happened, by kind and then by the number of their cause."""
     path = run / "incidents" / _TIMELINE
     steps = defaultdict[str, defaultdict[int, set[int]]](lambda: defaultdict(set))
-    for line in path.read_bytes().splitlines() if path.is_file() else ():
-        with contextlib.suppress(ValueError, KeyError, TypeError):  # torn
+    lines = path.read_bytes().splitlines() if path.is_file() else []
+    for line in lines:
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # a half-written line
             entry = json.loads(line)
             step = int(entry["step"])
             steps[entry["kind"]][entry.get("cause", 1)].add(step)
@@ -88,7 +92,8 @@ def _add_to_timeline(path: Path, entry: dict[str, object], moment: datetime) -> 
         size = file.tell()
         file.seek(max(0, size - _TAIL))
         tail = file.read()
-        if size >= _LONG_TIMELINE and json.dumps(entry).encode().removesuffix(b"}") + b"," in tail:
+        line_up_to_time = json.dumps(entry).encode().removesuffix(b"}") + b","
+        if size >= _LONG_TIMELINE and line_up_to_time in tail:
             return
         if tail and not tail.endswith(b"\n"):  # a kill tore the last entry
             file.write(b"\n")

@@ -35,28 +35,36 @@ class Excerpt:
 
 
 class Journal:
+    """Stores the scored rollouts of each step and each evaluation, for replay after a restart and for reading.
+
+    `held_out` selects the evaluation after a step instead of the step itself. To save space, an old step may be
+    "thinned": cut down to one group. It can then still be shown, but not replayed.
+    """
+
     def __init__(self, run: Path) -> None:
         self._folder = run / "episodes"
         self._size: int | None = None  # counted at the first trim, then kept up to date
-        self._whole: dict[Path, int] = {}  # with their sizes; all three are oldest first
+        # These three are oldest first.
+        self._whole: dict[Path, int] = {}  # files not yet thinned, with their sizes
         self._thinned: deque[Path] = deque()
-        self._thinned_failures: deque[Path] = deque()
+        self._thinned_failures: deque[Path] = deque()  # thinned files whose one group has a failure
 
     def path(self, step: int, held_out: bool = False) -> Path:
         return self._folder / f"{'eval' if held_out else 'step'}-{step:06}.parquet"
 
     def steps(self, held_out: bool = False) -> list[int]:
+        """Return the steps that have a file, in ascending order."""
         names = os.listdir(self._folder) if self._folder.is_dir() else []
         pattern = re.compile(rf"{'eval' if held_out else 'step'}-(\d+)\.parquet")
         return sorted(int(found[1]) for found in map(pattern.fullmatch, names) if found)
 
-    def write(self, step: int, groups: list[Group], plan: StepMetadata | None = None) -> None:
-        """Write a step's groups whole. Without a plan they are an evaluation's."""
+    def write(self, step: int, groups: list[Group], metadata: StepMetadata | None = None) -> None:
+        """Write a step's groups atomically. Without `metadata` they are stored as an evaluation's."""
         table = journal_rows.table_of(step, groups)
-        if plan is not None:
-            text = json.dumps(asdict(plan)).encode()
+        if metadata is not None:
+            text = json.dumps(asdict(metadata)).encode()
             table = table.replace_schema_metadata({"plan": text, "plan_crc": str(zlib.crc32(text))})
-        path = self.path(step, held_out=plan is None)
+        path = self.path(step, held_out=metadata is None)
         self._folder.mkdir(exist_ok=True)
         size = _store(path, table)
         if self._size is not None and step > 0:
@@ -67,11 +75,13 @@ class Journal:
         return [journal_rows.group_of(row) for row in _load(self.path(step, held_out)).to_pylist()]
 
     def excerpt(self, step: int, held_out: bool = False) -> Excerpt:
+        """Return a step's groups for display: decoded lazily, and with the run's secrets redacted from messages."""
         table = _load(self.path(step, held_out))
-        marks = table.schema.metadata or {}
-        thinned = b"thinned" in marks
-        sampled = int(marks[b"groups"]) if b"groups" in marks else None
-        rows = (table.slice(index, 1).to_pylist()[0] for index in _failures_first(journal_rows.failures(table)))
+        footer = table.schema.metadata or {}
+        thinned = b"thinned" in footer
+        sampled = int(footer[b"groups"]) if b"groups" in footer else None
+        order = _failures_first(journal_rows.failures(table))
+        rows = (table.slice(index, 1).to_pylist()[0] for index in order)
         return Excerpt(
             groups=((row["group"], journal_rows.shown_group(row)) for row in rows),
             kept=len(table),
@@ -93,9 +103,9 @@ class Journal:
             text = table.schema.metadata[b"plan"]
             if zlib.crc32(text) != int(table.schema.metadata[b"plan_crc"]):
                 return None
-            plan = json.loads(text)
-            plan["position"] = DataCursor(**plan["position"])
-            return RolloutBatch(StepMetadata(**plan), [journal_rows.group_of(row) for row in table.to_pylist()])
+            fields = json.loads(text)
+            fields["position"] = DataCursor(**fields["position"])
+            return RolloutBatch(StepMetadata(**fields), [journal_rows.group_of(row) for row in table.to_pylist()])
         except DAMAGE:
             return None
 
@@ -109,58 +119,75 @@ class Journal:
         self._size = None
 
     def trim(self, limit: float, needed_after: int) -> None:
-        """Get under the limit: thin old steps to one group, then drop them. Later steps stay whole, whatever.
+        """Get under `limit` bytes: first thin old steps to one group, then delete them.
 
-        A group with a failure is the one kept, and its step is dropped last, since an incident points to it.
+        Steps after `needed_after` stay whole, even if the limit is then exceeded. A group with a failure is the one
+        kept, and its step is deleted last, since an incident points to it.
         """
         if self._size is None:
-            self._size = self._take_stock()
-        while self._size > limit and self._whole and _step(path := next(iter(self._whole))) <= needed_after:
-            before = self._whole.pop(path)
+            self._size = self._scan()
+
+        while self._size > limit and self._whole:
+            path = next(iter(self._whole))
+            if _step(path) > needed_after:
+                break
+            size_before = self._whole.pop(path)
             tick()
             try:
                 thinned, failed = _thinned(path)
             except DAMAGE:
                 continue
             if thinned is not None:
-                self._size += _store(path, thinned) - before
-            (self._thinned_failures if failed else self._thinned).append(path)
-        while self._size > limit and (oldest_first := self._thinned or self._thinned_failures):
-            path = oldest_first.popleft()
-            if path.exists():
-                self._size -= path.stat().st_size
-                path.unlink()
-            tick()
+                self._size += _store(path, thinned) - size_before
+            if failed:
+                self._thinned_failures.append(path)
+            else:
+                self._thinned.append(path)
 
-    def _take_stock(self) -> int:
-        """Count every file as whole: `trim` finds out which are not, from their footers."""
+        for oldest_first in (self._thinned, self._thinned_failures):
+            while self._size > limit and oldest_first:
+                path = oldest_first.popleft()
+                if path.exists():
+                    self._size -= path.stat().st_size
+                    path.unlink()
+                tick()
+
+    def _scan(self) -> int:
+        """List the files and return their total size. All count as whole until `trim` reads their footers."""
         paths = sorted((path for path in self._folder.glob("*-*.parquet") if _step(path) > 0), key=_step)
         self._whole = {path: path.stat().st_size for path in paths}
-        self._thinned, self._thinned_failures = deque(), deque()
+        self._thinned = deque()
+        self._thinned_failures = deque()
         return sum(self._whole.values())
 
 
 def _thinned(path: Path) -> tuple[pa.Table | None, bool]:
     """Return a step cut down to one group, or None if it is so already, and whether that group has a failure."""
-    marks = pq.read_metadata(path).metadata or {}
-    if b"thinned" in marks:
-        return None, b"failures" in marks
+    footer = pq.read_metadata(path).metadata or {}
+    if b"thinned" in footer:
+        return None, b"failures" in footer
     table = _load(path)
     failures = journal_rows.failures(table)
-    marks = {"thinned": "1", "groups": str(len(table))}
+    footer = {"thinned": "1", "groups": str(len(table))}
     if any(failures):
-        marks["failures"] = "1"
-    return table.slice(_failures_first(failures)[0], 1).replace_schema_metadata(marks), any(failures)
+        footer["failures"] = "1"
+    kept = _failures_first(failures)[0]
+    return table.slice(kept, 1).replace_schema_metadata(footer), any(failures)
 
 
 def _failures_first(failures: list[list[str]]) -> list[int]:
-    """Order the groups: the first to show each sort of failure, then the others that failed, then the rest."""
+    """Order the groups: the first to show each kind of failure, then the others that failed, then the rest."""
     seen: set[str] = set()
     ranks = []
     for texts in failures:
-        sorts = set(map(without_values, texts))
-        ranks.append((sorts <= seen, not sorts))
-        seen |= sorts
+        kinds = set(map(without_values, texts))
+        if not kinds:
+            ranks.append(2)
+        elif kinds <= seen:
+            ranks.append(1)
+        else:
+            ranks.append(0)
+        seen |= kinds
     return sorted(range(len(failures)), key=ranks.__getitem__)
 
 

@@ -1,4 +1,4 @@
-"""A step as a table: one row a group, so that a prompt is stored once."""
+"""Convert a step's groups to an Arrow table and back. A group is one row, so that its prompt is stored once."""
 
 from __future__ import annotations
 
@@ -63,6 +63,7 @@ def shown_group(row: dict[str, Any]) -> Group:
 
 
 def group_of(row: dict[str, Any]) -> Group:
+    """Decode a row of the table. The data's other columns are not stored, so the task has none."""
     episodes = row["episodes"]
     prompt_ids = np.array(row["prompt_ids"], np.int32)
     return Group(

@@ -22,9 +22,11 @@ _SIGNATURE_BYTES = 400
 
 
 class Lock:
-    """Held through an open file. The caller passes it on, so it is free only once the keeper has cleaned up.
+    """The lock on a run folder, held through an open file.
 
-    On a file system without `flock` it is not `enforced`: it then counts as held while its signer is seen to live.
+    The calling process passes that file on to the keeper, so the lock is free only once the keeper has cleaned up.
+    On a file system without `flock` it is not `enforced`: it then counts as held while the process that signed it
+    is seen to be alive.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -34,15 +36,19 @@ class Lock:
         self._lineage: str | None = None  # what we signed with
 
     def try_take(self) -> bool:
-        taken = _try(self.descriptor, fcntl.LOCK_EX)
+        """Take the lock if it is free, without waiting, and return whether it is now ours."""
+        taken = _try_flock(self.descriptor, fcntl.LOCK_EX)
         self.enforced = taken is not None
-        return not _signer_lives(self.path.parent) if taken is None else taken
+        if taken is None:
+            return not _signer_lives(self.path.parent)
+        return taken
 
     def holder(self) -> dict[str, Any]:
         """Return the pid, host and lineage of the last process to sign the lock."""
         return read_json(self.path) or {}
 
     def sign(self, lineage: str) -> None:
+        """Write this process's pid, host and start time, and the run's lineage, into the lock file."""
         started = psutil.Process().create_time()
         signature = {"pid": os.getpid(), "host": socket.gethostname(), "lineage": lineage, "started": started}
         os.pwrite(self.descriptor, json.dumps(signature).ljust(_SIGNATURE_BYTES).encode(), 0)
@@ -70,9 +76,10 @@ class Lock:
 
 
 def is_held(folder: Path) -> bool:
+    """Return whether a live run holds the folder's lock."""
     try:
         with (folder / "lock").open("rb") as file:
-            taken = _try(file.fileno(), fcntl.LOCK_SH)
+            taken = _try_flock(file.fileno(), fcntl.LOCK_SH)
         return _signer_lives(folder) if taken is None else not taken
     except OSError:
         return False
@@ -86,7 +93,7 @@ def is_suspended(folder: Path) -> bool:
     return False
 
 
-def _try(descriptor: int, kind: int) -> bool | None:
+def _try_flock(descriptor: int, kind: int) -> bool | None:
     """Return whether the lock was taken, or None if this file system has no locks."""
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
@@ -100,6 +107,7 @@ def _try(descriptor: int, kind: int) -> bool | None:
 
 
 def _signer_lives(folder: Path) -> bool:
+    """Return whether the signer is alive. One on another machine is judged by the age of status.json."""
     signature = read_json(folder / "lock") or {}
     with contextlib.suppress(psutil.Error, FileNotFoundError):
         if signature.get("host") not in (None, socket.gethostname()):

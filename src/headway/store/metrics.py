@@ -26,20 +26,24 @@ class Cursor(NamedTuple):
 
 
 class Update(NamedTuple):
+    """What `follow` found in the file since a cursor."""
+
     lines: list[Metrics]
     cursor: Cursor  # after these lines
     from_start: bool  # if so, these lines replace any that the reader has
 
 
 def read(folder: Path) -> Iterator[Metrics]:
-    """Yield the lines that are whole."""
+    """Yield the metrics of each step, skipping any line that is half written or damaged."""
     return (line for _, line in _lines(folder / NAME) if line is not None)
 
 
 def read_from(folder: Path, offset: int) -> tuple[list[Metrics], int]:
     """Return the whole lines from a byte offset on, and the offset of the next."""
     found = [(raw, line) for raw, line in _lines(folder / NAME, offset) if raw.endswith(b"\n")]
-    return [line for _, line in found if line is not None], offset + sum(len(raw) for raw, _ in found)
+    lines = [line for _, line in found if line is not None]
+    next_offset = offset + sum(len(raw) for raw, _ in found)
+    return lines, next_offset
 
 
 def follow(folder: Path, cursor: Cursor) -> Update:
@@ -52,12 +56,14 @@ def follow(folder: Path, cursor: Cursor) -> Update:
         file.seek(start)
         ended = list(itertools.takewhile(lambda raw: raw.endswith(b"\n"), file))  # the last may be half written
         lines = [line for line in map(_parse, ended) if line is not None]
-        return Update(lines, _cursor_at(file, start + sum(map(len, ended))), from_start=start == 0)
+        end = start + sum(map(len, ended))
+        return Update(lines, _cursor_at(file, end), from_start=start == 0)
 
 
 def last_step(folder: Path) -> int:
     """Return the newest step, reading no more of the file's end than it takes to find a whole line."""
-    path, reach = folder / NAME, _TAIL
+    path = folder / NAME
+    reach = _TAIL
     size = path.stat().st_size if path.is_file() else 0
     while True:
         tail, _ = read_from(folder, max(0, size - reach))
@@ -67,12 +73,18 @@ def last_step(folder: Path) -> int:
 
 
 def merit(line: Metrics) -> float | None:
-    """Return what "best" goes by. A judge's scores are relative, so with one it is the win rate."""
+    """Return the evaluation score by which the "best" step is chosen, or None if this step has none.
+
+    A judge's scores are relative, so with a judge it is the win rate.
+    """
     return line.get("eval_win_rate", line.get("eval_reward"))
 
 
 class MetricsLog:
-    """The writer's view. Opening it cuts off a torn last line, which the replay of its step writes again."""
+    """Appends to metrics.jsonl, and keeps track of the newest and the best step.
+
+    Opening it cuts off a half-written last line, which the replay of its step writes again.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / NAME
@@ -82,8 +94,10 @@ class MetricsLog:
         self.rewind()
 
     def rewind(self, step: float = math.inf) -> None:
-        """Forget every line after the step."""
-        self.last, self.best, self._best_reward = -1, None, -math.inf
+        """Move every line after the step, and any that is damaged or out of order, to metrics.dropped."""
+        self.last = -1
+        self.best = None
+        self._best_reward = -math.inf
         kept, dropped = [], []
         for raw, line in _lines(self._path):
             if line is not None and self.last < line["step"] <= step:
@@ -97,6 +111,7 @@ class MetricsLog:
             files.replace_file(self._path, b"".join(kept))
 
     def append(self, line: Metrics) -> None:
+        """Write a step's line through to the disk. NaN and infinity are stored as null."""
         finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in line.items()}
         with self._path.open("ab") as file:
             file.write(json.dumps(finite).encode() + b"\n")
@@ -105,9 +120,11 @@ class MetricsLog:
         self._note(finite)
 
     def _note(self, line: Metrics) -> None:
-        self.last, reward = line["step"], merit(line)
+        self.last = line["step"]
+        reward = merit(line)
         if self.last > 0 and reward is not None and reward >= self._best_reward:
-            self.best, self._best_reward = self.last, reward
+            self.best = self.last
+            self._best_reward = reward
 
 
 def _lines(path: Path, offset: int = 0) -> Iterator[tuple[bytes, Metrics | None]]:

@@ -14,10 +14,10 @@ from headway.store.folder import RunFolder
 from headway.store.settings import restored
 from headway.utils import machine
 
-_PLAYING = ("tools", "mcp", "agent", "environment", "environments")
-_NOT_EVALUATED = ("sampler", "max_lag", "trackers", "cluster")
-_SHAPE_NO_WEIGHTS = (
-    *_PLAYING,
+_MULTI_TURN = ("tools", "mcp", "agent", "environment", "environments")
+_UNUSED_IN_EVAL = ("sampler", "max_lag", "trackers", "cluster")
+_NO_EFFECT_ON_WEIGHTS = (
+    *_MULTI_TURN,
     "judge",
     "eval",
     "sampler",
@@ -30,12 +30,14 @@ _SHAPE_NO_WEIGHTS = (
 
 def to_evaluate(folder: RunFolder, given: Mapping[str, Any]) -> Settings:
     """Return the run's settings under the given ones, with its held-out rows as `data`. Raises InputError."""
-    stored = {name: value for name, value in folder.settings().items() if name not in _NOT_EVALUATED}
+    stored = {name: value for name, value in folder.settings().items() if name not in _UNUSED_IN_EVAL}
     held_out = stored.pop("eval", {})
-    if not held_out and "data" not in given:
-        raise InputError(f"{folder.path} has no held-out data. Name some with `data`.")
     if "data" not in given:
-        stored |= {"eval": held_out} | ({"data": held_out["data"]} if "data" in held_out else {})
+        if not held_out:
+            raise InputError(f"{folder.path} has no held-out data. Name some with `data`.")
+        stored["eval"] = held_out
+        if "data" in held_out:
+            stored["data"] = held_out["data"]
     # Markers in what the user replaces do not matter, and the user's own values hold none.
     replaced = {name for name, value in given.items() if name == "data" or not isinstance(value, dict)}
     stored = restored({name: x for name, x in stored.items() if name not in replaced or name in unused.SHAPE})
@@ -45,6 +47,7 @@ def to_evaluate(folder: RunFolder, given: Mapping[str, Any]) -> Settings:
 
 
 def evaluating(settings: Settings) -> Config:
+    """Validate settings for an evaluation. Unless `eval` names its own rows, all of `data` is evaluated."""
     return schema.validate(_with_held_out(settings))
 
 
@@ -52,23 +55,28 @@ def of_weights(folder: RunFolder, given: Mapping[str, Any]) -> Settings:
     """Return the settings that shape the weights. Rewards, tools and data need not exist for these to be valid."""
     stored = folder.settings()
     stand_ins = {"data": "<none>", "rewards": ["length"], "out": str(folder.path)}
-    if any(stored.get(name) for name in _PLAYING):  # turns make sequences longer, which the memory plan must know
+    if any(stored.get(name) for name in _MULTI_TURN):  # turns make sequences longer, which the memory plan must know
         stand_ins["tools"] = ["<tool>"]
-    settings = {name: value for name, value in stored.items() if name not in _SHAPE_NO_WEIGHTS} | stand_ins
+    settings = {name: value for name, value in stored.items() if name not in _NO_EFFECT_ON_WEIGHTS} | stand_ins
     return restored(schema.overlay(settings, given))
 
 
 def on_this_machine(settings: Settings) -> Settings:
     """Return the settings with their devices, or with this machine's defaults if it does not have those."""
-    cluster, critic, gpus = settings["cluster"], settings.get("critic", {}), len(machine.gpus())
+    cluster = settings["cluster"]
+    critic = settings.get("critic", {})
+    gpus = len(machine.gpus())
     named = [device for device in (settings["device"], critic.get("device", "")) if device.startswith("cuda")]
-    wanted = max([int(device.partition(":")[2] or 0) + 1 for device in named], default=0)
+    indices = [int(device.partition(":")[2] or 0) for device in named]
+    wanted = max(indices) + 1 if indices else 0
     if named or (gpus and settings["device"] == "auto"):
         wanted = max(wanted, cluster.get("learners", 1))
     if wanted <= gpus and not cluster.get("ray"):
         return settings
-    elsewhere = {"critic": critic | {"device": None}} if critic else {}
-    return settings | {"device": "auto", "cluster": {}} | elsewhere
+    local = settings | {"device": "auto", "cluster": {}}
+    if critic:
+        local["critic"] = critic | {"device": None}
+    return local
 
 
 def _with_held_out(settings: Settings) -> Settings:

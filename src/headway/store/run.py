@@ -1,4 +1,4 @@
-"""A run as a reader sees it, finished or not."""
+"""The public, read-only view of a run folder."""
 
 from __future__ import annotations
 
@@ -15,9 +15,21 @@ if TYPE_CHECKING:
 
 
 class Run:
-    """Get one from `headway.train` or `headway.open_run`."""
+    """Read-only access to a run's metrics, episodes, settings and status, during training or afterwards.
+
+    Get one from `headway.train` or `headway.open_run`. Nothing is cached: each access reads the run folder again, so
+    the same object shows a live run's progress. It loads no model and does not need torch.
+
+    Example:
+        run = headway.open_run("runs/a")
+        print(run.step, run.status()["state"])
+        rewards = [line.get("reward") for line in run.metrics()]
+        for episode in run.episodes(step=1):
+            print(episode.reward, episode.text)
+    """
 
     def __init__(self, path: str | Path) -> None:
+        """Open the run folder at `path`. Raises InputError if it is not one, or is from a newer headway."""
         self._folder = RunFolder.existing(path)
 
     def __repr__(self) -> str:
@@ -25,39 +37,77 @@ class Run:
 
     @property
     def path(self) -> Path:
+        """The run folder, which the setting `out` named, as an absolute path."""
         return self._folder.path
 
     @property
     def final(self) -> Path:
-        """The folder of the finished result, as PEFT or transformers loads it."""
+        """The folder of the final model: a LoRA adapter for PEFT to load, or else a whole model for transformers.
+
+        It is written when the run finishes. Before that, this path may not exist, or may hold the result of an earlier
+        finish of a run that has since been extended.
+        """
         return self._folder.final.path
 
     @property
     def step(self) -> int:
-        """The number of finished steps."""
+        """The number of finished training steps: the newest step in metrics.jsonl, or 0 if there is none."""
         return metrics.last_step(self.path)
 
     @property
     def config(self) -> dict[str, Any]:
-        """Every setting, as resolved."""
+        """The settings in the run's config.toml, with defaults filled in, as in `run.config["optimizer"]["lr"]`.
+
+        Settings that are None are left out, as is `notify`. Secrets and Python objects appear as placeholders.
+        Raises InputError if the file cannot be read, as when the run is still starting.
+        """
         return self._folder.settings()
 
     def metrics(self) -> list[dict[str, Any]]:
-        """Return the lines of metrics.jsonl."""
+        """Return the lines of metrics.jsonl: one dict a step, oldest first.
+
+        Every dict has "step". Other keys vary: those of an evaluation, such as "eval_reward", are only in the steps
+        that were evaluated, and step 0 is the untrained model. A value that was NaN or infinite is None. A line that is
+        half written or damaged is skipped.
+        """
         return list(metrics.read(self.path))
 
     def status(self) -> dict[str, Any]:
-        """Return what `headway status --json` prints."""
+        """Return the run's current state, as `headway status --json` prints it.
+
+        Keys:
+            state: "starting", "running" or "recovering" while the run is live. Afterwards "finished", "failed",
+                "stopped" (by a signal such as Ctrl-C) or "interrupted" (killed before it could record its end).
+            step: the number of finished steps.
+            steps: the number of steps planned, or None if that is not yet known.
+            pid: the process that holds the run's lock, or None if none does.
+            message: more about the state, such as why the run failed. May be empty.
+            processes: for each process, its "role", "label" and "pid", what it is "doing", and for how many "seconds".
+            features: for each part of the fast path, by name, whether it is "on" and if not "why".
+            incidents: for each kind of incident, the "file" that describes it and a "count" of the times it was seen.
+        """
         return status.read(self.path)
 
     def episodes(self, step: int, *, held_out: bool = False) -> list[Episode]:
-        """Return the episodes of a step, or of the evaluation after it. Raises InputError if they are not kept."""
+        """Return the scored episodes of one step, group by group.
+
+        Once the journal outgrows `checkpoint.journal_gb`, old steps are cut down to one group, and later deleted.
+
+        Args:
+            step: the training step, from 1. With `held_out`, 0 is the evaluation of the untrained model.
+            held_out: return the episodes of the evaluation after that step instead.
+
+        Raises:
+            InputError: the run has no episodes of that step, or their file is damaged.
+        """
         from headway.store.journal import Journal
 
         journal = Journal(self.path)
-        if step not in (kept := journal.steps(held_out)):
+        kept = journal.steps(held_out)
+        if step not in kept:
+            wanted = "held-out episodes" if held_out else "episodes"
             has = f"It has steps {kept[0]} to {kept[-1]}" if kept else "It has none"
-            raise InputError(f"{self.path} has no {'held-out ' * held_out}episodes of step {step}. {has}.")
+            raise InputError(f"{self.path} has no {wanted} of step {step}. {has}.")
         try:
             groups = journal.groups(step, held_out)
         except (OSError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Settings on their way into config.toml and back.
+"""Convert settings to what config.toml stores, and back.
 
 A secret, or an object that TOML cannot hold, is stored as a marker. No command ever computes with a marker.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 import datetime
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from headway.errors import InputError
@@ -32,16 +32,26 @@ def secrets_in(settings: Any, name: str = "") -> set[str]:
     if name in _PROMPTS or name.endswith("_env"):  # the latter hold the names of variables, not their values
         return set()
     if isinstance(settings, Mapping):
-        inherited = name if _is_secret(name, "") else ""
+        inherited = name if _is_secret(name, "") else ""  # everything under a secret's name is secret
         return {x for key, inner in settings.items() for x in secrets_in(inner, inherited or str(key))}
-    if isinstance(settings, list | tuple):  # in a command line, a word is named by the flag before it
-        flags = [word if isinstance(word, str) and word.startswith("--") else name for word in (None, *settings)]
-        return {x for flag, inner in zip(flags, settings, strict=False) for x in secrets_in(inner, flag)}
+    if isinstance(settings, list | tuple):
+        return _secrets_in_list(settings, name)
     if not isinstance(settings, str) or not settings or REDACTED in settings:
         return set()
     if flag := re.fullmatch(r"(--[\w-]+)=(.+)", settings):
         return secrets_in(flag[2], flag[1])
     return credentials_in(settings) | ({settings} if _is_secret(name, settings) else set())
+
+
+def _secrets_in_list(values: Iterable[Any], name: str) -> set[str]:
+    """Return the secrets in a list. It may be a command line, in which a word is named by the flag before it."""
+    secrets: set[str] = set()
+    word_name = name
+    for value in values:
+        secrets |= secrets_in(value, word_name)
+        is_flag = isinstance(value, str) and value.startswith("--")
+        word_name = value if is_flag else name
+    return secrets
 
 
 def storable(value: Any, name: str = "", *, free_form: bool = False) -> Any:
@@ -62,7 +72,8 @@ def storable(value: Any, name: str = "", *, free_form: bool = False) -> Any:
     if isinstance(value, bool | int | float | datetime.date | datetime.time):
         return value
     if isinstance(value, str | os.PathLike) or not free_form:
-        return redact(_without(str(value), secrets_in(str(value), name)))
+        text = str(value)
+        return redact(_without(text, secrets_in(text, name)))
     return _OBJECT
 
 
@@ -107,7 +118,9 @@ def may_be_same(stored: Any, given: Any) -> bool:
 
 
 def _fits(hidden: str, text: str) -> bool:
-    return bool(re.fullmatch(".*".join(map(re.escape, hidden.split(REDACTED))), text, re.S))
+    """Return whether `text` matches `hidden`, in which each redacted secret stands for anything."""
+    pattern = ".*".join(re.escape(part) for part in hidden.split(REDACTED))
+    return bool(re.fullmatch(pattern, text, re.S))
 
 
 def _is_secret(name: str, value: str) -> bool:
@@ -116,11 +129,13 @@ def _is_secret(name: str, value: str) -> bool:
 
 
 def _without(value: Any, secrets: set[str]) -> Any:
-    for secret in sorted(secrets, key=len, reverse=True) if isinstance(value, str) else ():
+    if not isinstance(value, str):
+        return value
+    for secret in sorted(secrets, key=len, reverse=True):
         value = value.replace(secret, REDACTED)
     return value
 
 
 def _label(element: object, number: int) -> str:
-    """A reward goes by its name, and anything else in a list by its place."""
+    """Return a list element's part of a setting's path: a reward's name, or anything else's index."""
     return str(element.get("name", number) if isinstance(element, dict) else number)

@@ -16,7 +16,12 @@ LIVE = ("starting", "running", "recovering")
 
 
 def state_for(exit_code: int) -> str:
-    return "finished" if exit_code == 0 else "stopped" if exit_code > 128 else "failed"
+    """Return the state of a run that ended with this exit code."""
+    if exit_code == 0:
+        return "finished"
+    if exit_code > 128:  # by a signal
+        return "stopped"
+    return "failed"
 
 
 def write(run: Path, state: str, processes: Iterable[ProcessState] = (), message: str = "") -> None:
@@ -29,11 +34,13 @@ def write(run: Path, state: str, processes: Iterable[ProcessState] = (), message
 
 
 def read(run: Path) -> dict[str, Any]:
+    """Return the status that `Run.status` describes. A run that claims to be live but holds no lock was killed."""
     held = lock.is_held(run)
     status = files.read_json(run / "status.json") or {}
     state = status.get("state", "starting")
     if state in LIVE and not held:
-        state, status = "interrupted", {"message": "The run was killed. The same command resumes it."}
+        state = "interrupted"
+        status = {"message": "The run was killed. The same command resumes it."}
     elif state in LIVE and lock.is_suspended(run):
         status["message"] = "The job is suspended, as by Ctrl-Z. `fg` or `kill -CONT` on its pid continues it."
     processes = status.get("processes", [])
