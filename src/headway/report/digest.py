@@ -1,15 +1,14 @@
-"""What the report page shows of a run as a whole, as plain JSON, and what of that a live page does not have yet."""
+"""Summarize a run as plain JSON for the report page: in full, or only what a live page does not have yet."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import math
-import operator
 import re
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from headway.config.settings import flatten
 from headway.errors import InputError
@@ -22,7 +21,16 @@ from headway.utils.text import safe
 
 Json = dict[str, Any]
 
+# The cursor in metrics.jsonl (offset, checksum), then checksums of the settings, the kept steps and the incidents.
 _SEEN = re.compile(r"(\d{1,15})" + r"-(\d{1,10})" * 4)
+
+
+class _Stamps(NamedTuple):
+    """Checksums of the parts of an overview that are sent again only when they change."""
+
+    settings: int
+    kept: int
+    incidents: int
 
 
 def names(runs: Sequence[Run]) -> list[str]:
@@ -40,13 +48,13 @@ def overview(run: Run, name: str, seen: str = "") -> Json:
     `seen` is the value of that name in an earlier overview. What has not changed since is then left out, and unless
     "from_start" is true the metrics continue the earlier ones. So a poll costs what is new, however long the run.
     """
-    marks = _SEEN.fullmatch(seen)
-    offset, checksum, *stamps_seen = map(int, marks.groups()) if marks else (0, 0, -1, -1, -1)
-    status, journal = run.status(), Journal(run.path)
-    update = metrics.follow(run.path, metrics.Cursor(offset, checksum))
+    cursor, stamps_seen = _parse_seen(seen)
+    status = run.status()
+    journal = Journal(run.path)
+    update = metrics.follow(run.path, cursor)
     settings = _settings(run, status["features"])
     kept = {"train": journal.steps(), "eval": journal.steps(held_out=True)}
-    stamps = [_stamp(settings), _stamp(kept), _stamp(_incident_files(run))]
+    stamps = _Stamps(settings=_stamp(settings), kept=_stamp(kept), incidents=_stamp(_incident_files(run)))
     doing = next((p["doing"] for p in status["processes"] if p["role"] == "controller"), "")
     found = {
         "name": name,
@@ -56,14 +64,22 @@ def overview(run: Run, name: str, seen: str = "") -> Json:
         "from_start": update.from_start,
         "seen": "-".join(map(str, (*update.cursor, *stamps))),
     }
-    settings_changed, kept_changed, incidents_changed = map(operator.ne, stamps, stamps_seen)
-    if settings_changed:
+    if stamps.settings != stamps_seen.settings:
         found["settings"] = settings
-    if kept_changed:
+    if stamps.kept != stamps_seen.kept:
         found["kept"] = kept
-    if incidents_changed:
+    if stamps.incidents != stamps_seen.incidents:
         found["incidents"] = _incidents(run)
     return found
+
+
+def _parse_seen(seen: str) -> tuple[metrics.Cursor, _Stamps]:
+    """Return what the page already has. If `seen` is empty or malformed, it has nothing."""
+    match = _SEEN.fullmatch(seen)
+    if not match:
+        return metrics.Cursor(), _Stamps(-1, -1, -1)
+    offset, checksum, *stamps = map(int, match.groups())
+    return metrics.Cursor(offset, checksum), _Stamps(*stamps)
 
 
 def _stamp(value: object) -> int:
@@ -85,7 +101,7 @@ def _columns(lines: list[Metrics]) -> Json:
     for key in dict.fromkeys(key for line in lines for key in line):
         values = [_number(line.get(key)) for line in lines]
         if key.endswith("seconds") and "/" not in key:
-            values = [value and float(f"{value:.6g}") for value in values]
+            values = [float(f"{value:.6g}") if value else value for value in values]
         if any(value is not None for value in values):
             columns[safe(key)] = values
     return columns
@@ -108,10 +124,12 @@ def _incident_files(run: Run) -> list[tuple[str, int, int]]:
 
 
 def _incidents(run: Run) -> list[Json]:
-    timeline, found = incidents.timeline(run.path), []
+    timeline = incidents.timeline(run.path)
+    found = []
     for path in sorted(run.path.glob("incidents/*.md")):
         text = safe(path.read_text(encoding="utf-8", errors="replace"))
-        file, steps = incident_file.parse(path.stem, text), timeline.get(path.stem, {})
+        file = incident_file.parse(path.stem, text)
+        steps = timeline.get(path.stem, {})
         numbered = dict(enumerate(file.causes, 1))
         if not numbered:
             numbered[1] = Cause(summary="Its file has been edited.", action="", advice="", evidence={path.name: text})
@@ -137,7 +155,7 @@ def _cause(number: int, cause: Cause, steps: list[int]) -> Json:
         "number": number,
         "count": cause.count,
         "steps": steps,
-        "exception": cause.exception.rpartition(".")[2],  # as a failed reply names it
+        "exception": cause.exception.rpartition(".")[2],  # as a failed completion names it
         "summary": cause.summary,
         "action": cause.action,
         "advice": cause.advice,

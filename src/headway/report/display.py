@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from collections.abc import Sequence
 from statistics import median
 from typing import Any, TextIO, cast
 
@@ -25,19 +26,27 @@ _SHOWN = {
 
 
 class Display:
+    """Shows a run's events as they arrive. Output to the stream never blocks, even if nobody reads it."""
+
     def __init__(self, stream: TextIO | None, *, quiet: bool = False) -> None:
-        """quiet: show only warnings."""
-        self._outlet, self._quiet = NonBlockingWriter(stream), quiet
-        self._step, self._steps, self._latest = 0, 0, StepDone(metrics={}, steps=0)
-        self._seconds, self._rewards = deque[float](maxlen=10), deque[float](maxlen=40)
-        self._doing, self._since, self._printed_at = "starting", time.time(), time.monotonic()
-        self._live: Any = None
+        """With `quiet`, only warnings are shown."""
+        self._writer = NonBlockingWriter(stream)
+        self._quiet = quiet
+        self._step = 0
+        self._steps = 0
+        self._latest = StepDone(metrics={}, steps=0)
+        self._seconds = deque[float](maxlen=10)  # of recent steps, to estimate the time left
+        self._rewards = deque[float](maxlen=40)
+        self._doing = "starting"
+        self._since = time.time()
+        self._printed_at = time.monotonic()
+        self._live: Any = None  # rich's live panel, on a terminal
         self._cell = notebook.Cell() if notebook.in_notebook() and not quiet else None
-        if self._outlet.isatty() and not quiet:
+        if self._writer.isatty() and not quiet:
             from rich.console import Console
             from rich.live import Live
 
-            console = Console(file=cast(TextIO, self._outlet))
+            console = Console(file=cast(TextIO, self._writer))
             if not console.is_dumb_terminal:
                 self._live = Live(
                     console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
@@ -46,35 +55,34 @@ class Display:
                 console.show_cursor()  # a process that is killed could not bring it back
 
     def hear(self, message: object) -> None:
+        """Update the display with an event from the run. Messages of other types are ignored."""
         if isinstance(message, Notice):
-            self.say(f"warning: {message.text}" if message.warning else message.text, warning=message.warning)
+            text = f"warning: {message.text}" if message.warning else message.text
+            self.say(text, warning=message.warning)
         elif isinstance(message, Started):
-            self._step, self._steps = message.step, message.steps
+            self._step = message.step
+            self._steps = message.steps
         elif isinstance(message, StepDone):
             self._note(message)
-            if not (self._live or self._cell) or "eval_reward" in message.metrics or self._step == self._steps:
+            has_panel = self._live or self._cell
+            if not has_panel or "eval_reward" in message.metrics or self._step == self._steps:
                 self.say(self._line(message.metrics))
         elif isinstance(message, ProgressReport):
-            for process in message.below:
-                if process.role == "controller":
-                    self._doing, self._since = process.doing, process.since
-            if self._cell:
-                self._draw_cell(self._cell, last=False)
-            elif self._live and not self._outlet.busy:
-                self._live.update(self._panel(), refresh=True)
-            elif not self._live and time.monotonic() - self._printed_at > _QUIET_SECONDS:
-                self.say(self._waiting())
+            self._show_progress(message)
 
     def say(self, text: str, *, warning: bool = False) -> None:
+        """Print a line that stays, above the live panel if there is one."""
         self._printed_at = time.monotonic()
         if self._live:
+            style = "yellow" if warning else ""
             self._live.console.print(
-                safe(text), style="yellow" * warning, markup=False, highlight=False, emoji=False, soft_wrap=True
+                safe(text), style=style, markup=False, highlight=False, emoji=False, soft_wrap=True
             )
         elif warning or not self._quiet:
-            self._outlet.write(f"{safe(text)}\n")
+            self._writer.write(f"{safe(text)}\n")
 
     def close(self, last_words: str = "") -> None:
+        """Stop the live panel, print `last_words`, and wait briefly for the output to be written."""
         if self._cell:
             self._draw_cell(self._cell, last=True)
         if self._live:
@@ -82,10 +90,25 @@ class Display:
             self._live = None
         if last_words:
             self.say(last_words)
-        self._outlet.finish()
+        self._writer.finish()
+
+    def _show_progress(self, report: ProgressReport) -> None:
+        for process in report.below:
+            if process.role == "controller":
+                self._doing = process.doing
+                self._since = process.since
+        if self._cell:
+            self._draw_cell(self._cell, last=False)
+        elif self._live:
+            if not self._writer.busy:
+                self._live.update(self._panel(), refresh=True)
+        elif time.monotonic() - self._printed_at > _QUIET_SECONDS:
+            self.say(self._waiting())
 
     def _note(self, done: StepDone) -> None:
-        self._latest, self._step, self._steps = done, done.metrics["step"], done.steps
+        self._latest = done
+        self._step = done.metrics["step"]
+        self._steps = done.steps
         for history, name in ((self._seconds, "seconds"), (self._rewards, "reward")):
             if done.metrics.get(name) is not None:
                 history.append(done.metrics[name])
@@ -98,7 +121,8 @@ class Display:
         if seconds := metrics.get("seconds"):
             parts += [f"{duration(seconds)}/step", f"{metrics['completion_tokens'] / seconds:.0f} tokens/s"]
         if self._seconds and self._step < self._steps:
-            parts.append(f"{duration(median(self._seconds) * (self._steps - self._step))} left")
+            seconds_left = median(self._seconds) * (self._steps - self._step)
+            parts.append(f"{duration(seconds_left)} left")
         return "  ".join(parts)
 
     def _waiting(self) -> str:
@@ -125,8 +149,14 @@ class Display:
             bar = Group(ProgressBar(self._steps, self._step), Text())
             rows += [bar, Text(self._line(self._latest.metrics), "bold")]
         if self._rewards:
-            low, span = min(self._rewards), (max(self._rewards) - min(self._rewards)) or 1
-            rows.append(row("reward", "".join(_SPARKS[round(7 * (x - low) / span)] for x in self._rewards), "green"))
+            rows.append(row("reward", _sparkline(self._rewards), "green"))
         if self._latest.prompt:
             rows += [row("prompt", self._latest.prompt), row("reply", self._latest.reply, "cyan")]
         return Group(*rows, row("now", self._waiting()))
+
+
+def _sparkline(values: Sequence[float]) -> str:
+    low = min(values)
+    span = (max(values) - low) or 1
+    tallest = len(_SPARKS) - 1
+    return "".join(_SPARKS[round(tallest * (value - low) / span)] for value in values)

@@ -18,10 +18,11 @@ from headway.store import files
 from headway.store.run import Run
 
 _SCRIPTS = ("dom.js", "series.js", "pointer.js", "charts.js", "episodes.js", "groups.js", "incidents.js", "main.js")
-_CHARACTERS = 16_000_000  # of replies, over all runs
+_CHARACTERS = 16_000_000  # of completions, over all runs
 
 
 def write(runs: Sequence[Run], path: Path) -> None:
+    """Write a report of the runs to an HTML file. Raises InputError if it cannot be written."""
     overviews = [digest.overview(run, name) for run, name in zip(runs, digest.names(runs), strict=True)]
     for run, overview in zip(runs, overviews, strict=True):
         overview["groups"] = replies.for_file(run, overview, characters=_CHARACTERS // len(runs))
@@ -40,11 +41,11 @@ def is_report(path: Path) -> bool:
 
 
 def render(overviews: list[digest.Json], *, live: bool) -> str:
+    """Return the page's HTML, with its scripts, style and data inlined. A `live` page may also poll its server."""
     assets = resources.files("headway.report") / "assets"
-    scripts = [
-        (resources.files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"),
-        "\n".join(['"use strict";', *((assets / name).read_text(encoding="utf-8") for name in _SCRIPTS)]),
-    ]
+    plotly = (resources.files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
+    own_scripts = [(assets / name).read_text(encoding="utf-8") for name in _SCRIPTS]
+    scripts = [plotly, "\n".join(['"use strict";', *own_scripts])]
     hashes = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)
     allowed = " ".join(f"'sha256-{value}'" for value in hashes)
     policy = f"default-src 'none'; script-src {allowed}; style-src 'unsafe-inline'; img-src data: blob:"

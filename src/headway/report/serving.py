@@ -1,8 +1,7 @@
-"""The report, kept live. The server only reads."""
+"""Serve the report over HTTP, so that it follows a live run. The server only reads."""
 
 from __future__ import annotations
 
-import contextlib
 import ipaddress
 import itertools
 import json
@@ -20,7 +19,7 @@ _SECONDS = 60.0
 
 
 async def serve(runs: Sequence[Run], host: str, port: int, announce: Callable[[str], None]) -> None:
-    """Serve until cancelled."""
+    """Serve until cancelled. `announce` gets the URL once the server listens. Raises InputError if it cannot."""
     runner = web.AppRunner(_application(runs, host), access_log=None, shutdown_timeout=0.1)
     await wait(runner.setup(), what="its start", whom="the server", seconds=_SECONDS)
     try:
@@ -29,7 +28,9 @@ async def serve(runs: Sequence[Run], host: str, port: int, announce: Callable[[s
         except (OSError, OverflowError) as error:
             raise InputError(f"Cannot listen on {host}, port {port}: {error}. Change --host or --port.") from None
         address, port = runner.addresses[0][:2]
-        announce(f"http://{f'[{address}]' if ':' in address else address}:{port}/")
+        if ":" in address:  # IPv6
+            address = f"[{address}]"
+        announce(f"http://{address}:{port}/")
         while True:
             await pause(_SECONDS)
     finally:
@@ -38,8 +39,9 @@ async def serve(runs: Sequence[Run], host: str, port: int, announce: Callable[[s
 
 def _application(runs: Sequence[Run], host: str) -> web.Application:
     def overviews(seen: Sequence[str] = ()) -> list[digest.Json]:
-        marks = itertools.chain(seen, itertools.repeat(""))
-        return [digest.overview(run, name, next(marks)) for run, name in zip(runs, digest.names(runs), strict=True)]
+        seen_by_run = itertools.chain(seen, itertools.repeat(""))
+        each = zip(runs, digest.names(runs), seen_by_run, strict=False)
+        return [digest.overview(run, name, run_seen) for run, name, run_seen in each]
 
     async def respond(make: Callable[[], str], kind: str = "application/json") -> web.Response:
         try:
@@ -49,33 +51,42 @@ def _application(runs: Sequence[Run], host: str) -> web.Application:
         headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
         return web.Response(text=text, content_type=kind, headers=headers)
 
-    async def front(_: web.Request) -> web.Response:
+    async def index(_: web.Request) -> web.Response:
         return await respond(lambda: page.render(overviews(), live=True), "text/html")
 
-    async def news(request: web.Request) -> web.Response:
+    async def updates(request: web.Request) -> web.Response:
         """Answer with every run whole, or given a `seen` for each, with what is new."""
         seen = request.query.getall("seen", [])
         return await respond(lambda: json.dumps(overviews(seen), separators=(",", ":")))
 
     async def groups(request: web.Request) -> web.Response:
-        number, step = (int(request.match_info[name]) for name in ("run", "step"))
+        number = int(request.match_info["run"])
+        step = int(request.match_info["step"])
         if number >= len(runs):
             raise web.HTTPNotFound
         held_out = request.match_info["kind"] == "eval"
         return await respond(lambda: json.dumps(replies.of_step(runs[number], step, held_out=held_out)))
 
     @web.middleware
-    async def only_our_names(request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Another site could point a name of its own at this machine, and so read the run through a browser."""
+    async def check_host(request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Refuse a request unless it is addressed to an IP address, localhost or `host`.
+
+        Another site could point a name of its own at this machine, and so read the run through a browser.
+        """
         name = request.url.host or ""
-        with contextlib.suppress(ValueError):
-            ipaddress.ip_address(name)
-            name = host
-        if name not in ("localhost", host):
+        if not _is_ip_address(name) and name not in ("localhost", host):
             raise web.HTTPForbidden(text="Open this page by its address, or give this name as --host.")
         return await handler(request)
 
-    application = web.Application(middlewares=[only_our_names])
+    application = web.Application(middlewares=[check_host])
     one_step = r"/groups/{run:\d{1,4}}/{kind:train|eval}/{step:\d{1,12}}"
-    application.add_routes([web.get("/", front), web.get("/runs", news), web.get(one_step, groups)])
+    application.add_routes([web.get("/", index), web.get("/runs", updates), web.get(one_step, groups)])
     return application
+
+
+def _is_ip_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True

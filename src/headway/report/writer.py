@@ -13,14 +13,19 @@ from typing import TextIO
 from headway.runtime.waiting import OverdueError, block, now
 
 _BACKLOG = 10_000  # writes; older ones are dropped
-_LAST_WORDS_SECONDS = 1.0
+_FINISH_SECONDS = 1.0
 
 
 class NonBlockingWriter(io.TextIOBase):
+    """Queues text for a background thread to write. If the stream is stuck, the oldest writes are dropped."""
+
     def __init__(self, stream: TextIO | None) -> None:
-        self._stream, self._pending = stream, deque[str](maxlen=_BACKLOG)
-        self._descriptor, self._written_at = None, now()
-        self._writing, self._guard = False, threading.Lock()
+        self._stream = stream
+        self._pending = deque[str](maxlen=_BACKLOG)
+        self._descriptor: int | None = None
+        self._written_at = now()
+        self._writing = False
+        self._guard = threading.Lock()
         if stream is not None and any(stream is own for own in (sys.__stdout__, sys.__stderr__)):
             # Bypass Python's buffer: a thread stuck while holding its lock would abort the interpreter's exit.
             with contextlib.suppress(OSError, ValueError):
@@ -33,6 +38,7 @@ class NonBlockingWriter(io.TextIOBase):
 
     @property
     def busy(self) -> bool:
+        """Whether earlier text is still being written."""
         return self._writing
 
     def isatty(self) -> bool:
@@ -47,9 +53,15 @@ class NonBlockingWriter(io.TextIOBase):
         return len(text)
 
     def finish(self) -> None:
+        """Wait for the queued text to be written, but give up quietly if the stream stops taking it."""
         with contextlib.suppress(OverdueError):
-            seconds, whom = _LAST_WORDS_SECONDS, "whoever reads our output"
-            block(lambda: not self._writing, what="room", whom=whom, seconds=seconds, moved=lambda: self._written_at)
+            block(
+                lambda: not self._writing,
+                what="room",
+                whom="whoever reads our output",
+                seconds=_FINISH_SECONDS,
+                moved=lambda: self._written_at,
+            )
 
     def _drain(self) -> None:
         while True:
@@ -66,7 +78,8 @@ class NonBlockingWriter(io.TextIOBase):
         if self._descriptor is not None:
             data = text.encode(self.encoding, "backslashreplace")
             while data:
-                data = data[os.write(self._descriptor, data) :]
+                written = os.write(self._descriptor, data)
+                data = data[written:]
         elif self._stream is not None:
             self._stream.write(text)
             self._stream.flush()
