@@ -13,11 +13,13 @@ import tomli_w
 from headway.config.trackers import Tracker
 from headway.utils.text import fenced
 
-Samples = Sequence[tuple[str, str, float | None]]  # prompt, reply, reward
+Samples = Sequence[tuple[str, str, float | None]]  # prompt, completion, reward
 
 
 @dataclass(frozen=True, slots=True)
 class Opening:
+    """What a client needs to start a run at its tracker, or to resume one."""
+
     tracker: Tracker
     folder: Path
     id: str  # the same for every resume of a run
@@ -27,17 +29,22 @@ class Opening:
 
 
 class Client(Protocol):
+    """The interface to a tracker: `log` sends one step, and `finish` flushes and closes."""
+
     def log(self, step: int, numbers: Mapping[str, float], samples: Samples) -> None: ...
 
     def finish(self) -> None: ...
 
 
 class WeightsAndBiases:
+    """Logs to Weights & Biases, with sample completions as a table."""
+
     def __init__(self, opening: Opening) -> None:
         os.environ["WANDB_ERROR_REPORTING"] = "false"
         import wandb
 
-        tracker, self._table = opening.tracker, wandb.Table
+        tracker = opening.tracker
+        self._table = wandb.Table
         quiet = wandb.Settings(
             console="off",
             silent=True,
@@ -61,15 +68,18 @@ class WeightsAndBiases:
         self._run.config.update(opening.settings, allow_val_change=True)
 
     def log(self, step: int, numbers: Mapping[str, float], samples: Samples) -> None:
-        columns = ["prompt", "reply", "reward"]
-        table = {"samples": self._table(columns, data=[list(row) for row in samples])} if samples else {}
-        self._run.log({**numbers, **table}, step=step, commit=True)
+        values: dict[str, Any] = dict(numbers)
+        if samples:
+            values["samples"] = self._table(["prompt", "reply", "reward"], data=[list(row) for row in samples])
+        self._run.log(values, step=step, commit=True)
 
     def finish(self) -> None:
         self._run.finish()
 
 
 class TensorBoard:
+    """Writes TensorBoard event files with tensorboardX, with the settings and sample completions as text."""
+
     def __init__(self, opening: Opening) -> None:
         from tensorboardX import SummaryWriter
 
@@ -82,8 +92,9 @@ class TensorBoard:
         for name, value in numbers.items():
             self._writer.add_scalar(name, value, step)
         if samples:  # TensorBoard reads text as Markdown
-            replies = (f"reward {reward}\n\n{fenced(reply)}" for _, reply, reward in samples)
-            self._writer.add_text("samples", "\n\n".join([fenced(samples[0][0]), *replies]), step)
+            prompt = samples[0][0]
+            completions = [f"reward {reward}\n\n{fenced(completion)}" for _, completion, reward in samples]
+            self._writer.add_text("samples", "\n\n".join([fenced(prompt), *completions]), step)
         self._writer.flush()
 
     def finish(self) -> None:
@@ -91,10 +102,13 @@ class TensorBoard:
 
 
 class SwanLab:
+    """Logs to SwanLab, with sample completions as captioned text."""
+
     def __init__(self, opening: Opening) -> None:
         import swanlab
 
-        tracker, self._text = opening.tracker, swanlab.Text
+        tracker = opening.tracker
+        self._text = swanlab.Text
         probes = dict.fromkeys(("hardware", "runtime", "requirements", "git", "monitor"), False)
         self._run = swanlab.init(
             id=opening.id,
@@ -110,8 +124,13 @@ class SwanLab:
         )
 
     def log(self, step: int, numbers: Mapping[str, float], samples: Samples) -> None:
-        texts = [self._text(f"{prompt}\n\n{reply}", caption=f"reward {reward}") for prompt, reply, reward in samples]
-        self._run.log({**numbers, **({"samples": texts} if texts else {})}, step=step)
+        values: dict[str, Any] = dict(numbers)
+        if samples:
+            values["samples"] = [
+                self._text(f"{prompt}\n\n{completion}", caption=f"reward {reward}")
+                for prompt, completion, reward in samples
+            ]
+        self._run.log(values, step=step)
 
     def finish(self) -> None:
         self._run.finish()

@@ -1,4 +1,4 @@
-"""Keep each tracker's worker up with the run folder. Training never waits for one."""
+"""Run a worker for each tracker, and tell it when the run folder has new steps. Training never waits for one."""
 
 from __future__ import annotations
 
@@ -17,19 +17,25 @@ from headway.runtime.process.supervised import Launch
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import OverdueError, pause, wait
 
-_LOOK_SECONDS = 2.0
-_FIRST_REST, _LONGEST_REST = 5.0, 900.0  # between attempts on a tracker that fails
+_POLL_SECONDS = 2.0
+_FIRST_BACKOFF = 5.0  # seconds between attempts on a tracker that fails
+_LONGEST_BACKOFF = 900.0
 
 
 def require_clients(config: Config) -> None:
+    """Raise InputError if a configured tracker's package is not installed."""
     for tracker in config.trackers:
-        if importlib.util.find_spec(module := CLIENTS[tracker.name]) is None:
+        module = CLIENTS[tracker.name]
+        if importlib.util.find_spec(module) is None:
             raise InputError(f"The tracker {tracker.name} needs {module}. Install it with `pip install {module}`.")
 
 
 @contextlib.asynccontextmanager
 async def following(config: Config, reporter: Reporter, last_step: Callable[[], int]) -> AsyncIterator[None]:
-    """Feed the trackers meanwhile. Unless the run was stopped, they then get `deadlines.tracker` to finish."""
+    """Send new steps to the trackers in the background, for as long as the `async with` block runs.
+
+    If the block ends normally or gives up, they then get `deadlines.tracker` to finish. A stopped run does not wait.
+    """
     ending: asyncio.Future[None] = asyncio.get_running_loop().create_future()
     tasks = [
         asyncio.ensure_future(_follow(tracker, config, reporter, last_step, ending)) for tracker in config.trackers
@@ -57,6 +63,7 @@ async def following(config: Config, reporter: Reporter, last_step: Callable[[], 
 async def _follow(
     tracker: Tracker, config: Config, reporter: Reporter, last_step: Callable[[], int], ending: asyncio.Future[None]
 ) -> None:
+    """Keep one tracker up to date until `ending` is done, and restart its worker whenever that is lost."""
     launch = Launch(
         role="user-code",
         label=tracker.name,
@@ -65,16 +72,20 @@ async def _follow(
         folder=config.out,
     )
     while last_step() < 0 and not ending.done():  # a run that is refused leaves no trace at the tracker
-        await pause(_LOOK_SECONDS, unless=ending)
-    rest = _FIRST_REST
+        await pause(_POLL_SECONDS, unless=ending)
+    backoff = _FIRST_BACKOFF
     while last_step() >= 0:
-        child, sent, finishing = Child(launch), None, False
+        child = Child(launch)
+        sent = None
+        finishing = False
         try:
             while not finishing:
-                if (finishing := ending.done()) or sent != last_step():
-                    sent, request = last_step(), CatchUp(tracker, config.out, finishing)
+                finishing = ending.done()
+                if finishing or sent != last_step():
+                    sent = last_step()
+                    request = CatchUp(tracker, config.out, finishing)
                     await child.ask(request, what="its receipt", seconds=config.deadlines.tracker, idle=True)
-                await pause(_LOOK_SECONDS, unless=ending)
+                await pause(_POLL_SECONDS, unless=ending)
             return
         except ChildLostError as error:
             incident = Incident(
@@ -89,5 +100,5 @@ async def _follow(
             await child.close()
         if finishing:
             return
-        await pause(rest, unless=ending)
-        rest = min(2 * rest, _LONGEST_REST)
+        await pause(backoff, unless=ending)
+        backoff = min(2 * backoff, _LONGEST_BACKOFF)

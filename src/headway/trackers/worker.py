@@ -27,31 +27,41 @@ def main(connection: socket.socket) -> None:
 
 
 class TrackerWorker:
-    """The mark on disk moves only once the client has closed, since until then it may hold steps in memory.
+    """Sends the steps in metrics.jsonl to one tracker, and records in mark.json how far it has got.
 
-    After any other end those steps are sent again, and the tracker drops or replaces the ones that it has.
+    The mark on disk moves only once the client has closed, since until then it may hold steps in memory. After any
+    other end those steps are sent again, and the tracker drops or replaces the ones that it has.
     """
 
     def __init__(self) -> None:
         self._client: Client | None = None
         self._mark: dict[str, Any] = {}  # the run's id at the tracker, and the last step sent
-        self._file, self._offset = 0, 0  # the inode of metrics.jsonl, and how much of it has been read
-        self._read: list[int] = []  # a hash of each line in that part
+        self._inode = 0  # of metrics.jsonl
+        self._offset = 0  # how much of it has been read
+        self._line_hashes: list[int] = []  # a hash of each line in that part
 
     def catch_up(self, request: CatchUp) -> None:
-        tracker, run = request.tracker, Run(request.run)
+        """Send every finished step that has not been sent, and close the client if the request says so."""
+        tracker = request.tracker
+        run = Run(request.run)
         folder = run.path / "trackers" / tracker.name
         with phase(f"sending metrics to {tracker.name}"):
             if not self._mark:
                 self._read_mark(folder, run.step)
             lines = self._new_lines(run.path)
             if self._client is None:
-                name, first = tracker.run_name or run.path.name, self._mark["step"] + 1
-                self._client = OPENERS[tracker.name](
-                    Opening(tracker, folder, self._mark["id"], name, first, run.config)
+                opening = Opening(
+                    tracker=tracker,
+                    folder=folder,
+                    id=self._mark["id"],
+                    name=tracker.run_name or run.path.name,
+                    first_step=self._mark["step"] + 1,
+                    settings=run.config,
                 )
+                self._client = OPENERS[tracker.name](opening)
             for line in lines:
-                if (step := line["step"]) > self._mark["step"]:
+                step = line["step"]
+                if step > self._mark["step"]:
                     numbers = {name: x for name, x in line.items() if isinstance(x, int | float) and name != "step"}
                     due = tracker.samples_every and (step == 1 or step % tracker.samples_every == 0)
                     self._client.log(step, numbers, _samples(run, step) if due else [])
@@ -71,22 +81,26 @@ class TrackerWorker:
 
     def _new_lines(self, run: Path) -> list[Metrics]:
         """Return the lines not yet read. A rewind replaces the file: then go back to the last line that it kept."""
-        file = (run / metrics.NAME).stat().st_ino
-        if file == self._file:
+        inode = (run / metrics.NAME).stat().st_ino
+        if inode == self._inode:
             lines, self._offset = metrics.read_from(run, self._offset)
-            self._read += [hash(repr(line)) for line in lines]
+            self._line_hashes += [hash(repr(line)) for line in lines]
             return lines
+
         lines, self._offset = metrics.read_from(run, 0)
-        before, self._read, self._file = self._read, [hash(repr(line)) for line in lines], file
-        kept = [line["step"] for line, was in zip(lines, before, strict=False) if hash(repr(line)) == was]
-        if self._client and len(kept) < len(before):
+        old_hashes = self._line_hashes
+        self._line_hashes = [hash(repr(line)) for line in lines]
+        self._inode = inode
+        kept = [line["step"] for line, old in zip(lines, old_hashes, strict=False) if hash(repr(line)) == old]
+        if self._client and len(kept) < len(old_hashes):
             self._client.finish()
-            self._client, self._mark["step"] = None, min(self._mark["step"], max(kept, default=-1))
+            self._client = None
+            self._mark["step"] = min(self._mark["step"], max(kept, default=-1))
         return lines
 
 
 def _samples(run: Run, step: int) -> list[tuple[str, str, float | None]]:
-    """Return the prompt, reply and reward of each episode in the step's first group, if the journal still has it."""
+    """Return the prompt, completion and reward of each episode in the step's first group, if the journal has it."""
     with contextlib.suppress(InputError):
         return [
             (_text(as_messages(episode.prompt)), _text(episode.messages), episode.reward)
@@ -97,6 +111,9 @@ def _samples(run: Run, step: int) -> list[tuple[str, str, float | None]]:
 
 
 def _text(messages: list[dict[str, Any]]) -> str:
-    said = [" ".join(str(m[key]) for key in ("content", "tool_calls") if m.get(key)) for m in messages]
-    lines = said if len(said) == 1 else [f"{m.get('role')}: {text}" for m, text in zip(messages, said, strict=True)]
+    """Return messages as one text of bounded length. If there are several, each starts with its role."""
+    lines = []
+    for message in messages:
+        text = " ".join(str(message[key]) for key in ("content", "tool_calls") if message.get(key))
+        lines.append(text if len(messages) == 1 else f"{message.get('role')}: {text}")
     return safe(shorten("\n".join(lines), _LONGEST_TEXT))
