@@ -14,7 +14,8 @@ from headway.errors import InputError
 
 
 def _as_url(url: str) -> str:
-    if (parts := urlsplit(url)).scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError('should be a URL such as "http://localhost:8000/v1"')
     return url
 
@@ -36,7 +37,9 @@ def address(url: str) -> str:
 
 
 def secret(variable: str, setting: str) -> str:
-    if not (value := os.environ.get(variable, "").strip()):
+    """Return the secret in the environment variable that `setting` names. Raises InputError if it is unusable."""
+    value = os.environ.get(variable, "").strip()
+    if not value:
         raise InputError(f"{setting} names the environment variable {variable}, which is not set. Set it.")
     if not (value.isascii() and value.isprintable()):
         raise InputError(f"{setting}: {variable} holds characters that cannot be sent in a header. Copy it again.")
@@ -87,9 +90,14 @@ class Mcp(Table):
 
     @property
     def title(self) -> str:
-        return address(self.url) if self.url else f"`{' '.join(Path(word).name for word in self.command[:3])}`"
+        """The server's name in messages: its address, or the start of its command."""
+        if self.url:
+            return address(self.url)
+        words = [Path(word).name for word in self.command[:3]]
+        return f"`{' '.join(words)}`"
 
     def headers(self) -> dict[str, str]:
+        """Return the HTTP headers for `url`, read from the environment. Raises InputError if one is not set."""
         bearer = {"Authorization": f"Bearer {secret(self.key_env, 'mcp.key_env')}"} if self.key_env else {}
         return bearer | {name: secret(variable, "mcp.headers_env") for name, variable in self.headers_env.items()}
 

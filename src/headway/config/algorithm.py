@@ -89,7 +89,7 @@ class Algorithm(Table):
 
     @property
     def grouped(self) -> bool:
-        """Whether the baseline comes from the other replies to the prompt."""
+        """Whether the baseline comes from the other completions of the prompt."""
         return self.advantage in ("group", "rloo")
 
 
@@ -110,7 +110,9 @@ class KL(Table):
     @model_validator(mode="before")
     @classmethod
     def _default_estimator(cls, given: object) -> object:
-        return {"estimator": "k1"} | given if isinstance(given, dict) and given.get("place") == "reward" else given
+        if isinstance(given, dict) and given.get("place") == "reward":
+            return {"estimator": "k1"} | given
+        return given
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -12,19 +12,21 @@ from headway.config.config import Config
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Command:
+    """One request from the CLI or the Python API to a controller: what to do, and with which settings."""
+
     name: Literal["train", "eval", "export", "check", "replay"]
     config: Config
     search_path: list[str]  # where the user's modules are found
     verbose: bool = False  # whether to show the debug log
     checkpoint: Path | None = None  # the weights to evaluate or export, or for `replay` to make
-    step: int = 0  # and their step
-    record: Mapping[str, Any] = field(default_factory=dict)  # and the run.json of their run
+    step: int = 0  # the step of those weights
+    record: Mapping[str, Any] = field(default_factory=dict)  # the run.json of the run that they are from
     given: frozenset[str] = frozenset()  # the settings that the user has laid over that run's
     warnings: Sequence[str] = ()  # about the choice of that step
     target: Path | None = None  # where to export
     merge: bool = False
     dtype: str = "float32"
-    card_gb: float | None = None  # check: only plan memory, for cards of this size
+    card_gb: float | None = None  # check: only plan memory, for GPUs of this size
 
     @property
     def pinned(self) -> Mapping[str, str]:

@@ -122,6 +122,7 @@ class Config(Table):
     @field_validator("rewards")
     @classmethod
     def _name_apart(cls, rewards: list[Reward]) -> list[Reward]:
+        """Give every reward a name. One whose name is taken gets its position in the list as a suffix."""
         named: dict[str, Reward] = {}
         for number, reward in enumerate(rewards, 1):
             name = f"{reward.title}_{number}" if reward.title in named else reward.title
@@ -130,73 +131,97 @@ class Config(Table):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        algorithm, episodes = self.algorithm, self.prompts_per_step * self.group_size
-        with_tools, own = self.tools or self.mcp or self.factories, {"judge", "agent", "environment"}
-        cluster, vllm = self.cluster, self.sampler.name == "vllm"
-        clashes = {
-            'the built-in sampler is the learner, so it cannot work ahead. Remove max_lag, or use sampler "vllm"': (
-                self.max_lag and not vllm
-            ),
-            "max_lag learns from older weights, which importance_cap corrects for. Set that above 0": (
-                self.max_lag and not algorithm.importance_cap
-            ),
-            "4-bit weights cannot be sharded or sent to vLLM. Remove quantize": (
-                self.quantize and (cluster.shard is True or cluster.offload or vllm)
-            ),
-            "several learners each take a device of their own. Remove critic.device, and the number from device": (
-                (cluster.learners or 1) > 1 and (":" in self.device or (self.critic and self.critic.device))
-            ),
-            "on Ray, run the vLLM servers yourself and give sampler.urls": cluster.ray
-            and vllm
-            and not self.sampler.urls,
-            'There is no source of reward. Give rewards, such as ["rewards.py:my_reward"], or a judge': not (
-                self.rewards or self.judge or self.agent or self.factories
-            ),
-            "an agent runs its own tools. Remove agent, or else tools, mcp and environment": self.agent and with_tools,
-            "environment and environments both name the factory. Remove one": self.environment and self.environments,
-            "a judge compares the replies to a prompt, so group_size must be 2 or more": self.judge
-            and self.group_size == 1,
-            "the names judge, agent and environment are taken. Give that reward another name": (
-                (self.judge or self.multi_turn) and own & {reward.title for reward in self.rewards}
-            ),
-            "trackers names one tracker twice. Remove one": len({x.name for x in self.trackers}) < len(self.trackers),
-            "steps and epochs both set the run's length. Remove one": self.steps and self.epochs,
-            f"{algorithm.name} compares the replies to a prompt, so group_size must be 2 or more. "
-            'For single replies use algorithm "ppo" or "reinforce++"': algorithm.grouped and self.group_size == 1,
-            "algorithm.resample replaces tied groups, and a group of one is always tied. Raise group_size, "
-            "or set resample = 0": algorithm.resample and self.group_size == 1,
-            f"algorithm.minibatches is {algorithm.minibatches}, but a step has only {episodes} episodes. "
-            "Lower it, or raise prompts_per_step": algorithm.minibatches > episodes,
-            "algorithm.overlong_buffer is longer than sampling.max_new_tokens. Lower it": (
-                (algorithm.overlong_buffer or 0) > self.sampling.max_new_tokens
-            ),
-            f'{algorithm.name} has no critic. Remove the critic table, or set algorithm.name = "ppo"': (
-                self.critic and algorithm.advantage != "gae"
-            ),
-            "4-bit weights cannot be trained. Set lora.rank above 0, or remove quantize": (
-                self.quantize and not self.lora.rank
-            ),
-            "4-bit weights cannot be merged for sampling. Remove memory.merge": self.quantize and self.memory.merge,
-            "lora.targets needs an adapter. Remove it, or set lora.rank above 0": (
-                not self.lora.rank and self.lora.targets
-            ),
-        }
-        for message, clash in clashes.items():
-            if clash:
-                raise ValueError(message)
+        """Refuse settings that contradict each other. Only the first clash is reported."""
+        self._check_devices()
+        self._check_rewards_and_tools()
+        if len({tracker.name for tracker in self.trackers}) < len(self.trackers):
+            raise ValueError("trackers names one tracker twice. Remove one")
+        if self.steps and self.epochs:
+            raise ValueError("steps and epochs both set the run's length. Remove one")
+        self._check_algorithm()
+        self._check_weights()
         return self
+
+    def _check_devices(self) -> None:
+        cluster = self.cluster
+        vllm = self.sampler.name == "vllm"
+        if self.max_lag and not vllm:
+            raise ValueError(
+                'the built-in sampler is the learner, so it cannot work ahead. Remove max_lag, or use sampler "vllm"'
+            )
+        if self.max_lag and not self.algorithm.importance_cap:
+            raise ValueError("max_lag learns from older weights, which importance_cap corrects for. Set that above 0")
+        if self.quantize and (cluster.shard is True or cluster.offload or vllm):
+            raise ValueError("4-bit weights cannot be sharded or sent to vLLM. Remove quantize")
+        names_a_device = ":" in self.device or (self.critic and self.critic.device)
+        if (cluster.learners or 1) > 1 and names_a_device:
+            raise ValueError(
+                "several learners each take a device of their own. Remove critic.device, and the number from device"
+            )
+        if cluster.ray and vllm and not self.sampler.urls:
+            raise ValueError("on Ray, run the vLLM servers yourself and give sampler.urls")
+
+    def _check_rewards_and_tools(self) -> None:
+        if not (self.rewards or self.judge or self.agent or self.factories):
+            raise ValueError('There is no source of reward. Give rewards, such as ["rewards.py:my_reward"], or a judge')
+        if self.agent and (self.tools or self.mcp or self.factories):
+            raise ValueError("an agent runs its own tools. Remove agent, or else tools, mcp and environment")
+        if self.environment and self.environments:
+            raise ValueError("environment and environments both name the factory. Remove one")
+        if self.judge and self.group_size == 1:
+            raise ValueError("a judge compares the replies to a prompt, so group_size must be 2 or more")
+        uses_reserved_name = any(reward.title in ("judge", "agent", "environment") for reward in self.rewards)
+        if (self.judge or self.multi_turn) and uses_reserved_name:
+            raise ValueError("the names judge, agent and environment are taken. Give that reward another name")
+
+    def _check_algorithm(self) -> None:
+        algorithm = self.algorithm
+        episodes = self.prompts_per_step * self.group_size
+        if algorithm.grouped and self.group_size == 1:
+            raise ValueError(
+                f"{algorithm.name} compares the replies to a prompt, so group_size must be 2 or more. "
+                'For single replies use algorithm "ppo" or "reinforce++"'
+            )
+        if algorithm.resample and self.group_size == 1:
+            raise ValueError(
+                "algorithm.resample replaces tied groups, and a group of one is always tied. Raise group_size, "
+                "or set resample = 0"
+            )
+        if algorithm.minibatches > episodes:
+            raise ValueError(
+                f"algorithm.minibatches is {algorithm.minibatches}, but a step has only {episodes} episodes. "
+                "Lower it, or raise prompts_per_step"
+            )
+        if (algorithm.overlong_buffer or 0) > self.sampling.max_new_tokens:
+            raise ValueError("algorithm.overlong_buffer is longer than sampling.max_new_tokens. Lower it")
+        if self.critic and algorithm.advantage != "gae":
+            raise ValueError(f'{algorithm.name} has no critic. Remove the critic table, or set algorithm.name = "ppo"')
+
+    def _check_weights(self) -> None:
+        if self.quantize and not self.lora.rank:
+            raise ValueError("4-bit weights cannot be trained. Set lora.rank above 0, or remove quantize")
+        if self.quantize and self.memory.merge:
+            raise ValueError("4-bit weights cannot be merged for sampling. Remove memory.merge")
+        if not self.lora.rank and self.lora.targets:
+            raise ValueError("lora.targets needs an adapter. Remove it, or set lora.rank above 0")
 
     def resolved(self) -> Config:
         """Return these settings with the defaults that depend on other settings filled in."""
-        lr = self.optimizer.lr if self.optimizer.lr is not None else 1e-5 if self.lora.rank else 1e-6
-        critic, kl = self.critic, self.kl
+        lr = self.optimizer.lr
+        if lr is None:
+            lr = 1e-5 if self.lora.rank else 1e-6
+        critic = self.critic
         if self.algorithm.advantage == "gae":
             critic = critic or Critic()
             critic = critic.model_copy(update={"lr": critic.lr or min(10 * lr, 1e-3)})
+        kl = self.kl
         if "place" not in kl.model_fields_set and registry.presets()[self.algorithm.name].kl_place == "reward":
             kl = KL.model_validate(kl.model_dump(exclude_unset=True) | {"place": "reward"})
         optimizer = self.optimizer.model_copy(update={"lr": lr})
-        lora = self.lora.model_copy(update={"alpha": self.lora.alpha or 2.0 * self.lora.rank or None})
+        alpha = self.lora.alpha
+        if alpha is None and self.lora.rank:
+            alpha = 2.0 * self.lora.rank
+        lora = self.lora.model_copy(update={"alpha": alpha})
         return self.model_copy(update={"optimizer": optimizer, "lora": lora, "critic": critic, "kl": kl})
 
     def alone(self) -> Config:
@@ -205,12 +230,15 @@ class Config(Table):
 
     @property
     def patience(self) -> Patience:
-        deadlines, restarts = self.deadlines, self.recovery.restarts
-        return Patience(stall=deadlines.stall, startup=deadlines.startup, restarts=restarts, ceiling=deadlines.ceiling)
+        """The deadlines and the restart limit under which a worker process is supervised."""
+        deadlines = self.deadlines
+        return Patience(
+            stall=deadlines.stall, startup=deadlines.startup, restarts=self.recovery.restarts, ceiling=deadlines.ceiling
+        )
 
     @property
     def factories(self) -> dict[str, Function]:
-        """The environments by name. A lone one has none."""
+        """The environment factories by name. A single `environment` has the name ""."""
         return {"": self.environment} if self.environment else self.environments
 
     @property
@@ -224,19 +252,25 @@ class Config(Table):
 
     @property
     def reply_tokens(self) -> int:
-        """About the most tokens that follow a prompt."""
-        bounds, new = self.episodes, self.sampling.max_new_tokens
-        most = bounds.max_turns * new + (bounds.max_turns - 1) * bounds.max_tool_chars // 4
-        return min(most, bounds.max_tokens or most) if self.multi_turn else new
+        """An estimate of the most tokens that follow a prompt, over all turns and tool results."""
+        per_turn = self.sampling.max_new_tokens
+        if not self.multi_turn:
+            return per_turn
+        bounds = self.episodes
+        tool_tokens = (bounds.max_turns - 1) * bounds.max_tool_chars // 4  # at about 4 characters a token
+        most = bounds.max_turns * per_turn + tool_tokens
+        return min(most, bounds.max_tokens or most)
 
     @property
     def secret_variables(self) -> list[str]:
+        """The names of the environment variables from which these settings take keys and headers."""
         names = [self.judge.key_env if self.judge else None, self.sampler.key_env]
         names += [name for server in self.mcp for name in (server.key_env, *server.headers_env.values())]
         return [name for name in names if name]
 
     @property
     def functions(self) -> list[Function]:
+        """Every function that the settings name: rewards, advantage, loss, agent, environments and tools."""
         given = [*(reward.use for reward in self.rewards), self.algorithm.advantage, self.algorithm.loss]
         given += [self.agent, *self.factories.values(), *(tool.use for tool in self.tools)]
         return [function for function in given if isinstance(function, Function)]

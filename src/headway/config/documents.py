@@ -1,4 +1,4 @@
-"""Settings files, in TOML or YAML."""
+"""Read settings files, in TOML or YAML."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ from headway.utils.encoding import read_lines
 from headway.utils.text import safe
 
 LARGEST_FILE = 1 << 20
-_MOST_VALUES, _DEEPEST = 100_000, 100
+_MOST_VALUES = 100_000
+_DEEPEST = 100
 
 
 def read_text(path: Path) -> str:
     """Return the text of a small file. A guess at its encoding is logged as a warning. Raises InputError."""
-    lines, size = [], 0
+    lines = []
+    size = 0
     try:
         if not path.is_file():
             raise InputError(f"There is no settings file {path}.")
@@ -37,11 +39,15 @@ def read_text(path: Path) -> str:
 
 
 def _warn(text: str) -> None:
-    """Settings are read before a run has a display. Unless logging is set up, this goes to standard error."""
+    """Log a warning, which goes to standard error unless logging is set up.
+
+    Settings are read before a run has a display to show it on.
+    """
     logging.getLogger("headway").warning(safe(text))
 
 
 def read(path: Path) -> dict[str, Any]:
+    """Parse a settings file: as YAML if its suffix says so, and else as TOML. Raises InputError."""
     if path.suffix.lower() in (".yaml", ".yml"):
         return parse_yaml(read_text(path), str(path))
     try:
@@ -81,12 +87,20 @@ def parse_yaml(text: str, name: str) -> dict[str, Any]:
 
 
 def _bounded(document: dict[str, Any], name: str) -> dict[str, Any]:
-    """YAML's aliases can make a small file stand for an endless one."""
-    level, count = list[Any]([document]), 0
+    """Return the document, or raise InputError if it is too large or too deep.
+
+    YAML's aliases can make a small file stand for an endless one.
+    """
+    level: list[Any] = [document]
+    count = 0
     for _ in range(_DEEPEST):
         containers = [value for value in level if isinstance(value, dict | list)]
-        if (count := count + sum(map(len, containers))) > _MOST_VALUES:
+        count += sum(map(len, containers))
+        if count > _MOST_VALUES:
             break
-        if not (level := [x for value in containers for x in (value.values() if isinstance(value, dict) else value)]):
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, dict) else container)
+        if not level:
             return document
     raise InputError(f"{name} holds over {_MOST_VALUES:,} values, or is nested over {_DEEPEST} deep.")

@@ -24,7 +24,10 @@ _BUILTINS = "headway.rewards.builtins"
 
 @dataclass(frozen=True, slots=True)
 class Function:
-    """`file.py:name`, `module:name`, a built-in's name, or a pickled callable, whose spec is `<name>`."""
+    """A reference to a function, which `load` turns into the function itself.
+
+    `spec` is `file.py:name`, `module:name`, a built-in's name, or `<name>` for a pickled callable.
+    """
 
     spec: str
     pickled: bytes | None = field(default=None, repr=False)
@@ -34,6 +37,7 @@ class Function:
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> Function:
+        """Pickle and fingerprint a callable. Raises ValueError if it cannot be pickled."""
         inner = function.func if isinstance(function, functools.partial) else function
         name = getattr(inner, "__name__", type(inner).__name__).strip("<>")
         try:
@@ -44,8 +48,9 @@ class Function:
                 'Create that object inside the function, or put the function in a file and pass "file.py:name"'
             ) from None
         code = getattr(inner, "__code__", None) or getattr(type(inner).__call__, "__code__", None)
-        own, whole = fingerprints.of_bytecode(code) if code else "", fingerprints.Fingerprint(function)
-        return cls(f"<{name}>", pickled, own, whole.digest, tuple(sorted(whole.imports)))
+        code_hash = fingerprints.of_bytecode(code) if code else ""
+        whole = fingerprints.Fingerprint(function)
+        return cls(f"<{name}>", pickled, code_hash, whole.digest, tuple(sorted(whole.imports)))
 
     @property
     def name(self) -> str:
@@ -86,26 +91,28 @@ class Function:
         """Run the file or module that holds the function. Raises InputError."""
         with self._explaining():
             user_files.watch_imports()
-            return (
-                _import_file(self.file)
-                if self.file
-                else importlib.import_module(self.spec.rpartition(":")[0] or _BUILTINS)
-            )
+            if self.file:
+                return _import_file(self.file)
+            module_name = self.spec.rpartition(":")[0]
+            return importlib.import_module(module_name or _BUILTINS)
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
+        """Turn anything that the user's code raises while it is imported into an InputError."""
         try:
             yield
         except InputError:
             raise
         except BaseException as error:
-            hint = ' For an ms-swift plugin, set dialect = "swift".' * (getattr(error, "name", None) == "swift")
+            needs_swift = getattr(error, "name", None) == "swift"
+            hint = ' For an ms-swift plugin, set dialect = "swift".' if needs_swift else ""
             raise InputError(
                 f"{self.spec} could not be imported: {summarize(error)}{self._line(error)}.{hint}"
             ) from None
 
     def _import(self) -> object:
-        (source, _, name), module = self.spec.rpartition(":"), self.import_module()
+        source, _, name = self.spec.rpartition(":")
+        module = self.import_module()
         try:
             return functools.reduce(getattr, name.split("."), module)
         except AttributeError:
@@ -114,7 +121,9 @@ class Function:
             raise InputError(f'{source} has no "{name}".{hint}') from None
 
     def _line(self, error: BaseException) -> str:
-        line, trace = "", error.__traceback__
+        """Return " (line N)" for the innermost frame of the error in the function's file, or "" if there is none."""
+        line = ""
+        trace = error.__traceback__
         while trace is not None:
             if trace.tb_frame.f_code.co_filename == str(self.file):
                 line = f" (line {trace.tb_lineno})"
@@ -132,7 +141,9 @@ def _import_file(path: Path) -> ModuleType:
     top = path.parents[min(dots, len(path.parents)) - 1]
     while top != top.parent and (top.parent / "__init__.py").is_file():
         top = top.parent
-    return importlib.import_module(".".join([_import_package(top), *path.relative_to(top).with_suffix("").parts]))
+    package = _import_package(top)
+    submodules = path.relative_to(top).with_suffix("").parts
+    return importlib.import_module(".".join([package, *submodules]))
 
 
 @functools.cache
@@ -145,13 +156,16 @@ def _import_package(folder: Path) -> str:
 
 
 def _run(name: str, path: Path, folders: list[str] | None = None) -> ModuleType:
+    """Run a file as a new module, under another name if `name` is taken. With `folders`, it is a package."""
     if name in sys.modules:
         name = f"{name}_{fingerprints.digest(bytes(path))}"
     bare = folders is not None and not path.is_file()  # a package needs no __init__.py
     loader = None if bare else importlib.machinery.SourceFileLoader(name, str(path))
     spec = importlib.machinery.ModuleSpec(name, loader, origin=None if bare else str(path))
-    spec.submodule_search_locations, spec.has_location = folders, not bare
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.submodule_search_locations = folders
+    spec.has_location = not bare
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     if loader:
         loader.exec_module(module)
     return module

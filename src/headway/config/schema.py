@@ -10,6 +10,8 @@ from headway.config.functions import Function
 
 
 class Table(BaseModel):
+    """The base of every table of settings. It is immutable, refuses unknown keys, and reads its fields' docstrings."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
     )
@@ -21,6 +23,7 @@ def listed(value: object) -> object:
 
 
 def as_function(value: object) -> Function:
+    """Turn a callable or a spec such as "file.py:name" into a Function, without importing it. Raises ValueError."""
     if isinstance(value, Function):
         return value
     if callable(value):

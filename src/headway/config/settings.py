@@ -54,14 +54,20 @@ def load(file: str | os.PathLike[str] | None, overrides: Mapping[str, Any], name
     settings: Settings = {}
     if file is not None:
         path = Path(file).expanduser().absolute()
-        settings, name = _anchor(with_data_files(documents.read(path), path.parent), path.parent), path.stem
-    return validate(overlay({"out": str(Path.cwd() / "runs" / name)} | settings, overrides))
+        settings = with_data_files(documents.read(path), path.parent)
+        settings = _anchor(settings, path.parent)
+        name = path.stem
+    defaults = {"out": str(Path.cwd() / "runs" / name)}
+    return validate(overlay(defaults | settings, overrides))
 
 
 def overlay(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
     """Lay overrides, whose paths are relative to the working directory, over settings."""
-    if rivals := {"steps", "epochs"} & {key for key, value in overrides.items() if value is not None}:
-        settings = {key: value for key, value in settings.items() if key in rivals or key not in ("steps", "epochs")}
+    lengths = {"steps", "epochs"}  # both set the run's length, so overriding one drops the other
+    overridden = {key for key in lengths if overrides.get(key) is not None}
+    if overridden:
+        dropped = lengths - overridden
+        settings = {key: value for key, value in settings.items() if key not in dropped}
     return _merge(settings, _anchor(overrides, Path.cwd()))
 
 
@@ -90,6 +96,7 @@ def names_data(text: str, base: Path) -> bool:
 
 
 def validate(settings: Settings) -> Config:
+    """Check the settings and fill in their defaults. Raises InputError, with one line for each problem."""
     try:
         return Config.model_validate(settings).resolved()
     except ValidationError as error:
@@ -107,11 +114,13 @@ def fields(table: type[BaseModel] = Config, prefix: str = "") -> Iterator[tuple[
 
 
 def table_of(info: FieldInfo) -> type[BaseModel] | None:
+    """Return the class of the table that a setting holds, or None if it is a plain value."""
     options = (info.annotation, *typing.get_args(info.annotation))
     return next((kind for kind in options if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> Settings:
+    """Return nested settings under dotted names. Structures of the user's own, such as `args`, stay whole."""
     flat: Settings = {}
     for key, value in settings.items():
         if isinstance(value, dict) and key not in _OPAQUE:
@@ -125,10 +134,12 @@ def _merge(below: Settings, above: Mapping[str, Any]) -> Settings:
     merged = dict(below)
     for key, value in above.items():
         under = merged.get(key)
-        under = {"name": under} if key in ("algorithm", "sampler") and isinstance(under, str) else under
-        merged[key] = (
-            _merge(under, value) if isinstance(value, dict) and isinstance(under, dict) and key != "data" else value
-        )
+        if key in ("algorithm", "sampler") and isinstance(under, str):
+            under = {"name": under}
+        if isinstance(value, dict) and isinstance(under, dict) and key != "data":
+            merged[key] = _merge(under, value)
+        else:
+            merged[key] = value
     return merged
 
 
@@ -137,25 +148,37 @@ def _anchor(value: Any, base: Path, key: str = "") -> Any:
     if isinstance(value, BaseModel):
         value = {name: getattr(value, name) for name in value.model_fields_set}
     if isinstance(value, os.PathLike):
-        return os.path.abspath(base / Path(value).expanduser())
+        return _absolute(value, base)
     if key == "data" and _lists_paths(value):
         value = Counter(value)
     if isinstance(value, Mapping) and key == "data" and all(isinstance(x, int | float) for x in value.values()):
         return {_anchor(name, base, key): weight for name, weight in value.items()}
     if isinstance(value, Mapping) and key not in (*_OPAQUE, "judge"):  # a judge's model is a name on its server
-        value = {"cwd": "."} | dict(value) if key == "mcp" and "command" in value else value
+        if key == "mcp" and "command" in value:
+            value = {"cwd": "."} | dict(value)
         return {name: _anchor(x, base, "environment" if key == "environments" else name) for name, x in value.items()}
     if isinstance(value, list | tuple) and key in ("rewards", "tools", "mcp", "command"):
         return [_anchor(inner, base, key) for inner in value]
-    if not isinstance(value, str) or not value or value.startswith(("<", "hf:")):
+    if isinstance(value, str):
+        return _anchor_string(value, base, key)
+    return value
+
+
+def _anchor_string(value: str, base: Path, key: str) -> str:
+    """Make a string absolute if, as the value of the setting `key`, it is a path or a "file.py:name"."""
+    if not value or value.startswith(("<", "hf:")):
         return value
     source, _, name = value.rpartition(":")
     if key in _CODE and source.endswith(".py"):
-        return f"{_anchor(Path(source), base)}:{name}"
+        return f"{_absolute(source, base)}:{name}"
     may_be_model = key in _MODELS or (key in ("rewards", "use") and not source and value not in BUILTIN_REWARDS)
     if key in _PATHS or (may_be_model and (value.startswith((".", "~")) or os.path.isdir(base / value))):
-        return _anchor(Path(value), base)
+        return _absolute(value, base)
     return value
+
+
+def _absolute(path: str | os.PathLike[str], base: Path) -> str:
+    return os.path.abspath(base / Path(path).expanduser())
 
 
 def _lists_paths(value: object) -> bool:
@@ -181,6 +204,7 @@ def _suggest(name: str, known: list[str]) -> str:
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
+    """Turn one of pydantic's validation errors into a sentence that names the setting."""
     known = [name for name, _ in fields()]
     name = ".".join(part for part in problem["loc"] if isinstance(part, str))
     if problem["type"] == "extra_forbidden":
@@ -193,4 +217,6 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] != "value_error":
         given = "" if name.startswith("notify") else f", not {shorten(repr(problem['input']), 60)}"
         message = f"{message.removeprefix('Input ')}{given}"
-    return f"{name}{': ' if name else ''}{message}{'' if message.endswith(('.', '?')) else '.'}"
+    if not message.endswith((".", "?")):
+        message += "."
+    return f"{name}: {message}" if name else message

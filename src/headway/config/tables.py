@@ -18,6 +18,7 @@ BUILTIN_REWARDS = ("math", "format", "exact", "length")
 
 
 def _as_data(value: object) -> object:
+    """Validate a data setting. Return a path, a dict of files with weights, a Dataset or a list of rows."""
     if isinstance(value, str | os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping) and value and all(type(x) in (int, float) and 0 < x <= 1000 for x in value.values()):
@@ -35,7 +36,13 @@ def _as_data(value: object) -> object:
 
 def _records(rows: Any) -> list[object]:
     records = rows.to_dict("records") if hasattr(rows, "iterrows") else rows
-    return [{str(k): wrap(v) for k, v in row.items()} if isinstance(row, Mapping) else wrap(row) for row in records]
+    return [_record(row) for row in records]
+
+
+def _record(row: object) -> object:
+    if isinstance(row, Mapping):
+        return {str(column): wrap(value) for column, value in row.items()}
+    return wrap(row)
 
 
 Data = Annotated[
@@ -98,7 +105,9 @@ class Reward(Table):
                     f'there is no built-in reward "{use}".{did_you_mean(use, BUILTIN_REWARDS)} '
                     f'Give one of {", ".join(BUILTIN_REWARDS)}, a "file.py:name", or a reward model\'s name'
                 )
-        return {"batch": "step", "workers": 1} | table if table.get("model") else table
+        if table.get("model"):
+            return {"batch": "step", "workers": 1} | table
+        return table
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -110,13 +119,17 @@ class Reward(Table):
             raise ValueError("a reward model reads no columns. Remove columns")
         if len(set(self.columns.values())) < len(self.columns):
             raise ValueError("columns gives two columns the same name. Remove one")
-        if self.dialect != "trl" and not (self.use and not self.use.spec.isidentifier()):
+        is_users_function = self.use is not None and not self.use.spec.isidentifier()  # a built-in has a bare name
+        if self.dialect != "trl" and not is_users_function:
             raise ValueError("dialect describes a function of your own. Remove it")
         return self
 
     @property
     def title(self) -> str:
-        return self.name or (self.use.name if self.use else Path(self.model or "").name)
+        """The reward's name in metrics and messages."""
+        if self.name:
+            return self.name
+        return self.use.name if self.use else Path(self.model or "").name
 
 
 class Sampling(Table):

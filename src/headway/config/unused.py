@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from headway.config.config import Config
 from headway.config.schema import Table
 from headway.config.settings import flatten, validate
+from headway.config.tables import Reward
+
+Rules = dict[str, tuple[str, ...]]  # a reason, and the settings or whole tables that it leaves without effect
 
 # `eval` of a run takes these from the checkpoint's own settings, whatever it is given.
 SHAPE = ("lora", "train_layers")
@@ -17,7 +20,7 @@ _ONLY_IN_TRAINING = (
     "recovery.max_failed", "memory.micro_batch_tokens", "memory.activation_checkpointing", "memory.reduce_once",
     "memory.sequence_parallel",
 )  # fmt: skip
-_NOT_IN_EVAL = {
+_NOT_IN_EVAL: Rules = {
     "eval takes one greedy reply to each prompt": (
         "group_size", "sampling.temperature", "sampling.top_p", "sampling.top_k",
     ),
@@ -31,98 +34,159 @@ def in_training(config: Config, *, learners: int, adapter_rank: int) -> list[str
 
     learners: how many there will be. adapter_rank: that of `model`, or 0 if it is no adapter.
     """
-    algorithm, sampler, vllm = config.algorithm, config.sampler, config.sampler.name == "vllm"
-    clipping = ("algorithm.clip_low", "algorithm.clip_high", "algorithm.dual_clip")
-    one_update = algorithm.epochs * algorithm.minibatches == 1
-    rules = {
-        "the loss is not `clip`": clipping if algorithm.loss != "clip" else (),
-        "the loss is not `cispo`": ("algorithm.cispo_cap",) if algorithm.loss != "cispo" else (),
-        "your own loss gets the log-probs, not a ratio": ()
-        if isinstance(algorithm.loss, str)
-        else ("algorithm.ratio",),
-        "with one update a step there is nothing to clip (see algorithm.epochs and algorithm.minibatches)": (
-            (*clipping, "critic.clip") if one_update else ()
-        ),
-        "the advantage is not `gae`": ("algorithm.lam",) if algorithm.advantage != "gae" else (),
-        "kl.coef is 0": () if config.kl.coef else ("kl.place", "kl.estimator"),
-        "kl.target is not set": () if config.kl.target else ("kl.horizon",),
-        "the schedule is constant": ("optimizer.final_lr_share",) if config.optimizer.schedule == "constant" else (),
-        "lora.rank is 0": () if config.lora.rank else ("lora.alpha",),
-        "the model is an adapter, which keeps its own shape": (
-            ("lora.alpha", "lora.targets", *["lora.rank"] * (config.lora.rank != adapter_rank)) if adapter_rank else ()
-        ),
-        "there is one learner": (
-            ("cluster.shard", "cluster.offload", "memory.reduce_once", "memory.sequence_parallel") * (learners == 1)
-        ),
-        "cluster.ray is not set": () if config.cluster.ray else ("cluster.min_learners", "deadlines.placement"),
-        "the sampler is not vLLM": () if vllm else ("sampler.key_env", "sampler.command", "sampler.concurrency"),
-        "you run the vLLM servers": ("sampler.command", "sampler.replicas") if sampler.urls else (),
-        "headway makes the key of the vLLM servers that it starts": () if sampler.urls else ("sampler.key_env",),
-        "vLLM does the sampling": ("memory.sampling_rows", "memory.cache_tokens", "memory.merge") if vllm else (),
-        "there is no tracker": () if config.trackers else ("deadlines.tracker",),
-    }
-    return _warnings(_changed(config), _always(config) | rules) + list(_in_lists(config))
+    rules = (
+        _common_rules(config)
+        | _algorithm_rules(config)
+        | _learner_rules(config, learners, adapter_rank)
+        | _sampler_rules(config)
+    )
+    if not config.trackers:
+        rules["there is no tracker"] = ("deadlines.tracker",)
+    return _warnings(_changed(config), rules) + list(_in_lists(config))
 
 
 def in_eval(config: Config, given: Iterable[str]) -> list[str]:
     """Return a warning for those of the given settings that do nothing in an evaluation."""
     given = list(given)
-    rules = _NOT_IN_EVAL | _always(config) | {"eval.data is given too": ("data",) if "eval.data" in given else ()}
-    return _warnings(given, rules) + list(_in_lists(config) if {"rewards", "mcp"} & set(given) else [])
+    rules = _NOT_IN_EVAL | _common_rules(config)
+    if "eval.data" in given:
+        rules["eval.data is given too"] = ("data",)
+    warnings = _warnings(given, rules)
+    if "rewards" in given or "mcp" in given:
+        warnings += _in_lists(config)
+    return warnings
 
 
-def _always(config: Config) -> dict[str, tuple[str, ...]]:
-    shares_pool = config.multi_turn or any(r.use and not (r.workers or r.device) for r in config.rewards)
-    return {
-        "there are no tools, environment or agent": (
-            () if config.multi_turn else ("episodes", "deadlines.tool", "deadlines.episode")
-        ),
-        "only an agent needs an endpoint": () if config.agent else ("episodes.host",),
-        "an agent runs its own tools": ("episodes.max_tool_chars", "deadlines.tool") if config.agent else (),
-        "there is no judge": () if config.judge else ("deadlines.judge",),
-        "no reward runs in the shared pool": () if shares_pool else ("user_code.workers",),
-    }
+def _common_rules(config: Config) -> Rules:
+    """Return the rules that hold in both training and evaluation."""
+    rules: Rules = {}
+    if not config.multi_turn:
+        rules["there are no tools, environment or agent"] = ("episodes", "deadlines.tool", "deadlines.episode")
+    if config.agent:
+        rules["an agent runs its own tools"] = ("episodes.max_tool_chars", "deadlines.tool")
+    else:
+        rules["only an agent needs an endpoint"] = ("episodes.host",)
+    if not config.judge:
+        rules["there is no judge"] = ("deadlines.judge",)
+    reward_in_pool = any(reward.use and not (reward.workers or reward.device) for reward in config.rewards)
+    if not (config.multi_turn or reward_in_pool):
+        rules["no reward runs in the shared pool"] = ("user_code.workers",)
+    return rules
+
+
+def _algorithm_rules(config: Config) -> Rules:
+    algorithm = config.algorithm
+    clipping = ("algorithm.clip_low", "algorithm.clip_high", "algorithm.dual_clip")
+    rules: Rules = {}
+    if algorithm.loss != "clip":
+        rules["the loss is not `clip`"] = clipping
+    if algorithm.loss != "cispo":
+        rules["the loss is not `cispo`"] = ("algorithm.cispo_cap",)
+    if not isinstance(algorithm.loss, str):
+        rules["your own loss gets the log-probs, not a ratio"] = ("algorithm.ratio",)
+    if algorithm.epochs * algorithm.minibatches == 1:
+        why = "with one update a step there is nothing to clip (see algorithm.epochs and algorithm.minibatches)"
+        rules[why] = (*clipping, "critic.clip")
+    if algorithm.advantage != "gae":
+        rules["the advantage is not `gae`"] = ("algorithm.lam",)
+    if not config.kl.coef:
+        rules["kl.coef is 0"] = ("kl.place", "kl.estimator")
+    if not config.kl.target:
+        rules["kl.target is not set"] = ("kl.horizon",)
+    return rules
+
+
+def _learner_rules(config: Config, learners: int, adapter_rank: int) -> Rules:
+    rules: Rules = {}
+    if config.optimizer.schedule == "constant":
+        rules["the schedule is constant"] = ("optimizer.final_lr_share",)
+    if not config.lora.rank:
+        rules["lora.rank is 0"] = ("lora.alpha",)
+    if adapter_rank:
+        ignored: tuple[str, ...] = ("lora.alpha", "lora.targets")
+        if config.lora.rank != adapter_rank:
+            ignored += ("lora.rank",)
+        rules["the model is an adapter, which keeps its own shape"] = ignored
+    if learners == 1:
+        rules["there is one learner"] = (
+            "cluster.shard",
+            "cluster.offload",
+            "memory.reduce_once",
+            "memory.sequence_parallel",
+        )
+    if not config.cluster.ray:
+        rules["cluster.ray is not set"] = ("cluster.min_learners", "deadlines.placement")
+    return rules
+
+
+def _sampler_rules(config: Config) -> Rules:
+    rules: Rules = {}
+    if config.sampler.name == "vllm":
+        rules["vLLM does the sampling"] = ("memory.sampling_rows", "memory.cache_tokens", "memory.merge")
+    else:
+        rules["the sampler is not vLLM"] = ("sampler.key_env", "sampler.command", "sampler.concurrency")
+    if config.sampler.urls:
+        rules["you run the vLLM servers"] = ("sampler.command", "sampler.replicas")
+    else:
+        rules["headway makes the key of the vLLM servers that it starts"] = ("sampler.key_env",)
+    return rules
+
+
+def _reward_rules(reward: Reward) -> Rules:
+    rules: Rules = {}
+    if reward.model:
+        rules[f"{reward.title} is a reward model"] = ("args",)
+    if reward.use:
+        rules[f"{reward.title} is a function, whose calls `batch` sizes"] = ("batch_size",)
+    if reward.label is None:
+        rules[f"{reward.title} has no label"] = ("logit",)
+    if reward.batch == "sample":
+        rules[f"{reward.title} gets one sample a call"] = ("split",)
+    return rules
 
 
 def _in_lists(config: Config) -> Iterator[str]:
     """Yield the warnings for the tables that come in lists."""
-
-    def of(table: Table, prefix: str, rules: Mapping[str, tuple[str, ...]]) -> list[str]:
-        fields = type(table).model_fields
-        changed = [prefix + name for name, info in fields.items() if getattr(table, name) != info.default]
-        return _warnings(changed, {why: tuple(prefix + name for name in names) for why, names in rules.items()})
-
     for reward in config.rewards:
-        rules = {
-            f"{reward.title} is a reward model": ("args",) if reward.model else (),
-            f"{reward.title} is a function, whose calls `batch` sizes": ("batch_size",) if reward.use else (),
-            f"{reward.title} has no label": ("logit",) if reward.label is None else (),
-            f"{reward.title} gets one sample a call": ("split",) if reward.batch == "sample" else (),
-        }
-        yield from of(reward, "rewards.", rules)
+        yield from _in_table(reward, "rewards.", _reward_rules(reward))
     for server in config.mcp:
-        yield from of(server, "mcp.", {"that server has a url, not a command": ("cwd", "pass_env") * bool(server.url)})
+        if server.url:
+            yield from _in_table(server, "mcp.", {"that server has a url, not a command": ("cwd", "pass_env")})
     for tracker in config.trackers:
-        names = ("project", "entity", "run_name", "offline") if tracker.name == "tensorboard" else ()
-        yield from of(tracker, "trackers.", {"TensorBoard only writes files in the run folder": names})
+        if tracker.name == "tensorboard":
+            names = ("project", "entity", "run_name", "offline")
+            yield from _in_table(tracker, "trackers.", {"TensorBoard only writes files in the run folder": names})
+
+
+def _in_table(table: Table, prefix: str, rules: Rules) -> list[str]:
+    """Return the warnings for one table, whose rules name its settings without the prefix."""
+    fields = type(table).model_fields
+    changed = [prefix + name for name, info in fields.items() if getattr(table, name) != info.default]
+    return _warnings(changed, {why: tuple(prefix + name for name in names) for why, names in rules.items()})
 
 
 def _changed(config: Config) -> list[str]:
     """Return the settings that differ from what they would be if left out, under this preset."""
     chosen: dict[str, Any] = {"algorithm": config.algorithm.name, "lora": {"rank": config.lora.rank}}
-    plain = flatten(validate({"model": "-", "data": "-", "rewards": ["length"]} | chosen).model_dump())
-    plain["lora.rank"] = type(config.lora).model_fields["rank"].default
-    plain |= {"critic.clip": type(config.critic).model_fields["clip"].default} if config.critic else {}
-    return [name for name, value in flatten(config.model_dump()).items() if value != plain.get(name)]
+    defaults = flatten(validate({"model": "-", "data": "-", "rewards": ["length"]} | chosen).model_dump())
+    defaults["lora.rank"] = type(config.lora).model_fields["rank"].default
+    if config.critic:
+        defaults["critic.clip"] = type(config.critic).model_fields["clip"].default
+    return [name for name, value in flatten(config.model_dump()).items() if value != defaults.get(name)]
 
 
-def _warnings(names: Iterable[str], rules: Mapping[str, tuple[str, ...]]) -> list[str]:
-    """Group the names by the first rule that lists them or their table."""
+def _warnings(names: Iterable[str], rules: Rules) -> list[str]:
+    """Return one warning for each reason. A name goes under the first rule that lists it or its table."""
     by_reason: dict[str, list[str]] = {}
     for name in names:
-        if why := next((why for why, idle in rules.items() if name in idle or name.partition(".")[0] in idle), None):
-            by_reason.setdefault(why, []).append(name)
-    return [
-        f"{', '.join(idle)} {'has' if len(idle) == 1 else 'have'} no effect, because {why}."
-        for why, idle in by_reason.items()
-    ]
+        table = name.partition(".")[0]
+        for why, covered in rules.items():
+            if name in covered or table in covered:
+                by_reason.setdefault(why, []).append(name)
+                break
+
+    warnings = []
+    for why, unused in by_reason.items():
+        verb = "has" if len(unused) == 1 else "have"
+        warnings.append(f"{', '.join(unused)} {verb} no effect, because {why}.")
+    return warnings
