@@ -7,8 +7,7 @@ from headway.doctor.case import Case, Verdict
 _ANYWHERE: dict[Verdict, list[str]] = {
     "diverged-collectives": [
         "Find where one rank's data changes what it calls: a dropped sample, a skipped update, a loop of uneven "
-        "length, "
-        "a tensor whose shape varies. Mask such samples instead of dropping them.",
+        "length, a tensor whose shape varies. Mask such samples instead of dropping them.",
         "TORCH_DISTRIBUTED_DEBUG=DETAIL makes the first mismatch raise at once, with its stack.",
     ],
     "missing-rank": [
@@ -60,59 +59,60 @@ _ANYWHERE: dict[Verdict, list[str]] = {
         "Next time run it under `headway watch -- COMMAND`, which also turns on torch's flight recorder.",
     ],
 }
-_IN: dict[tuple[str, Verdict], str] = {
-    (
-        "TRL",
-        "user-code-busy",
-    ): "TRL calls rewards in the training process, with no deadline, so the function must bring its own.",
-    (
-        "TRL",
-        "remote-silent",
-    ): "TRL sets no deadline on rewards or tools. In an async one use asyncio.timeout, and return None on failure.",
-    ("TRL", "out-of-memory"): "In TRL, lower per_device_train_batch_size and raise gradient_accumulation_steps.",
-    (
-        "verl",
-        "unplaceable",
-    ): "In verl, trainer.n_gpus_per_node × trainer.nnodes must exist, and an earlier run must be gone (`ray stop`).",
-    ("verl", "livelock"): "In verl, set algorithm.filter_groups.max_num_gen_batches, which is unlimited by default.",
-    ("verl", "user-code-busy"): "verl runs compute_score in threads, which cannot be killed.",
-    ("verl", "out-of-memory"): "In verl, lower the micro-batch sizes and rollout.gpu_memory_utilization.",
-    (
-        "ms-swift",
-        "diverged-collectives",
-    ): "In ms-swift, tensor-parallel vLLM ranks must get the same prompts and the same seed.",
-    (
-        "ms-swift",
-        "inconclusive",
-    ): "ms-swift's collectives wait 208 days by default; --ddp_timeout 1800 makes the ranks report.",
-    ("ms-swift", "out-of-memory"): "In ms-swift, lower --vllm_gpu_memory_utilization, or set --sleep_level 1.",
-    (
-        "OpenRLHF",
-        "unplaceable",
-    ): "In OpenRLHF, the GPUs of the actor, critic, reference, reward and vLLM engines add up, unless colocated.",
-    (
-        "ART",
-        "remote-silent",
-    ): 'ART sets no deadline on RULER or MCP. Pass extra_litellm_params={"timeout": 120}, and read_timeout_seconds.',
-    (
-        "ART",
-        "inconclusive",
-    ): "In ART, neither gathering rollouts nor the judge has a deadline; --pid shows which connection is open.",
-    (
-        "trlX",
-        "diverged-collectives",
-    ): "In trlX, ranks can disagree on how many rollouts are left. Give every rank only full chunks.",
+_BY_FRAMEWORK: dict[str, dict[Verdict, str]] = {
+    "TRL": {
+        "user-code-busy": (
+            "TRL calls rewards in the training process, with no deadline, so the function must bring its own."
+        ),
+        "remote-silent": (
+            "TRL sets no deadline on rewards or tools. In an async one use asyncio.timeout, and return None on failure."
+        ),
+        "out-of-memory": "In TRL, lower per_device_train_batch_size and raise gradient_accumulation_steps.",
+    },
+    "verl": {
+        "unplaceable": (
+            "In verl, trainer.n_gpus_per_node × trainer.nnodes must exist, "
+            "and an earlier run must be gone (`ray stop`)."
+        ),
+        "livelock": "In verl, set algorithm.filter_groups.max_num_gen_batches, which is unlimited by default.",
+        "user-code-busy": "verl runs compute_score in threads, which cannot be killed.",
+        "out-of-memory": "In verl, lower the micro-batch sizes and rollout.gpu_memory_utilization.",
+    },
+    "ms-swift": {
+        "diverged-collectives": "In ms-swift, tensor-parallel vLLM ranks must get the same prompts and the same seed.",
+        "inconclusive": "ms-swift's collectives wait 208 days by default; --ddp_timeout 1800 makes the ranks report.",
+        "out-of-memory": "In ms-swift, lower --vllm_gpu_memory_utilization, or set --sleep_level 1.",
+    },
+    "OpenRLHF": {
+        "unplaceable": (
+            "In OpenRLHF, the GPUs of the actor, critic, reference, reward and vLLM engines add up, unless colocated."
+        ),
+    },
+    "ART": {
+        "remote-silent": (
+            'ART sets no deadline on RULER or MCP. Pass extra_litellm_params={"timeout": 120}, '
+            "and read_timeout_seconds."
+        ),
+        "inconclusive": (
+            "In ART, neither gathering rollouts nor the judge has a deadline; --pid shows which connection is open."
+        ),
+    },
+    "trlX": {
+        "diverged-collectives": (
+            "In trlX, ranks can disagree on how many rollouts are left. Give every rank only full chunks."
+        ),
+    },
 }
 
 
 def advice(case: Case, verdict: Verdict) -> list[str]:
-    folded = (
-        ["Ray has folded lines that differ in their numbers, which hides ranks. Set RAY_DEDUP_LOGS=0."]
-        if case.signs["folded"]
-        else []
-    )
-    return [
-        *(_IN[name, verdict] for name in sorted(case.frameworks) if (name, verdict) in _IN),
-        *_ANYWHERE[verdict],
-        *folded,
-    ]
+    """Return what to do about the verdict, beginning with what is specific to the job's frameworks."""
+    lines = []
+    for framework in sorted(case.frameworks):
+        specific = _BY_FRAMEWORK.get(framework, {})
+        if verdict in specific:
+            lines.append(specific[verdict])
+    lines += _ANYWHERE[verdict]
+    if case.signs["folded"]:
+        lines.append("Ray has folded lines that differ in their numbers, which hides ranks. Set RAY_DEDUP_LOGS=0.")
+    return lines

@@ -1,11 +1,11 @@
-"""What is known of a job, and what is concluded."""
+"""The evidence about a job (`Case`), and the conclusion that is drawn from it (`Finding`)."""
 
 from __future__ import annotations
 
 import functools
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
 from headway.stacks import meaning
 from headway.stacks.meaning import Reading
@@ -16,18 +16,19 @@ Verdict = Literal[
     "remote-silent", "transport", "stale-lock", "out-of-memory", "dead-process", "livelock", "healthy", "inconclusive",
 ]  # fmt: skip
 Confidence = Literal["high", "medium", "low"]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sign:
-    """A line of a log that means something."""
+    """A log line that matched one of the patterns in signs.py."""
 
     kind: str
     file: str
     line: int
     quote: str
     who: str  # the process that printed it, if its prefix or file says
-    fields: dict[str, str]
+    fields: dict[str, str]  # the pattern's named groups
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}: {self.quote}"
@@ -35,21 +36,26 @@ class Sign:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Collective:
+    """One rank's call of a collective, from a watchdog's message or a flight recorder's dump."""
+
     rank: int
-    group: str
-    number: int
+    group: str  # the process group; "0" is the default one, with every rank
+    number: int  # its sequence number in that group, or -1 if unknown
     operation: str
     size: str  # empty if unknown
     stuck: bool
-    proof: str
+    proof: str  # the line to show as evidence
 
 
 @dataclass(kw_only=True)
 class Process:
+    """One process of the job, from a stack dump or from two samples taken while it runs."""
+
     name: str
     rank: int | None = None
     threads: list[Thread] = field(default_factory=list)
-    earlier: list[Thread] | None = None  # these and all that follow are known only of a live process
+    earlier: list[Thread] | None = None  # the threads in the first sample, if there are two
+    # The rest is known only of a live process.
     cpu: float = 0.0  # cores used between the two samples
     allocating: bool = False  # whether it touched fresh memory between them, which a wait that spins does not
     state: str = ""
@@ -59,10 +65,12 @@ class Process:
 
     @functools.cached_property
     def reading(self) -> Reading | None:
+        """What it is doing in the latest sample."""
         return meaning.of_process(self.threads)
 
     @functools.cached_property
     def before(self) -> Reading | None:
+        """What it was doing in the earlier sample, if there is one."""
         return meaning.of_process(self.earlier or [])
 
     @property
@@ -71,11 +79,14 @@ class Process:
         return bool(self.reading and self.before and self.reading.thread.frames == self.before.thread.frames)
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.reading}" + " in both samples" * self.unmoved
+        text = f"{self.name}: {self.reading}"
+        return f"{text} in both samples" if self.unmoved else text
 
 
 @dataclass(kw_only=True)
 class Case:
+    """All the evidence about one job. Logs, dumps and live samples add to it, and `diagnose` reads it."""
+
     signs: defaultdict[str, list[Sign]] = field(default_factory=lambda: defaultdict(list))  # by kind
     collectives: list[Collective] = field(default_factory=list)
     processes: list[Process] = field(default_factory=list)
@@ -91,6 +102,8 @@ class Case:
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """A verdict on a job, with the evidence for it and what to do about it."""
+
     verdict: Verdict
     confidence: Confidence
     summary: str
@@ -100,6 +113,7 @@ class Finding:
 
 
 def ranks_named(ranks: list[int]) -> str:
+    """Name ranks compactly, as in "rank 3" or "ranks 0-5, 7"."""
     runs: list[list[int]] = []
     for rank in sorted(ranks):
         if runs and rank == runs[-1][-1] + 1:
@@ -107,4 +121,13 @@ def ranks_named(ranks: list[int]) -> str:
         else:
             runs.append([rank])
     parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(parts)}"
+    noun = "ranks" if len(ranks) > 1 else "rank"
+    return f"{noun} {', '.join(parts)}"
+
+
+def outliers(groups: list[list[T]]) -> list[T]:
+    """Return the members of all groups but the largest, or of all if it is tied. There must be two groups or more."""
+    *_, second_largest, largest = sorted(map(len, groups))
+    if largest > second_largest:
+        groups = [group for group in groups if len(group) < largest]
+    return [member for group in groups for member in group]

@@ -1,4 +1,7 @@
-"""From a case to one finding. Causes are tried before their echoes, and a wrong verdict is worse than none."""
+"""Choose one finding for a case.
+
+The rules for causes come before those for their after-effects ("echoes"). A wrong verdict is worse than none.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from pathlib import Path
 
 from headway.doctor import from_logs, from_stacks, sources
 from headway.doctor.advice import advice
-from headway.doctor.case import Case, Finding, Verdict
+from headway.doctor.case import Case, Confidence, Finding, Verdict
 from headway.store import status
 
 _RULES = (
@@ -31,6 +34,7 @@ _RULES = (
     from_logs.hints,
     from_stacks.places,
 )
+# By the cause in the name of a run's last incident, gave-up-CAUSE.md.
 _GAVE_UP: dict[str, Verdict] = {
     "memory": "out-of-memory",
     "outage": "remote-silent",
@@ -40,38 +44,56 @@ _GAVE_UP: dict[str, Verdict] = {
 
 
 def diagnose(case: Case) -> Finding:
-    findings = [found for rule in _RULES if (found := rule(case))]
-    nothing = Finding("inconclusive", "low", "Nothing here shows a cause. A log that simply stops proves nothing.")
-    finding = next(
-        (found for found in findings if found.verdict != "inconclusive"), findings[0] if findings else nothing
-    )
+    """Return the finding of the first rule that reaches a verdict, with advice."""
+    finding = _first_conclusive(case)
     evidence = finding.evidence
-    if finding.verdict not in ("inconclusive", "healthy") and (echoes := from_logs.standing(case, "echo")):
+    if finding.verdict not in ("inconclusive", "healthy") and (echoes := from_logs.unresolved(case, "echo")):
         evidence = [*evidence, f"An echo, not a cause: {echoes[0]}"]
     return replace(finding, evidence=evidence, advice=[*case.notes, *advice(case, finding.verdict)])
 
 
+def _first_conclusive(case: Case) -> Finding:
+    results = [rule(case) for rule in _RULES]
+    findings = [finding for finding in results if finding]
+    for finding in findings:
+        if finding.verdict != "inconclusive":
+            return finding
+    if findings:
+        return findings[0]
+    return Finding("inconclusive", "low", "Nothing here shows a cause. A log that simply stops proves nothing.")
+
+
 def diagnose_run(case: Case, run: Path) -> Finding:
-    """A headway run has diagnosed itself already."""
-    now = status.read(run)
-    seen = [f"{Path(incident['file']).name}, {incident['count']}×" for incident in now["incidents"]]
-    where = f"The run is {now['state']} at step {now['step']}."
-    if now["state"] == "interrupted":
-        return Finding(
-            "dead-process", "high", f"{where} It was killed from outside.", [], seen, ["The same command resumes it."]
-        )
-    if now["state"] != "failed":
-        doing = [f"{p['role']} (pid {p['pid']}): {p['doing']}, for {p['seconds']} s" for p in now["processes"]]
-        return Finding(
-            "healthy", "high", f"{where} Every wait in it has a deadline." if doing else where, [], doing + seen
-        )
-    verdict: Verdict = "inconclusive"
-    if named := re.search(r"gave-up-([\w-]+)\.md", now["message"]):
-        sources.add_file(case, run / "incidents" / named[0], named[0])
-        died = re.search("was killed|exited with code|was lost with", now["message"])
-        verdict = _GAVE_UP.get(named[1]) or ("dead-process" if died else diagnose(case).verdict)
-        verdict = "missing-rank" if verdict == "inconclusive" and "(rank " in now["message"] else verdict
+    """Return the finding for a headway run, from its status and incidents: it has diagnosed itself already."""
+    current = status.read(run)
+    incidents = [f"{Path(incident['file']).name}, {incident['count']}×" for incident in current["incidents"]]
+    where = f"The run is {current['state']} at step {current['step']}."
+    if current["state"] == "interrupted":
+        summary = f"{where} It was killed from outside."
+        return Finding("dead-process", "high", summary, [], incidents, ["The same command resumes it."])
+    if current["state"] != "failed":
+        doing = [f"{p['role']} (pid {p['pid']}): {p['doing']}, for {p['seconds']} s" for p in current["processes"]]
+        summary = f"{where} Every wait in it has a deadline." if doing else where
+        return Finding("healthy", "high", summary, [], doing + incidents)
+
+    verdict = _verdict_of_failed_run(case, run, current["message"])
+    confidence: Confidence = "low" if verdict == "inconclusive" else "high"
     stacks = [str(process) for process in case.processes if process.reading]
-    return Finding(
-        verdict, "low" if verdict == "inconclusive" else "high", f"{where} {now['message']}", [], stacks + seen
-    )
+    return Finding(verdict, confidence, f"{where} {current['message']}", [], stacks + incidents)
+
+
+def _verdict_of_failed_run(case: Case, run: Path, message: str) -> Verdict:
+    """Add the incident that the run's last message names to the case, and return the verdict on it."""
+    incident = re.search(r"gave-up-([\w-]+)\.md", message)
+    if not incident:
+        return "inconclusive"
+    file_name, cause = incident.group(0, 1)
+    sources.add_file(case, run / "incidents" / file_name, file_name)
+    if cause in _GAVE_UP:
+        return _GAVE_UP[cause]
+    if re.search("was killed|exited with code|was lost with", message):
+        return "dead-process"
+    verdict = diagnose(case).verdict
+    if verdict == "inconclusive" and "(rank " in message:
+        return "missing-rank"
+    return verdict

@@ -13,16 +13,21 @@ from headway.doctor import signs
 from headway.doctor.case import Case
 from headway.utils.encoding import detect
 
-_CHUNK, _BLOCK, _OVERLAP = 4 << 20, 32 << 10, 512
+_CHUNK = 4 << 20  # bytes read at a time
+_BLOCK = 32 << 10  # bytes that are kept or passed over together
+_OVERLAP = 512  # bytes searched before each block, for a keyword that is split between two
 _BUDGET = 48  # blocks read for one keyword, after which it is looked for only at the log's end
-_TAIL = 32  # blocks
+_TAIL = 32  # blocks at the log's end that are always read
 _KEYWORDS = [start for _, start, _ in signs.SIGNS] + ["most recent call first", "(idle)", "(active"]
 
 
 def read(case: Case, stream: IO[bytes], name: str, rank: int | None) -> None:
+    """Add the signs and stacks of a log to the case. `rank` is the rank that wrote it, if its name says."""
     chunks = _as_utf8(stream)
-    first = list(itertools.islice(chunks, 2))
-    for line, data in _sift(case, itertools.chain(first, chunks)) if len(first) > 1 else [(1, b"".join(first))]:
+    first_two = list(itertools.islice(chunks, 2))
+    is_large = len(first_two) > 1
+    parts = _sift(case, itertools.chain(first_two, chunks)) if is_large else [(1, b"".join(first_two))]
+    for line, data in parts:
         signs.scan(case, data.decode(errors="replace"), name, line, rank)
 
 
@@ -39,48 +44,72 @@ def _as_utf8(stream: IO[bytes]) -> Iterator[bytes]:
 def _sift(case: Case, chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
     """Yield the runs of blocks that hold a keyword, with their neighbours, each with its first line's number."""
     run: list[bytes] = []
-    recent: list[tuple[int, bytes]] = []  # passed over, in case they turn out to be the end
-    line = start = 1
-    after = 0
-    for block, hot in _blocks(case, chunks):
-        if hot and not run:
-            start, run = (recent[-1][0], [recent[-1][1]]) if recent else (line, [])
-            recent = []
-        after = 2 if hot else after - 1
-        if after > 0:
+    skipped: list[tuple[int, bytes]] = []  # the latest blocks passed over, in case they turn out to be the end
+    line = 1
+    run_line = 1
+    to_keep = 0  # blocks from this one on: one with a keyword, and the one after it
+    for block, has_keyword in _blocks(case, chunks):
+        if has_keyword and not run:
+            run_line = line
+            if skipped:
+                run_line, previous = skipped[-1]
+                run = [previous]
+            skipped = []
+        to_keep = 2 if has_keyword else to_keep - 1
+        if to_keep > 0:
             run.append(block)
         else:
-            recent = [*recent[1 - _TAIL :], (line, block)]
+            skipped.append((line, block))
+            del skipped[:-_TAIL]
         line += block.count(b"\n")
-        if run and (after <= 0 or len(run) * _BLOCK > _CHUNK):
-            yield start, b"".join(run)
-            start, run = line, []
-    if run or recent:
-        yield (start, b"".join(run)) if run else (recent[0][0], b"".join(block for _, block in recent))
+        if run and (to_keep <= 0 or len(run) * _BLOCK > _CHUNK):
+            yield run_line, b"".join(run)
+            run_line = line
+            run = []
+    if run:
+        yield run_line, b"".join(run)
+    elif skipped:
+        first_line, _ = skipped[0]
+        yield first_line, b"".join(block for _, block in skipped)
 
 
 def _blocks(case: Case, chunks: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
-    """Arrow's regular expressions run at the speed of the disk, which Python's do not."""
+    """Yield each block, and whether it holds a keyword whose budget is not used up."""
+    wanted = list(_KEYWORDS)
+    spent = Counter[str]()
+    previous_chunk = b""
+    for chunk in chunks:
+        blocks = [chunk[at : at + _BLOCK] for at in range(0, len(chunk), _BLOCK)]
+        pairs = zip([previous_chunk, *blocks], blocks, strict=False)
+        padded = [earlier[-_OVERLAP:] + block for earlier, block in pairs]
+        candidates = []
+        if wanted and blocks:
+            candidates = [number for number, found in enumerate(_contain_any(padded, wanted)) if found]
+
+        chosen: set[int] = set()
+        if candidates:
+            candidate_blocks = [padded[number] for number in candidates]
+            for word in list(wanted):
+                with_word = list(itertools.compress(candidates, _contain_any(candidate_blocks, [word])))
+                chosen.update(with_word[: _BUDGET - spent[word]])
+                spent[word] += len(with_word)
+                if spent[word] >= _BUDGET:
+                    wanted.remove(word)
+                    case.partial = True
+                    case.notes.append(f'"{word}" occurs too often for every line with it to have been read.')
+        for number, block in enumerate(blocks):
+            yield block, number in chosen
+        previous_chunk = chunk
+
+
+def _contain_any(blocks: list[bytes], words: list[str]) -> list[bool]:
+    """Return, for each block, whether it holds the beginning of one of the words, however its lines were wrapped.
+
+    Arrow's regular expressions run at the speed of the disk, which Python's do not.
+    """
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    def holding(words: list[str], blocks: list[bytes]) -> list[bool]:
-        wrapped = (r"\s*".join(map(re.escape, word.replace(" ", "")[:20])) for word in words)
-        return list(pc.match_substring_regex(pa.array(blocks, pa.binary()), "|".join(wrapped)).to_pylist())
-
-    wanted, spent, before = list(_KEYWORDS), Counter[str](), b""
-    for chunk in chunks:
-        blocks = [chunk[at : at + _BLOCK] for at in range(0, len(chunk), _BLOCK)]
-        padded = [earlier[-_OVERLAP:] + block for earlier, block in zip([before, *blocks], blocks, strict=False)]
-        hot = [number for number, found in enumerate(holding(wanted, padded)) if found] if wanted and blocks else []
-        chosen: set[int] = set()
-        for word in list(wanted) if hot else ():
-            own = list(itertools.compress(hot, holding([word], [padded[number] for number in hot])))
-            chosen.update(own[: _BUDGET - spent[word]])
-            spent[word] += len(own)
-            if spent[word] >= _BUDGET:
-                wanted.remove(word)
-                case.partial = True
-                case.notes.append(f'"{word}" occurs too often for every line with it to have been read.')
-        yield from ((block, number in chosen) for number, block in enumerate(blocks))
-        before = chunk
+    beginnings = [word.replace(" ", "")[:20] for word in words]
+    expression = "|".join(r"\s*".join(map(re.escape, beginning)) for beginning in beginnings)
+    return list(pc.match_substring_regex(pa.array(blocks, pa.binary()), expression).to_pylist())

@@ -11,7 +11,9 @@ from dataclasses import asdict
 from headway.doctor.case import Case, Finding, Process
 from headway.utils.text import fenced, printable, scrub
 
-_FRAMES, _GROUPS = 8, 8
+_MOST_FRAMES = 8
+_MOST_STACKS = 8
+_WRAPPER_FRAME = re.compile(r"_?(wrapped_)?call_impl|_?_?(call_*|wrapper|decorate_context) ")
 _PERSONAL = [
     (re.compile(r"(?<![\w.])(/(?:home|Users|data|scratch|mnt)/[^/\s]+|/root)(?=/)"), "~"),
     (re.compile(r"\b(?!127\.)\d{1,3}(?:\.\d{1,3}){3}\b|\b(?:[\da-f]{0,4}:){4,7}[\da-f]{1,4}\b"), "[address]"),
@@ -20,7 +22,9 @@ _PERSONAL = [
 
 
 def as_json(finding: Finding) -> str:
-    fields = {name: _shown(x) if isinstance(x, str) else list(map(_shown, x)) for name, x in asdict(finding).items()}
+    fields: dict[str, str | list[str]] = {}
+    for name, value in asdict(finding).items():
+        fields[name] = _shown(value) if isinstance(value, str) else [_shown(line) for line in value]
     return json.dumps(fields, indent=1)
 
 
@@ -38,6 +42,7 @@ def as_text(finding: Finding, case: Case) -> str:
 
 
 def as_markdown(finding: Finding, case: Case) -> str:
+    """Return the report for a bug tracker, without home folders, addresses or host names."""
     text = as_text(finding, case)
     for expression, stand_in in _PERSONAL:
         text = expression.sub(stand_in, text)
@@ -46,32 +51,40 @@ def as_markdown(finding: Finding, case: Case) -> str:
 
 
 def _stacks(case: Case) -> list[str]:
+    """Return the lines that show each distinct stack once, the rarest first."""
     groups = defaultdict[tuple[str, ...], list[Process]](list)
     for process in case.processes:
         if process.reading:
             groups[tuple(map(str, process.reading.thread.frames))].append(process)
     lines = []
-    for frames, members in sorted(groups.items(), key=lambda group: len(group[1]))[:_GROUPS]:
-        first, more = members[0], f" and {len(members) - 4} more" if len(members) > 4 else ""
-        assert first.reading
-        hidden = f"; {len(first.threads) - 1} other threads" if len(first.threads) > 1 else ""
-        lines.append(
-            f"{', '.join(p.name for p in members[:4])}{more}, thread {first.reading.thread.name or 'unnamed'}{hidden}"
-        )
-        telling = [
-            frame
-            for frame in frames
-            if not re.match(r"_?(wrapped_)?call_impl|_?_?(call_*|wrapper|decorate_context) ", frame)
-        ]
-        lines += [f"    {frame}" for frame in telling[:_FRAMES]] + [f"    … {len(frames)} frames in all"] * (
-            len(telling) > _FRAMES
-        )
+    rarest_first = sorted(groups.items(), key=lambda group: len(group[1]))
+    for frames, members in rarest_first[:_MOST_STACKS]:
+        lines.append(_stack_heading(members))
+        informative = [frame for frame in frames if not _WRAPPER_FRAME.match(frame)]
+        lines += [f"    {frame}" for frame in informative[:_MOST_FRAMES]]
+        if len(informative) > _MOST_FRAMES:
+            lines.append(f"    … {len(frames)} frames in all")
     return lines
 
 
+def _stack_heading(members: list[Process]) -> str:
+    first = members[0]
+    assert first.reading
+    heading = ", ".join(process.name for process in members[:4])
+    if len(members) > 4:
+        heading += f" and {len(members) - 4} more"
+    heading += f", thread {first.reading.thread.name or 'unnamed'}"
+    if len(first.threads) > 1:
+        heading += f"; {len(first.threads) - 1} other threads"
+    return heading
+
+
 def _facts(process: Process) -> str:
-    links = [f"connected to {', '.join(list(dict.fromkeys(process.connections))[:6])}"] if process.connections else []
-    return f"{process.name}: {'; '.join([process.state, f'{process.cpu:.1f} cores', *process.facts, *links])}"
+    facts = [process.state, f"{process.cpu:.1f} cores", *process.facts]
+    if process.connections:
+        addresses = list(dict.fromkeys(process.connections))
+        facts.append(f"connected to {', '.join(addresses[:6])}")
+    return f"{process.name}: {'; '.join(facts)}"
 
 
 def _shown(text: str) -> str:

@@ -7,9 +7,11 @@ import re
 from headway.doctor.case import Case, Collective, Process, Sign
 from headway.stacks import read
 from headway.stacks.normalized_log import NormalizedLog, pattern
+from headway.stacks.read import Thread
 
 _DEMAND = r"(?P<demand>(?:defaultdict\([^{]{0,40})?\[?\{[^}]{0,200}\})?"
-# Each starts with plain text, by which a large log is sifted.
+# Each is a kind, the plain text that the sign starts with, and a pattern for the rest.
+# A large log is sifted by the plain text.
 SIGNS: list[tuple[str, str, str]] = [
     (
         "watchdog",
@@ -105,77 +107,122 @@ _MOST_OF_A_KIND = 5000
 
 
 def note_frameworks(case: Case, text: str) -> None:
+    """Add the training frameworks that this text shows to the case."""
     case.frameworks |= {name for name, rule in _FRAMEWORKS.items() if re.search(rule, text)}
 
 
 def scan(case: Case, text: str, file: str, first_line: int, file_rank: int | None) -> None:
     """Add the signs and stacks in this text to the case."""
-    for passage in NormalizedLog.split(text, first_line):
-        rank = file_rank if passage.rank is None else passage.rank
-        case.ranks |= {rank} if rank is not None and passage.text else set()
-        note_frameworks(case, passage.text)
+    for log in NormalizedLog.split(text, first_line):
+        rank = file_rank if log.rank is None else log.rank
+        if rank is not None and log.text:
+            case.ranks.add(rank)
+        note_frameworks(case, log.text)
         for kind, expression in _COMPILED:
-            for match in expression.finditer(passage.text):
-                if len(case.signs[kind]) >= _MOST_OF_A_KIND:
-                    case.partial |= kind == "watchdog"
-                    del case.signs[kind][_MOST_OF_A_KIND // 4 : _MOST_OF_A_KIND // 2]  # keep the first and the latest
-                _note(case, kind, match, passage, file, file_rank)
-        _note_stacks(case, passage, file, rank)
+            for match in expression.finditer(log.text):
+                _make_room(case, kind)
+                if sign := _sign(kind, match, log, file, file_rank):
+                    _add_sign(case, sign)
+        _note_stacks(case, log, file, rank)
 
 
-def _note(
-    case: Case, kind: str, match: re.Match[str], passage: NormalizedLog, file: str, file_rank: int | None
-) -> None:
-    fields, start = {name: value for name, value in match.groupdict().items() if value}, match.start()
-    before = passage.text[max(0, start - 160) : start]
-    if match[0].startswith("Workers(") and re.search(
-        r"(?<!\d)0$", passage.text[passage.line_around(max(0, start - 1))[0] : start][-9:]
-    ):
-        return
-    if kind == "absent" and (late := re.search(r"Ranks?([\d,]{1,100})$", before)):
-        fields["rank"], start = late[1], start - len(late[0])
-    if kind == "watchdog" and (tag := _TAG.search(before[max(0, before.rfind("[")) :])):
-        fields, start = fields | {"rank": tag["rank"], "group": tag["group"] or ""}, start - len(tag[0])
-    own = passage.process if passage.has_prefix(start) else "" if file_rank is None else f"rank {file_rank}"
-    quote = "" if kind == "progress" else passage.quote(start, match.end())
-    sign = Sign(kind=kind, file=file, line=passage.line_number(start), quote=quote, who=own, fields=fields)
-    case.signs[kind].append(sign)
-    case.partial |= kind == "folded"
-    if kind == "world":
-        case.world = max(case.world, int(fields.get("size") or fields["world"]))
-    elif kind == "watchdog" and "rank" in fields and len(case.collectives) < 20 * _MOST_OF_A_KIND:
-        operation, size = fields["op"].upper(), int(fields.get("size", 0))
-        if "ALLGATHER" in operation and size and fields["group"] in ("", "0"):
-            case.world = max(case.world, min(int(fields["out"]) // size, 1 << 20))
-        wait = Collective(
-            rank=int(fields["rank"]),
-            group=fields["group"] or "0",
-            number=int(fields.get("number", -1)),
-            operation=operation,
-            size=fields.get("size", ""),
-            stuck=True,
-            proof=str(sign),
-        )
-        case.collectives.append(wait)
+def _make_room(case: Case, kind: str) -> None:
+    """If there are too many signs of this kind, drop some from the middle, and keep the first and the latest."""
+    if len(case.signs[kind]) >= _MOST_OF_A_KIND:
+        del case.signs[kind][_MOST_OF_A_KIND // 4 : _MOST_OF_A_KIND // 2]
+        if kind == "watchdog":
+            case.partial = True
 
 
-def _note_stacks(case: Case, passage: NormalizedLog, file: str, rank: int | None) -> None:
-    """A second main thread starts another process; or, under the same pid, a later sample of that one."""
+def _sign(kind: str, match: re.Match[str], log: NormalizedLog, file: str, file_rank: int | None) -> Sign | None:
+    """Return the sign for a match, with any ranks that are named just before it, or None for a false alarm."""
+    start = match.start()
+    if match[0].startswith("Workers(") and _follows_a_zero(log, start):  # "0 Workers (tasks / actors) killed"
+        return None
+
+    fields = {name: value for name, value in match.groupdict().items() if value}
+    before = log.text[max(0, start - 160) : start]
+    if kind == "absent":
+        if late_ranks := re.search(r"Ranks?([\d,]{1,100})$", before):
+            fields["rank"] = late_ranks[1]
+            start -= len(late_ranks[0])
+    elif kind == "watchdog":
+        last_bracket = max(0, before.rfind("["))
+        if tag := _TAG.search(before[last_bracket:]):
+            fields["rank"] = tag["rank"]
+            fields["group"] = tag["group"] or ""
+            start -= len(tag[0])
+
+    if log.has_prefix(start):
+        who = log.process
+    elif file_rank is not None:
+        who = f"rank {file_rank}"
+    else:
+        who = ""
+    quote = "" if kind == "progress" else log.quote(start, match.end())
+    return Sign(kind=kind, file=file, line=log.line_number(start), quote=quote, who=who, fields=fields)
+
+
+def _follows_a_zero(log: NormalizedLog, at: int) -> bool:
+    line_start, _ = log.line_around(max(0, at - 1))
+    before = log.text[line_start:at]
+    return bool(re.search(r"(?<!\d)0$", before[-9:]))
+
+
+def _add_sign(case: Case, sign: Sign) -> None:
+    case.signs[sign.kind].append(sign)
+    if sign.kind == "folded":
+        case.partial = True
+    elif sign.kind == "world":
+        case.world = max(case.world, int(sign.fields.get("size") or sign.fields["world"]))
+    elif sign.kind == "watchdog" and "rank" in sign.fields and len(case.collectives) < 20 * _MOST_OF_A_KIND:
+        _add_timed_out_collective(case, sign)
+
+
+def _add_timed_out_collective(case: Case, sign: Sign) -> None:
+    fields = sign.fields
+    operation = fields["op"].upper()
+    group = fields["group"] or "0"
+    size = int(fields.get("size", 0))
+    if "ALLGATHER" in operation and size and group == "0":
+        world_size = int(fields["out"]) // size  # its output holds one input from each rank
+        case.world = max(case.world, min(world_size, 1 << 20))
+    collective = Collective(
+        rank=int(fields["rank"]),
+        group=group,
+        number=int(fields.get("number", -1)),
+        operation=operation,
+        size=fields.get("size", ""),
+        stuck=True,
+        proof=str(sign),
+    )
+    case.collectives.append(collective)
+
+
+def _note_stacks(case: Case, log: NormalizedLog, file: str, rank: int | None) -> None:
+    """Add the log's stack dumps to the case as processes. A second dump of one process is a later sample of it."""
     current: Process | None = None
     last_pid = None
-    for pid, thread in read.threads(passage):
-        has_main = current and any(other.is_main for other in current.threads)
-        ended = has_main and (
-            thread.is_main or (thread.running is None and not thread.name)
-        )  # faulthandler ends with it
-        if current is None or pid != last_pid or ended:
-            name = f"pid {pid}" if pid else passage.process or file
-            name = name if rank is None or name == f"rank {rank}" else f"rank {rank} ({name})"
-            known = next((p for p in case.processes if p.name == name and (pid or passage.process)), None)
+    for pid, thread in read.threads(log):
+        if current is None or pid != last_pid or _starts_another_dump(current, thread):
+            name = f"pid {pid}" if pid else log.process or file
+            if rank is not None and name != f"rank {rank}":
+                name = f"rank {rank} ({name})"
+            known = None
+            if pid or log.process:  # a file's name alone does not identify a process
+                known = next((process for process in case.processes if process.name == name), None)
             if known:
                 case.processes.remove(known)
             elif len(case.processes) >= _MOST_OF_A_KIND:
                 return
-            case.processes.append(current := Process(name=name, rank=rank, earlier=known.threads if known else None))
+            current = Process(name=name, rank=rank, earlier=known.threads if known else None)
+            case.processes.append(current)
         current.threads.append(thread)
         last_pid = pid
+
+
+def _starts_another_dump(current: Process, thread: Thread) -> bool:
+    """Return whether the thread is past the current dump, which has one main thread: faulthandler's last."""
+    has_main = any(other.is_main for other in current.threads)
+    from_faulthandler = thread.running is None and not thread.name
+    return has_main and (thread.is_main or from_faulthandler)

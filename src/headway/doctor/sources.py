@@ -1,4 +1,4 @@
-"""From whatever the user has (logs, dumps, folders of them) to a case."""
+"""Read whatever the user has (logs, dumps, folders of them) into a case."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ from headway.utils.text import summarize
 
 _LARGEST_DUMP = 32 << 20
 _MOST_FILES = 5000
+_PICKLE_MAGIC = b"\x80"
+_GZIP_MAGIC = b"\x1f\x8b"
 _NOT_LOGS = (
     ".safetensors",
     ".bin",
@@ -47,30 +49,41 @@ def add(case: Case, name: str) -> None:
         logs.read(case, sys.stdin.buffer, "stdin", None)
     elif path.is_dir():
         found = (inner for inner in path.rglob("*") if inner.suffix not in _NOT_LOGS and inner.is_file())
-        if len(files := sorted(itertools.islice(found, _MOST_FILES + 1))) > _MOST_FILES:
+        files = sorted(itertools.islice(found, _MOST_FILES + 1))
+        if len(files) > _MOST_FILES:
             raise InputError(f"{name} holds over {_MOST_FILES} files. Name the folder that has the logs.")
         for file in files:
             add_file(case, file, str(file.relative_to(path)))
     elif path.is_file():
         add_file(case, path, name)
+    elif path.exists():
+        raise InputError(f"{name} is not a file. Pipe it to `headway doctor -`.")
     else:
-        raise InputError(
-            f"{name} {'is not a file. Pipe it to `headway doctor -`' if path.exists() else 'does not exist'}."
-        )
+        raise InputError(f"{name} does not exist.")
 
 
 def add_file(case: Case, path: Path, name: str, last_bytes: int | None = None) -> None:
-    rank = int(found[1] or found[2]) if (found := _RANK.search("/".join(Path(name).parts[-3:]))) else None
+    """Read a dump or a log, of which `last_bytes` takes only the end. If reading fails, note that in the case."""
+    rank = _rank_in(name)
     try:
         with path.open("rb") as file:
-            head, size = file.read(2), file.seek(0, 2)
+            head = file.read(2)
+            size = file.seek(0, io.SEEK_END)
             file.seek(0)
-            if size < _LARGEST_DUMP and head[:1] in (b"{", b"[", b"\x80") and _add_dump(case, file.read(), name, rank):
+            may_be_a_dump = size < _LARGEST_DUMP and head[:1] in (b"{", b"[", _PICKLE_MAGIC)
+            if may_be_a_dump and _add_dump(case, file.read(), name, rank):
                 return
-            file.seek(max(0, size - (last_bytes or size)))
-            logs.read(case, gzip.GzipFile(fileobj=file) if head == b"\x1f\x8b" else file, name, rank)  # type: ignore[arg-type]
+            file.seek(max(0, size - last_bytes) if last_bytes else 0)
+            stream = gzip.GzipFile(fileobj=file) if head == _GZIP_MAGIC else file
+            logs.read(case, stream, name, rank)  # type: ignore[arg-type]
     except (OSError, EOFError, zlib.error) as error:
         case.notes.append(f"{name} could not be read to its end ({summarize(error)}).")
+
+
+def _rank_in(name: str) -> int | None:
+    """Return the rank that a file's name, or that of the two folders above it, gives."""
+    match = _RANK.search("/".join(Path(name).parts[-3:]))
+    return int(match[1] or match[2]) if match else None
 
 
 class _PlainData(pickle.Unpickler):
@@ -79,16 +92,16 @@ class _PlainData(pickle.Unpickler):
 
 
 def _add_dump(case: Case, data: bytes, name: str, rank: int | None) -> bool:
-    """Return whether this was a flight recorder's dump or py-spy's JSON."""
+    """Add a flight recorder's dump or py-spy's JSON to the case, and return whether the data was either."""
     with contextlib.suppress(Exception):  # then it is read as a log
-        dump = _PlainData(io.BytesIO(data)).load() if data[:1] == b"\x80" else json.loads(data)
+        dump = _PlainData(io.BytesIO(data)).load() if data[:1] == _PICKLE_MAGIC else json.loads(data)
         if isinstance(dump, list):
-            case.processes.append(
-                Process(name=name if rank is None else f"rank {rank}", rank=rank, threads=read.from_json(dump))
-            )
+            process_name = name if rank is None else f"rank {rank}"
+            case.processes.append(Process(name=process_name, rank=rank, threads=read.from_json(dump)))
             signs.note_frameworks(case, str(dump))
             return True
-        rank = int(re.findall(r"\d{1,6}", name)[-1]) if rank is None else rank
+        if rank is None:
+            rank = int(re.findall(r"\d{1,6}", name)[-1])
         case.collectives += [_collective(entry, name, rank) for entry in dump["entries"] if not entry.get("is_p2p")]
         case.ranks.add(rank)
         return True
@@ -96,10 +109,11 @@ def _add_dump(case: Case, data: bytes, name: str, rank: int | None) -> bool:
 
 
 def _collective(entry: dict[str, Any], name: str, rank: int) -> Collective:
-    number, operation = int(entry["collective_seq_id"]), str(entry["profiling_name"]).rpartition(":")[2][:40]
+    number = int(entry["collective_seq_id"])
+    operation = str(entry["profiling_name"]).rpartition(":")[2][:40]
     stuck = not entry.get("retired") and entry.get("state") != "completed"
-    uneven = re.search("all_?to_?all|^scatter|^gather", operation)
-    size = "" if uneven else f"{entry.get('input_sizes')} {entry.get('input_dtypes')}"[:200]
+    sizes_may_differ = re.search("all_?to_?all|^scatter|^gather", operation)
+    size = "" if sizes_may_differ else f"{entry.get('input_sizes')} {entry.get('input_dtypes')}"[:200]
     proof = f"{name}: collective {number}, {operation} of {size}, {'not finished' if stuck else 'finished'}"
     group = str(entry.get("process_group", "0")[0])
     return Collective(rank=rank, group=group, number=number, operation=operation, size=size, stuck=stuck, proof=proof)
