@@ -1,4 +1,4 @@
-"""The peers' reward functions, unedited, behind our own calling convention. This runs in the user-code worker."""
+"""Call reward functions that were written for other trainers, unedited. This runs in the user-code worker."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import inspect
 import math
 import numbers
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Protocol
@@ -18,12 +18,13 @@ from headway.errors import InputError, did_you_mean
 from headway.model_ref import ModelRef
 from headway.runtime.waiting import settle
 from headway.types import as_messages
-from headway.workers.calls import LoadedFunction, Spec
+from headway.workers.calls import LoadedFunction, Signature, Spec
 from headway.workers.signatures import signature_of, with_fingerprints
 
 if TYPE_CHECKING:
     from headway.rewards.calls import RewardCall
 
+# The keywords that each calling convention gives to a reward.
 _SUPPLIED = {
     "verl": ("data_source", "solution_str", "ground_truth", "extra_info"),
     "verl-batch": ("data_sources", "solution_strs", "ground_truths", "extra_infos"),
@@ -61,27 +62,25 @@ class Log(Protocol):
 
 
 class DialectReward:
+    """Wraps a verl, TinyZero, ms-swift or trlX reward, and calls it as its own trainer would."""
+
     def __init__(self, spec: DialectSpec) -> None:
         self._spec = spec
         self._used_args: tuple[str, ...] = ()
         self.function = self._from_plugin(spec.function) if spec.dialect == "swift" else spec.function.load()
         if spec.dialect in ("tinyzero", "trlx"):
             assert self._tokenizer  # loaded now, since an import is not timed as a call is
-        self._convention = "verl" if spec.dialect == "tinyzero" else spec.dialect
         keywords = signature_of(self.function)
-        if self._convention == "verl" and set(_SUPPLIED["verl-batch"]) & {
-            *keywords.required,
-            *(keywords.accepted or ()),
-        }:
-            self._convention = "verl-batch"
-        # verl calls its own scorers by position, as in compute_score(model_output, ground_truth).
-        self._reply_first = (
+        self._convention = _convention_of(spec.dialect, keywords)
+        # verl calls its own reward functions by position, as in compute_score(model_output, ground_truth).
+        self._completion_first = (
             self._convention == "verl"
             and keywords.required[1:2] == ["ground_truth"]
             and keywords.required[0] not in (*_SUPPLIED["verl"], *spec.args)
         )
+        positional = 1 if self._completion_first or spec.dialect == "swift" else 0
         self.signature = replace(
-            signature_of(self.function, positional=int(self._reply_first or spec.dialect == "swift")),
+            signature_of(self.function, positional=positional),
             supplied=_SUPPLIED[self._convention],
             gets_columns=not self._convention.startswith("verl"),
             used_args=self._used_args,
@@ -104,14 +103,16 @@ class DialectReward:
         return self._spec.tokenizer.load(AutoTokenizer, trust_remote_code=self._spec.trust_remote_code)
 
     def _call(self, offered: Mapping[str, Any], *arguments: Any) -> Any:
+        """Call the function with those of the offered keywords that it takes."""
         keywords = {name: value for name, value in offered.items() if self.signature.takes(name)}
         return settle(self.function(*arguments, **keywords))
 
     def _verl(self, call: RewardCall, columns: Mapping[str, list[Any]], log: Log) -> Any:
         rows = [self._verl_row(call, columns, number) for number in range(len(call.completions))]
         if self._convention == "verl-batch":
-            results = self._call({f"{name}s": [row[name] for row in rows] for name in rows[0]} | dict(call.args))
-        elif self._reply_first:
+            batch = {f"{name}s": [row[name] for row in rows] for name in rows[0]}
+            results = self._call(batch | dict(call.args))
+        elif self._completion_first:
             texts = [row.pop("solution_str") for row in rows]
             results = [self._call(row | dict(call.args), text) for row, text in zip(rows, texts, strict=True)]
         else:
@@ -119,16 +120,12 @@ class DialectReward:
         if not isinstance(results, list | tuple):
             return results
         tables = [result if isinstance(result, Mapping) else {} for result in results]
-        for name in dict.fromkeys(name for table in tables for name in table):
-            values: list[Any] = [table.get(name) for table in tables]
-            for value in filter(_is_number, values):
-                log.metric(name, value.item() if hasattr(value, "item") else value)
-            if any(value is not None and not _is_number(value) for value in values):
-                log.extra(name, values)
+        _log_verl_results(tables, log)
         return [table.get("score", result) for table, result in zip(tables, results, strict=True)]
 
     def _verl_row(self, call: RewardCall, columns: Mapping[str, list[Any]], number: int) -> dict[str, Any]:
-        row, messages = {name: values[number] for name, values in columns.items()}, _messages(call, number)
+        row = _row(columns, number)
+        messages = _messages(call, number)
         text = messages[-1]["content"]
         if self._spec.dialect == "tinyzero":  # it reads the prompt too, special tokens and all
             text = self._tokenizer.decode([*call.prompt_ids[number].tolist(), *call.completion_ids[number].tolist()])
@@ -143,7 +140,7 @@ class DialectReward:
     def _swift(self, call: RewardCall, columns: Mapping[str, list[Any]], log: Log) -> Any:
         cut_off = [finish == "length" for finish in call.finishes]
         requests = [f"chatcmpl-{uuid.uuid4().hex}" for _ in call.prompts]
-        by_reply = {
+        by_completion = {
             "prompt_id": [f"prompt_{group}" for group in call.groups],
             "request_id": requests,
             **columns,
@@ -152,68 +149,113 @@ class DialectReward:
             "finish_reason": ["length" if cut else "stop" for cut in cut_off],
             "is_truncated": cut_off,
         }
-        trajectories = {key: [{name: values[n] for name, values in by_reply.items()}] for n, key in enumerate(requests)}
-        offered = {**by_reply, "trainer_state": call.state, "trajectory_inputs": trajectories, **call.args}
+        trajectories = {request: [_row(by_completion, number)] for number, request in enumerate(requests)}
+        offered = {**by_completion, "trainer_state": call.state, "trajectory_inputs": trajectories, **call.args}
         scores = self._call(offered, _texts(call))
-        return [0.0 if score is None else score for score in scores] if isinstance(scores, list) else scores
+        if not isinstance(scores, list):
+            return scores
+        return [0.0 if score is None else score for score in scores]
 
     def _trlx(self, call: RewardCall, columns: Mapping[str, list[Any]], log: Log) -> Any:
-        def padded(score: Any, length: int) -> Any:
-            """A list is added token by token from the reply's first."""
-            score = score.tolist() if hasattr(score, "tolist") else score
-            if not isinstance(score, list):
-                return score
-            return score[0] if len(score) == 1 else [*score, *[0.0] * length][:length]
-
         scores = list(self._call({**columns, **self._trlx_texts(call), "tokenizer": self._tokenizer, **call.args}))
         lengths = [len(ids) for ids in call.completion_ids]
-        return list(map(padded, scores, lengths)) if len(scores) == len(lengths) else scores
+        if len(scores) != len(lengths):
+            return scores
+        return [_trlx_score(score, length) for score, length in zip(scores, lengths, strict=True)]
 
     def _trlx_metrics(self, call: RewardCall, columns: Mapping[str, list[Any]], log: Log) -> list[None]:
+        """Call a trlX `metric_fn`, which only logs, and only during an evaluation."""
         if call.state.evaluating:
-            for name, values in self._call({**columns, **self._trlx_texts(call), **call.args}).items():
+            metrics = self._call({**columns, **self._trlx_texts(call), **call.args})
+            for name, values in metrics.items():
                 for value in [values] if _is_number(values) else values:
                     log.metric(name, value)
         return [None] * len(call.prompts)
 
     def _trlx_texts(self, call: RewardCall) -> dict[str, list[str]]:
         prompts = [
-            p if isinstance(p, str) else self._tokenizer.decode(ids.tolist())
-            for p, ids in zip(call.prompts, call.prompt_ids, strict=True)
+            prompt if isinstance(prompt, str) else self._tokenizer.decode(ids.tolist())
+            for prompt, ids in zip(call.prompts, call.prompt_ids, strict=True)
         ]
-        outputs = [
-            (text.rstrip() if finish == "stop" else text) + self._tokenizer.eos_token * (finish != "length")
-            for text, finish in zip(_texts(call), call.finishes, strict=True)
-        ]
-        return {"prompts": prompts, "outputs": outputs, "samples": list(map(str.__add__, prompts, outputs))}
+        outputs = []
+        for text, finish in zip(_texts(call), call.finishes, strict=True):
+            output = text.rstrip() if finish == "stop" else text
+            if finish != "length":
+                output += self._tokenizer.eos_token
+            outputs.append(output)
+        samples = [prompt + output for prompt, output in zip(prompts, outputs, strict=True)]
+        return {"prompts": prompts, "outputs": outputs, "samples": samples}
 
     def _from_plugin(self, function: Function) -> Callable[..., Any]:
-        """The name is a key of the plugin's `orms`, whose value is a class."""
+        """Load an ms-swift reward. Its name is a key of the plugin's `orms`, whose value is usually a class."""
         registry = swift_stand_in.registry()
+        found: Callable[..., Any]
         if function.pickled is None:
             function.import_module()
             if function.name not in registry:
                 hint = did_you_mean(function.name, registry) or f" It has: {', '.join(registry) or 'none'}."
                 raise InputError(f'The plugin registers no "{function.name}" in orms.{hint}')
-        found: Any = registry[function.name] if function.pickled is None else function.load()
-        if not isinstance(found, type):
-            return found  # type: ignore[no-any-return]
-        wanted, settings = inspect.signature(found).parameters, self._spec.args
+            found = registry[function.name]
+        else:
+            found = function.load()
+        return self._instantiate(found) if isinstance(found, type) else found
+
+    def _instantiate(self, reward_class: type) -> Callable[..., Any]:
+        """Give the constructor what it asks for: the reward's `args` by name or all as one, and the tokenizer."""
+        wanted = inspect.signature(reward_class).parameters
+        settings = self._spec.args
         self._used_args = tuple(name for name in settings if name in wanted or "args" in wanted)
-        offered = {"args": SimpleNamespace(**settings), **settings} | (
-            {"tokenizer": self._tokenizer} if "tokenizer" in wanted else {}
-        )
-        return found(**{name: value for name, value in offered.items() if name in wanted})  # type: ignore[no-any-return]
+        offered = {"args": SimpleNamespace(**settings), **settings}
+        if "tokenizer" in wanted:
+            offered["tokenizer"] = self._tokenizer
+        keywords = {name: value for name, value in offered.items() if name in wanted}
+        return reward_class(**keywords)  # type: ignore[no-any-return]
+
+
+def _convention_of(dialect: str, keywords: Signature) -> str:
+    """Return the key in `_SUPPLIED`. A verl reward with plural keywords takes a whole batch."""
+    if dialect not in ("verl", "tinyzero"):
+        return dialect
+    names = {*keywords.required, *(keywords.accepted or ())}
+    return "verl-batch" if names.intersection(_SUPPLIED["verl-batch"]) else "verl"
+
+
+def _log_verl_results(tables: Sequence[Mapping[str, Any]], log: Log) -> None:
+    """Log the entries of the dicts that a verl reward returned: numbers as metrics, and the rest as extra columns."""
+    names = dict.fromkeys(name for table in tables for name in table)
+    for name in names:
+        values: list[Any] = [table.get(name) for table in tables]
+        for value in filter(_is_number, values):
+            log.metric(name, value.item() if hasattr(value, "item") else value)
+        if any(value is not None and not _is_number(value) for value in values):
+            log.extra(name, values)
+
+
+def _trlx_score(score: Any, length: int) -> Any:
+    """Return one number, or one for each token: trlX adds a list token by token, from the completion's first."""
+    if hasattr(score, "tolist"):
+        score = score.tolist()
+    if not isinstance(score, list):
+        return score
+    if len(score) == 1:
+        return score[0]
+    padded = score + [0.0] * length
+    return padded[:length]
+
+
+def _row(columns: Mapping[str, list[Any]], number: int) -> dict[str, Any]:
+    return {name: values[number] for name, values in columns.items()}
 
 
 def _is_number(value: Any) -> bool:
-    """NumPy's scalars and tensors of one element count."""
+    """Return whether this is a real number. NumPy's scalars and tensors of one element count."""
     single = hasattr(value, "item") and math.prod(getattr(value, "shape", (0,))) == 1
     return isinstance(value.item() if single else value, numbers.Real)
 
 
 def _messages(call: RewardCall, number: int) -> list[dict[str, Any]]:
-    return [{"role": "assistant", "content": said}] if isinstance(said := call.completions[number], str) else said
+    completion = call.completions[number]
+    return [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
 
 
 def _texts(call: RewardCall) -> list[str]:

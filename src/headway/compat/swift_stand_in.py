@@ -16,20 +16,29 @@ _ORMS: dict[str, Any] = {}
 
 
 class _Orm:
+    """Stands in for ms-swift's base class of rewards (outcome reward models)."""
+
     def __init__(self, args: object = None, **_: object) -> None:
         self.args = args
 
 
 @functools.cache
 def _stand_in(name: str) -> object:
-    """A class may be subclassed and a registry filled, which is all that a plugin does at import."""
+    """Return a stand-in for any name in ms-swift: an empty class if it is capitalised, or else an empty dict.
+
+    A class may be subclassed and a registry filled, which is all that a plugin does at import.
+    """
     if name.startswith("__"):
         raise AttributeError(name)
     known = {"orms": _ORMS, "ORM": _Orm, "AsyncORM": _Orm, "get_logger": lambda *_, **__: logging.getLogger("swift")}
-    return known.get(name, type(name, (), {}) if name[0].isupper() else {})
+    if name in known:
+        return known[name]
+    return type(name, (), {}) if name[0].isupper() else {}
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Imports `swift`, and any module under it, as a module that has every name."""
+
     def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
         return importlib.util.spec_from_loader(name, self, is_package=True) if name.split(".")[0] == "swift" else None
 

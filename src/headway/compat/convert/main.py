@@ -1,4 +1,4 @@
-"""Tell whose job a text is, and convert it."""
+"""Recognise which trainer a job was written for, and convert it."""
 
 from __future__ import annotations
 
@@ -17,21 +17,23 @@ from headway.utils.arguments import accept_flags, given_flags
 
 
 def convert(text: str, peer: str | None, devices: int | None) -> str:
-    """Return a commented settings file. Raises InputError."""
+    """Return a commented settings file for a launch script, a command or a YAML file. Raises InputError."""
     peer = peer or _recognise(text)
     if peer == "swift":
         words, variables = shell.command(text, r"^rlhf$|rlhf\.py$")
-        sheet = Conversion("ms-swift", _flags(words), devices or _devices(variables))
-        trl_family.swift(sheet)
+        conversion = Conversion("ms-swift", _swift_flags(words), devices or _devices(variables))
+        trl_family.swift(conversion)
     elif peer in ("verl", "tinyzero"):
         words, _ = shell.command(text, r"main_(ppo|dapo)")
-        given = {name.lstrip("+"): value for name, _, value in (word.partition("=") for word in words)}
-        verl(sheet := Conversion("verl" if peer == "verl" else "TinyZero", given, devices))
+        conversion = Conversion("verl" if peer == "verl" else "TinyZero", _hydra_overrides(words), devices)
+        verl(conversion)
+    elif peer == "trl":
+        conversion = Conversion("TRL", _yaml_settings(text), devices)
+        trl_family.trl(conversion)
     else:
-        given = flatten(documents.parse_yaml(text, "The file"))
-        sheet = Conversion("TRL" if peer == "trl" else "trlX", given, devices)
-        (trl_family.trl if peer == "trl" else trlx)(sheet)
-    return sheet.text()
+        conversion = Conversion("trlX", _yaml_settings(text), devices)
+        trlx(conversion)
+    return conversion.text()
 
 
 def _recognise(text: str) -> str:
@@ -50,18 +52,39 @@ def _recognise(text: str) -> str:
     )
 
 
-def _flags(words: list[str]) -> dict[str, Any]:
-    """ms-swift takes any unique beginning of a flag's name."""
+def _yaml_settings(text: str) -> dict[str, Any]:
+    return flatten(documents.parse_yaml(text, "The file"))
+
+
+def _hydra_overrides(words: list[str]) -> dict[str, str]:
+    """Return the settings in words such as `a.b=1` and `+a.c=2`."""
+    given = {}
+    for word in words:
+        name, _, value = word.partition("=")
+        given[name.lstrip("+")] = value
+    return given
+
+
+def _swift_flags(words: list[str]) -> dict[str, Any]:
+    """Return the flags under their full names, since ms-swift takes any unique beginning of a name."""
     parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
     accept_flags(parser, words)
     arguments, others = parser.parse_known_args(words)
     given: dict[str, list[str]] = {word: [] for word in others}  # so that they are listed as unsupported
     for name, values in given_flags(arguments):
-        whole = [flag for flag in trl_family.SWIFT_FLAGS if flag.startswith(name) and len(name) > 7]
-        given[whole[0] if len(whole) == 1 else name] = values
-    return {name: own[0] if len(own) == 1 else own or "true" for name, own in given.items()}
+        full_names = [flag for flag in trl_family.SWIFT_FLAGS if flag.startswith(name)]
+        is_abbreviation = len(name) > 7 and len(full_names) == 1
+        given[full_names[0] if is_abbreviation else name] = values
+    return {name: _flag_value(values) for name, values in given.items()}
+
+
+def _flag_value(values: list[str]) -> str | list[str]:
+    if not values:
+        return "true"
+    return values[0] if len(values) == 1 else values
 
 
 def _devices(variables: dict[str, str]) -> int | None:
-    each, nodes = variables.get("NPROC_PER_NODE", ""), variables.get("NNODES", "1")
-    return int(each) * int(nodes) if each.isdecimal() and nodes.isdecimal() else None
+    per_node = variables.get("NPROC_PER_NODE", "")
+    nodes = variables.get("NNODES", "1")
+    return int(per_node) * int(nodes) if per_node.isdecimal() and nodes.isdecimal() else None
