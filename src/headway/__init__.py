@@ -69,7 +69,7 @@ __all__ = [
 ]
 
 # Every process of a run imports this package, so its names load only when they are first used.
-_HOMES = dict.fromkeys(("train", "evaluate", "export"), "api") | {"Run": "store.run", "Episode": "types"}
+_MODULES = {"train": "api", "evaluate": "api", "export": "api", "Run": "store.run", "Episode": "types"}
 
 
 def open_run(path: str | Path) -> Run:
@@ -82,7 +82,8 @@ def open_run(path: str | Path) -> Run:
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'headway' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"headway.{_HOMES.get(name, 'config.config')}"), name)
+    module = _MODULES.get(name, "config.config")  # the other names are tables of settings
+    return getattr(importlib.import_module(f"headway.{module}"), name)
 
 
 def __dir__() -> list[str]:

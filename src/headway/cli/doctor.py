@@ -15,16 +15,20 @@ from headway.errors import InputError
 
 
 def doctor(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
+    """Print the diagnosis of some logs and dumps, of a live process, or of a headway run."""
     from headway.doctor import showing, sources
     from headway.doctor.case import Case
     from headway.doctor.diagnosis import diagnose, diagnose_run
 
-    names, case = arguments.files or ([] if arguments.pid is not None else ["-"]), Case()
-    if not arguments.files and arguments.pid is None and sys.stdin.isatty():
-        print("Paste the log or the dump, then press Ctrl-D.", file=sys.stderr)
+    case = Case()
+    names = arguments.files
+    if not names and arguments.pid is None:
+        names = ["-"]
+        if sys.stdin.isatty():
+            print("Paste the log or the dump, then press Ctrl-D.", file=sys.stderr)
     if arguments.seconds and arguments.pid is None:
         print("warning: --seconds has no effect, because --pid is not given.", file=sys.stderr)
-    if len(names) == 1 and all((Path(names[0]) / name).exists() for name in ("lock", "status.json")):
+    if len(names) == 1 and _is_run_folder(Path(names[0])):
         if arguments.pid is not None:
             print("warning: --pid has no effect, because a run folder names its own processes.", file=sys.stderr)
         finding = diagnose_run(case, Path(names[0]).absolute())
@@ -36,20 +40,33 @@ def doctor(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
 
             live.examine(case, arguments.pid, arguments.seconds or 3.0)
         finding = diagnose(case)
-    show = showing.as_markdown if arguments.markdown else showing.as_text
-    text = showing.as_json(finding) if arguments.json else show(finding, case)
+    if arguments.json:
+        text = showing.as_json(finding)
+    elif arguments.markdown:
+        text = showing.as_markdown(finding, case)
+    else:
+        text = showing.as_text(finding, case)
     print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
 
 
+def _is_run_folder(path: Path) -> bool:
+    return (path / "lock").exists() and (path / "status.json").exists()
+
+
 def watch(arguments: argparse.Namespace, _: dict[str, Any]) -> int:
+    """Run a command under watch, and end as it did: with its exit code, or by the same signal."""
     from headway.doctor import watch
 
-    if not (command := arguments.words_to_run[arguments.words_to_run[:1] == ["--"] :]):
+    command = arguments.words_to_run
+    if command[:1] == ["--"]:
+        command = command[1:]
+    if not command:
         raise InputError("Give the command to watch, as in `headway watch -- python train.py`.")
     if arguments.restarts < 0:
         raise InputError("--restarts cannot be below 0.")
     try:
-        pattern, resume = arguments.progress and re.compile(arguments.progress), shlex.split(arguments.resume_args)
+        pattern = re.compile(arguments.progress) if arguments.progress else None
+        resume = shlex.split(arguments.resume_args)
     except (re.error, ValueError) as error:
         raise InputError(f"--progress or --resume-args cannot be read: {error}.") from None
     rules = watch.Rules(
@@ -60,8 +77,10 @@ def watch(arguments: argparse.Namespace, _: dict[str, Any]) -> int:
         file=arguments.progress_file,
         reports=arguments.reports,
     )
-    if (code := watch.watch(command, rules)) < 0:  # end as the command did
-        if -code != signal.SIGKILL:
-            signal.signal(-code, signal.SIG_DFL)
-        os.kill(os.getpid(), -code)
+    code = watch.watch(command, rules)
+    if code < 0:
+        signal_number = -code
+        if signal_number != signal.SIGKILL:
+            signal.signal(signal_number, signal.SIG_DFL)
+        os.kill(os.getpid(), signal_number)
     return code

@@ -1,4 +1,4 @@
-"""Dotted flags, such as `--optimizer.lr 1e-5`, as settings."""
+"""Read dotted flags, such as `--optimizer.lr 1e-5`, as settings."""
 
 from __future__ import annotations
 
@@ -39,9 +39,11 @@ def parse(
     given: dict[str, list[Any]] = {}
     for name, values in given_flags(arguments):
         # A flag that takes a list, or nothing, cannot tell the settings file behind it from a value.
-        if getattr(arguments, "file", "") is None and values and values[-1].lower().endswith(_SETTINGS_FILES):
+        lacks_file = hasattr(arguments, "file") and arguments.file is None
+        if lacks_file and values and values[-1].lower().endswith(_SETTINGS_FILES):
             arguments.file = values.pop()
-        given.setdefault(name, []).extend(_value(word, typed=bool(_FREE_FORM.search(name))) for word in values)
+        free_form = bool(_FREE_FORM.search(name))
+        given.setdefault(name, []).extend(_value(word, free_form=free_form) for word in values)
     return with_data_files(_nested(given), Path.cwd())
 
 
@@ -56,34 +58,46 @@ def _takes_several(name: str) -> bool:
             return all(map(is_single, typing.get_args(kind)))
         return kind in (int, float, bool, str, Path, types.NoneType) or typing.get_origin(kind) is typing.Literal
 
+    if name in _NAMED:
+        return False
     info = dict(fields()).get(name)
-    return not (name in _NAMED or (info and is_single(info.annotation)))
+    return info is None or not is_single(info.annotation)
 
 
 def _nested(given: dict[str, list[Any]]) -> dict[str, Any]:
+    """Turn dotted names into nested tables. `--algorithm ppo` beside `--algorithm.lam 1` becomes that table's name."""
     settings: dict[str, Any] = {}
     for name, values in given.items():
-        table, (*tables, key) = settings, name.split(".")
-        for part in tables:
+        *path, key = name.split(".")
+        table = settings
+        for part in path:
             if part in _NAMED and isinstance(table.get(part), str):
                 table[part] = {"name": table[part]}
-            if not isinstance(table := table.setdefault(part, {}), dict):
+            table = table.setdefault(part, {})
+            if not isinstance(table, dict):
                 raise InputError(f"--{name} clashes with --{part}. Give only one.")
-        value_ = values if len(values) > 1 else values[0] if values else True
-        if key in _NAMED and isinstance(table.get(key), dict) and isinstance(value_, str):
-            value_ = table[key] | {"name": value_}
-        table[key] = value_
+        value = _combined(values)
+        if key in _NAMED and isinstance(table.get(key), dict) and isinstance(value, str):
+            value = table[key] | {"name": value}
+        table[key] = value
     return settings
 
 
-def _value(word: str, *, typed: bool) -> Any:
-    """The schema reads numbers and booleans from text, so `007` stays text where text is wanted.
+def _combined(values: list[Any]) -> Any:
+    if not values:
+        return True
+    return values[0] if len(values) == 1 else values
 
-    Where no schema does, the value is `typed` here: a template would take the text "false" for true.
+
+def _value(word: str, *, free_form: bool) -> Any:
+    """Return the value that a word stands for, which is mostly the word itself.
+
+    The schema reads numbers and booleans from text, so `007` stays text where text is wanted. A `free_form` table
+    has no schema, so they are read here: a template would take the text "false" for true.
     """
-    if typed and word.lower() in ("true", "false"):
+    if free_form and word.lower() in ("true", "false"):
         return word.lower() == "true"
-    if word.startswith(("[", "{")) or (typed and _NUMBER.fullmatch(word)):
+    if word.startswith(("[", "{")) or (free_form and _NUMBER.fullmatch(word)):
         try:
             return tomllib.loads(f"value = {word}")["value"]
         except tomllib.TOMLDecodeError:
@@ -92,18 +106,20 @@ def _value(word: str, *, typed: bool) -> Any:
 
 
 def reference() -> str:
+    """Return the list of settings that `headway train --help` shows."""
     from headway.config.settings import fields
 
     lines = ["settings, each also a key of the TOML file:"]
+    indent = " " * 32
     for name, info in fields():
-        if info.description:
-            table, dot, key = name.partition(".")
-            flag = f"  {{ {key} = … }}" if dot and table in _LISTS else f"--{name}"
-            default = (
-                "" if info.is_required() or info.default in (None, [], {}) or name == "out" else f" [{info.default}]"
-            )
-            text = textwrap.fill(
-                f"{info.description}{default}", 100, initial_indent=" " * 32, subsequent_indent=" " * 32
-            )
-            lines.append(f"  {flag:29} {text.lstrip()}")
+        if not info.description:
+            continue
+        table, dot, key = name.partition(".")
+        flag = f"  {{ {key} = … }}" if dot and table in _LISTS else f"--{name}"
+        description = info.description
+        has_default = not info.is_required() and info.default not in (None, [], {})
+        if has_default and name != "out":
+            description += f" [{info.default}]"
+        text = textwrap.fill(description, 100, initial_indent=indent, subsequent_indent=indent)
+        lines.append(f"  {flag:29} {text.lstrip()}")
     return "\n".join(lines)

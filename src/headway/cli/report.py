@@ -14,7 +14,9 @@ from headway.utils.text import safe
 
 
 def report(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
-    runs = list({run.path: run for run in map(headway.open_run, arguments.runs)}.values())
+    """Write the report of one or more runs as a page, or serve it live."""
+    opened = [headway.open_run(path) for path in arguments.runs]
+    runs = list({run.path: run for run in opened}.values())  # each run once
     if arguments.serve:
         from headway.report.serving import serve
         from headway.runtime import waiting
@@ -26,9 +28,12 @@ def report(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
 
     if arguments.host is not None or arguments.port is not None:
         print("warning: --host and --port have no effect, because --serve is not given.", file=sys.stderr)
-    path = arguments.out or (runs[0].path if len(runs) == 1 else Path.cwd()) / "report.html"
-    if not arguments.out and path.exists() and not page.is_report(path):
-        raise InputError(f"{path} is not a report of headway's, so it was left alone. Choose a file with --out.")
+    path = arguments.out
+    if not path:
+        folder = runs[0].path if len(runs) == 1 else Path.cwd()
+        path = folder / "report.html"
+        if path.exists() and not page.is_report(path):
+            raise InputError(f"{path} is not a report of headway's, so it was left alone. Choose a file with --out.")
     page.write(runs, path)
     print(safe(f"Wrote {path}"))
 
