@@ -161,7 +161,7 @@ class PlanMemory(Request[MemoryPlan]):
     """Work out what would be held where, from the models' shapes alone."""
 
     load: Load
-    card_bytes: int | None = None  # plan for GPUs of this size instead of for this machine
+    gpu_bytes: int | None = None  # plan for GPUs of this size instead of for this machine
     shards: int = 1
 
 

@@ -15,6 +15,7 @@ from headway.agents.parsing import parse
 from headway.agents.transcript import LimitError, Transcript
 from headway.config import settings
 from headway.types import Group, Score, Task
+from headway.workers.calls import LoadedFunction
 from kit import local, models
 
 CHATML = "<|im_end|>"
@@ -43,7 +44,7 @@ def search(query: str, limit: int | None = 5) -> str:
     """
 
 
-TOOLS = worker_calls.DescribeTools("tool search").run({"tool search": search})
+TOOLS = worker_calls.DescribeTools("tool search").run({"tool search": LoadedFunction(search, None)})
 
 
 def chat_for(name, **given):

@@ -177,3 +177,10 @@ def test_a_reward_of_the_wrong_shape_exits_2_at_its_first_call(project):
 
 def test_under_torchrun_it_says_that_it_needs_no_launcher(project):
     assert "neither torchrun" in project.run(code=2, env={"TORCHELASTIC_RUN_ID": "none"}).output
+
+
+def test_no_reward_is_lost_to_a_name_that_is_taken():
+    rewards = [{"use": "exact", "name": "length_3"}, "length", "length"]
+    config = settings.load(None, {"model": "m", "data": ["x"], "rewards": rewards})
+    assert [reward.use.spec for reward in config.rewards] == ["exact", "length", "length"]
+    assert len({reward.title for reward in config.rewards}) == 3

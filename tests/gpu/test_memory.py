@@ -85,8 +85,8 @@ def test_a_model_of_8b_parameters_gets_every_feature(tmp_path, record_property):
 def test_when_memory_is_short_a_lora_model_samples_with_no_second_copy(model, sim, monkeypatch):
     given = {"prompts_per_step": 64, "sampling": {"max_new_tokens": 2000}, "memory": {"micro_batch_tokens": 256}}
     peaks = {}
-    for card_bytes in (1 << 30, 12 << 20):
-        monkeypatch.setattr("headway.models.devices.capacity", lambda _, size=card_bytes: size)
+    for gpu_bytes in (1 << 30, 12 << 20):
+        monkeypatch.setattr("headway.models.devices.capacity", lambda _, size=gpu_bytes: size)
         local = on_gpu(model, **given)
         sim.reset()
         local.sample([[5, 6, 7]], count=2)
@@ -103,7 +103,7 @@ def plan_for(tmp_path, **given):
     rewards = tuple((source, "auto") for reward in config.rewards if reward.model)
     sources = ModelRefs(policy=source, tokenizer=source)
     load = protocol.Load(config=config, sources=sources, prompt_tokens=512, search_path=[], reward_models=rewards)
-    return LearnerWorker().answer(protocol.PlanMemory(load=load, card_bytes=80 * 10**9))
+    return LearnerWorker().answer(protocol.PlanMemory(load=load, gpu_bytes=80 * 10**9))
 
 
 def test_the_plan_counts_reward_models_a_sleeping_vllm_and_autocasts_copy(tmp_path):

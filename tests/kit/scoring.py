@@ -83,6 +83,7 @@ class Scoring:
 
     def score_rollouts(self, sampled):
         state = TrainerState(global_step=self.step, max_steps=99, epoch=0.0)
+        self.run(self.user_code.code.warn_of_edits())
         groups, self.logged = self.run(self.user_code.rewards.score(sampled, state, None))
         self.step += 1
         return groups

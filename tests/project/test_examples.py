@@ -40,7 +40,7 @@ def plan(name, folder, gigabytes):
         policy=policy, tokenizer=policy, critic=policy if config.critic and config.critic.model else None
     )
     load = protocol.Load(config=config, sources=sources, prompt_tokens=config.max_prompt_tokens, search_path=[])
-    request = protocol.PlanMemory(load=load, card_bytes=gigabytes << 30)
+    request = protocol.PlanMemory(load=load, gpu_bytes=gigabytes << 30)
     return LearnerWorker().answer(request)
 
 

@@ -14,6 +14,7 @@ from headway.events import Incident
 from headway.report import digest, replies
 from headway.store import files, incident_file, incidents, metrics
 from headway.store.journal import Journal
+from headway.trackers import worker as tracker
 from headway.utils import text
 from kit.pages import write_metrics, write_step
 
@@ -170,7 +171,8 @@ def test_a_secret_that_only_the_run_knew_is_hidden_in_the_report_and_kept_for_th
         Journal(run).write(1, batch.groups, batch.metadata)
     shown = json.dumps(replies.of_step(headway.open_run(run), 1, held_out=False))
     assert ("tr0ub4" in shown, shown.count("[redacted]")) == (False, 3)
-    assert Journal(run).replay(1).groups[0].replies[0].messages == said
+    assert Journal(run).replay(1).groups[0].completions[0].messages == said
+    assert "Wrong key [redacted]" in tracker._samples(headway.open_run(run), 1)[0][1]
 
 
 def test_a_damaged_step_is_named_and_the_others_are_shown(run):

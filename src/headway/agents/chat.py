@@ -78,29 +78,31 @@ class Chat:
         """Return the text without special tokens."""
         return self._special.sub("", text)
 
-    def render(self, messages: list[Message], tools: list[Schema], *, to_reply: bool = True) -> str:
-        """Return the text that the model reads, with the generation prompt if `to_reply`. Raises TemplateError."""
+    def render(self, messages: list[Message], tools: list[Schema], *, add_generation_prompt: bool = True) -> str:
+        """Return the text that the model reads, with the generation prompt if `add_generation_prompt`. Raises TemplateError."""
         messages = [self._escaped(message) if message["role"] == "tool" else message for message in messages]
         if not self.prompted:
-            return self._apply(messages, tools, to_reply)
+            return self._apply(messages, tools, add_generation_prompt)
         try:
             messages = _as_text(messages, tools)
         except (LookupError, TypeError, AttributeError) as error:
             raise TemplateError(f"A message is not text, or its tool call is malformed. {summarize(error)}") from None
         try:
-            return self._apply(messages, [], to_reply)
+            return self._apply(messages, [], add_generation_prompt)
         except TemplateError:  # it may know no system role
             messages = [message | {"role": "user"} if message["role"] == "system" else message for message in messages]
-            return self._apply(_joined(messages), [], to_reply)
+            return self._apply(_joined(messages), [], add_generation_prompt)
 
     def _escaped(self, message: Message) -> Message:
         """Break up special tokens, so that a tool's output cannot end a turn or start one."""
         content = self._special.sub(lambda token: f"{token[0][0]} {token[0][1:]}", str(message["content"]))
         return message | {"content": content}
 
-    def _apply(self, messages: list[Message], tools: list[Schema], to_reply: bool) -> str:
+    def _apply(self, messages: list[Message], tools: list[Schema], add_generation_prompt: bool) -> str:
         try:
-            return self.renderer.apply_template(messages, tools=tools or None, add_generation_prompt=to_reply)
+            return self.renderer.apply_template(
+                messages, tools=tools or None, add_generation_prompt=add_generation_prompt
+            )
         except TemplateError as error:
             raise TemplateError(f"The chat template refused the messages. {error}") from None
 
@@ -109,8 +111,8 @@ class Chat:
         call: Call = ("trial_tool", {"n": 7})
         messages = [{"role": "user", "content": "Try it."}, assistant("", [call], 0)]
         try:
-            before = self._apply(messages[:1], [_TRIAL_TOOL], to_reply=True)
-            after = self._apply(messages, [_TRIAL_TOOL], to_reply=False)
+            before = self._apply(messages[:1], [_TRIAL_TOOL], add_generation_prompt=True)
+            after = self._apply(messages, [_TRIAL_TOOL], add_generation_prompt=False)
         except TemplateError:
             return False
         written = after.removeprefix(before) if after.startswith(before) else after.partition("Try it.")[2]

@@ -179,7 +179,7 @@ class _Episode:
                 return result
 
             environment_lost = self._environment_worker is not None and self._environment_worker.ended.done()
-            again = "Calling it once more." if retries and not environment_lost else "Its episode will be left out."
+            again = "Calling it once more." if retries and not environment_lost else "Its episode has failed."
             self._loop.reporter.warn_once(who, f"The {who} {result.what}. {again}")
             if environment_lost:
                 raise EpisodeFailedError(who, result, _NO_SPARE if offer.retry else _ADVICE, arguments)
@@ -249,7 +249,8 @@ class _Episode:
 
     async def _ask(self, child: Supervised, call: WorkerCall) -> Any:
         began = now()
-        answer = await self._loop.workers.ask(child, call, what=f"the tool {call.name}", seconds=self._seconds)
+        what = f"the tool {call.name}" if isinstance(call, worker_calls.CallTool) else f"the {call.name}"
+        answer = await self._loop.workers.ask(child, call, what=what, seconds=self._seconds)
         self._seconds_left -= now() - began
         return answer
 

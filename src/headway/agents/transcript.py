@@ -206,7 +206,7 @@ class Transcript:
             return text[start + len(sampled) :]
 
         # A template lays out tool calls and white space in its own way. It must not have dropped any words.
-        up_to_turn = chat.render(messages[: index + 1], tools, to_reply=False)
+        up_to_turn = chat.render(messages[: index + 1], tools, add_generation_prompt=False)
         eos_start, eos = max(((up_to_turn.rfind(end), end) for end in chat.ends), default=(-1, ""))
         eos_end = eos_start + len(eos)
         words_kept = _without_space(turn.message["content"]) in _without_space(up_to_turn[start:])

@@ -181,7 +181,7 @@ class DialectReward:
         for text, finish in zip(_texts(call), call.finishes, strict=True):
             output = text.rstrip() if finish == "stop" else text
             if finish != "length":
-                output += self._tokenizer.eos_token
+                output += self._tokenizer.eos_token or ""
             outputs.append(output)
         samples = [prompt + output for prompt, output in zip(prompts, outputs, strict=True)]
         return {"prompts": prompts, "outputs": outputs, "samples": samples}

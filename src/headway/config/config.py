@@ -125,7 +125,9 @@ class Config(Table):
         """Give every reward a name. One whose name is taken gets its position in the list as a suffix."""
         named: dict[str, Reward] = {}
         for number, reward in enumerate(rewards, 1):
-            name = f"{reward.title}_{number}" if reward.title in named else reward.title
+            name = reward.title
+            while name in named:
+                name = f"{name}_{number}"
             named[name] = reward.model_copy(update={"name": name})
         return list(named.values())
 
@@ -224,7 +226,7 @@ class Config(Table):
         lora = self.lora.model_copy(update={"alpha": alpha})
         return self.model_copy(update={"optimizer": optimizer, "lora": lora, "critic": critic, "kl": kl})
 
-    def alone(self) -> Config:
+    def with_one_learner(self) -> Config:
         """Return these settings for one learner on this machine, which also samples."""
         return self.model_copy(update={"cluster": Cluster(learners=1), "sampler": Sampler(), "max_lag": 0})
 

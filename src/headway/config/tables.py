@@ -74,7 +74,7 @@ class Reward(Table):
     batch: Literal["sample", "group", "step"] = "group"
     """How many replies one call gets. A reward model gets the whole step."""
     split: bool = True
-    """Whether a failed call may be tried sample by sample, to find the guilty one."""
+    """Whether a failed call may be tried sample by sample, to find the one that fails."""
     workers: Count | None = None
     """Give it this many processes of its own. 1 suits a function that holds a model or keeps state."""
     device: Device | None = None

@@ -86,7 +86,7 @@ async def run(job: Job, send: Callable[[object], None], stopped: asyncio.Future[
 
 def _context(command: Command, job: Job, reporter: Reporter) -> Context:
     """Start what the command needs. Only learning uses more than one learner or Ray, and a replay scores nothing."""
-    config = command.config if command.name in ("train", "replay") else command.config.alone()
+    config = command.config if command.name in ("train", "replay") else command.config.with_one_learner()
     launcher = placing.launcher_for(config, job.folder, reporter)
     scoring = config.model_copy(update=_NO_SCORING) if command.name == "replay" else config
     user_code = UserCode(scoring, reporter, launcher.any_site, placing.first_device(config), restarted=job.restarted)
@@ -118,7 +118,7 @@ async def _carry_out(context: Context) -> Outcome:
             kind="gave-up-storage",
             summary=f"A file could not be written or read: {summarize(error).removeprefix('OSError: ')}.",
             action="Gave up. Earlier checkpoints and the journal are untouched.",
-            advice="Free space or mend the disk, and run the same command to resume.",
+            advice="Free space or fix the disk, and run the same command to resume.",
             evidence={"Stack": traceback.format_exc()},
         )
         gave_up = await context.reporter.giving_up(incident)

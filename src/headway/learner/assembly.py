@@ -50,11 +50,11 @@ def planner_for(
     ranks: ProcessGroup,
     *,
     shards: int,
-    card_bytes: int | None = None,
+    gpu_bytes: int | None = None,
 ) -> Planner:
     """Return a memory planner for these models. `card_bytes` plans for GPUs of that size instead of the real ones."""
     sizes = {name: (ModelSize.of(model, load.config), str(homes[name])) for name, model in models.items()}
-    capacity = {str(device): card_bytes or _own_capacity(device, ranks) for device in homes.values()}
+    capacity = {str(device): gpu_bytes or _own_capacity(device, ranks) for device in homes.values()}
     reward_models = Counter[str]()
     for model_ref, name in load.reward_models:
         device = {"auto": str(homes["policy"]), "cuda": "cuda:0"}.get(name, name)
@@ -76,7 +76,7 @@ def plan_from_shapes(request: protocol.PlanMemory, ranks: ProcessGroup) -> proto
     load = request.load
     config = load.config
     homes: Homes
-    if request.card_bytes:
+    if request.gpu_bytes:
         named = {"policy": config.device}
         if config.critic and load.sources.critic:
             named["critic"] = config.critic.device or config.device
@@ -86,7 +86,7 @@ def plan_from_shapes(request: protocol.PlanMemory, ranks: ProcessGroup) -> proto
         homes = homes_of(load, ranks)
         dtype = devices.choose_dtype(config.dtype, homes["policy"])
     models = load_models(load, dict.fromkeys(homes, torch.device("meta")), dtype)
-    return planner_for(load, models, homes, ranks, shards=request.shards, card_bytes=request.card_bytes).plan()
+    return planner_for(load, models, homes, ranks, shards=request.shards, gpu_bytes=request.gpu_bytes).plan()
 
 
 def _own_capacity(device: torch.device, ranks: ProcessGroup) -> int:

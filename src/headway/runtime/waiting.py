@@ -248,7 +248,7 @@ def stand_by(ready: Callable[[], object], readable: Sequence[int] = ()) -> None:
     block(ready, what="a request", whom="the controller", seconds=math.inf, readable=readable)
 
 
-def take_call(listener: socket.socket) -> socket.socket | None:
+def accept_if_waiting(listener: socket.socket) -> socket.socket | None:
     """Return a connection that is waiting to be accepted, or None at once."""
     listener.setblocking(False)
     with contextlib.suppress(BlockingIOError, ConnectionAbortedError):

@@ -55,7 +55,7 @@ class RunFolder:
         except (OSError, ValueError) as error:
             raise InputError(f"The settings of {self.path} cannot be read: {error}. Has the run started?") from None
 
-    def describe(self, settings: Mapping[str, Any], record: Mapping[str, Any]) -> None:
+    def write_settings(self, settings: Mapping[str, Any], record: Mapping[str, Any]) -> None:
         """Write `record` to run.json, and `settings` without their secrets to config.toml."""
         files.replace_file(self.path / "run.json", files.json_bytes({"format": FORMAT, **record}))
         files.replace_file(self.path / "config.toml", tomli_w.dumps(storable(settings)).encode())

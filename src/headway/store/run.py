@@ -100,7 +100,7 @@ class Run:
         Raises:
             InputError: the run has no episodes of that step, or their file is damaged.
         """
-        from headway.store.journal import Journal
+        from headway.store.journal import DAMAGE, Journal
 
         journal = Journal(self.path)
         kept = journal.steps(held_out)
@@ -110,6 +110,6 @@ class Run:
             raise InputError(f"{self.path} has no {wanted} of step {step}. {has}.")
         try:
             groups = journal.groups(step, held_out)
-        except (OSError, ValueError) as error:
+        except DAMAGE as error:
             raise InputError(f"{journal.path(step, held_out)} is damaged: {summarize(error)}") from None
         return [episode for number, group in enumerate(groups) for episode in group.episodes(number)]

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from headway.config.trackers import CatchUp
-from headway.errors import InputError
 from headway.events import Metrics
 from headway.runtime.process import worker
 from headway.store import files, metrics
+from headway.store.journal import DAMAGE, Journal
 from headway.store.run import Run
 from headway.trackers.clients import OPENERS, Client, Opening
 from headway.types import as_messages
@@ -101,12 +101,12 @@ class TrackerWorker:
 
 def _samples(run: Run, step: int) -> list[tuple[str, str, float | None]]:
     """Return the prompt, completion and reward of each episode in the step's first group, if the journal has it."""
-    with contextlib.suppress(InputError):
-        return [
-            (_text(as_messages(episode.prompt)), _text(episode.messages), episode.reward)
-            for episode in run.episodes(step)
-            if episode.group == 0
-        ]
+    with contextlib.suppress(*DAMAGE):
+        # An excerpt is for showing, so it also hides the secrets that only the run knew.
+        for number, group in Journal(run.path).excerpt(step).groups:
+            if number == 0:
+                prompt = _text(as_messages(group.task.prompt))
+                return [(prompt, _text(episode.messages), episode.reward) for episode in group.episodes(number)]
     return []
 
 

@@ -80,7 +80,8 @@ def cut_middle(text: str, limit: int) -> str:
     """Cut the middle out of a text longer than the limit, and change nothing else. For what a model will read."""
     if len(text) <= limit:
         return text
-    return f"{text[: limit // 2]} … {text[-(limit // 2) :]}"
+    half = limit // 2
+    return f"{text[:half]} … {text[len(text) - half :]}"
 
 
 def summarize(error: BaseException) -> str:

@@ -49,7 +49,7 @@ def trl(conversion: Conversion) -> None:
         per_device_train_batch_size=8,
         beta=0.0,
         loss_type="dapo",
-        max_completion_length=256,
+        max_completion_length=512,
         temperature=1.0,
         learning_rate=1e-6,
         lr_scheduler_type="linear",

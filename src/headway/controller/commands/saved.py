@@ -59,7 +59,7 @@ async def replay(context: Context) -> Outcome:
     if not tokens:
         last_batch = await journalled(command.step)
         tokens = max(len(group.task.prompt_ids) for group in last_batch.groups)
-    await context.learner.placed()
+    await context.learner.wait_until_started()
     await context.learner.run_with_restarts(inputs.load_for(command, sources, {}, tokens), work)
     return Outcome(0)
 

@@ -40,12 +40,12 @@ async def train(context: Context) -> Outcome:
         if changes.refused:
             raise resuming.refusal(folder.path, changes.refused)
 
-    await context.learner.placed()
+    await context.learner.wait_until_started()
     pinned = earlier["revisions"] if earlier else {}
     given = await inputs.gather(context.command, user_code, pinned, reporter, earlier)
     record = identity.record_of(given, user_code.code.fingerprint)
     _require_same_inputs_after_restart(context, given, record)
-    records.before_writing = functools.partial(folder.describe, settings, record)
+    records.before_writing = functools.partial(folder.write_settings, settings, record)
     trackers = following.following(config, reporter, lambda: records.log.last)
     if not earlier:
         await records.on_disk(lambda: records.log.rewind(-1), "metrics.jsonl")  # a step 0 from other settings

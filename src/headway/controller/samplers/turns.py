@@ -38,7 +38,7 @@ class TurnQueue:
         try:
             while not playing.done():
                 if not self._open:
-                    self._learner.check()
+                    self._learner.raise_if_lost()
                     await pause(unless=self._news)
                     self._news = asyncio.get_running_loop().create_future()
                     continue

@@ -89,7 +89,7 @@ class LearnerClient:
             return await work()
 
         while True:
-            await self.placed()
+            await self.wait_until_started()
             try:
                 return await attempt()
             except LearnerLostError:
@@ -103,7 +103,7 @@ class LearnerClient:
     async def ask_each(self, build: Callable[[], Mapping[int, Request[R]]], what: str) -> dict[int, R]:
         """Return the answers by rank. build() is called again after the limits are lowered. Raises LearnerLostError."""
         while True:
-            self.check()
+            self.raise_if_lost()
             gang = self._gang
             requests = build()
             assert gang
@@ -128,7 +128,7 @@ class LearnerClient:
             else:
                 return dict(zip(requests, answers, strict=True))
 
-    def check(self) -> None:
+    def raise_if_lost(self) -> None:
         """Raise LearnerLostError if the learners are being replaced."""
         if self._replacing:
             raise LearnerLostError
@@ -197,7 +197,7 @@ class LearnerClient:
         repeatedly = recent_kills.count(fault.doing) == _KILLS_THAT_MEAN_MEMORY
         return repeatedly and self._lower_limits(request, boldly=True) is not None
 
-    async def placed(self) -> None:
+    async def wait_until_started(self) -> None:
         """Return once the learners have been started."""
         limit = self._launch.patience.startup + self._config.deadlines.placement  # a backstop
         while replacing := self._replacing:
@@ -220,9 +220,9 @@ class LearnerClient:
         }
         await self.ask_each(lambda: joins, "a trial collective")
 
-    async def plan(self, load: protocol.Load, shards: int, card_bytes: int | None = None) -> protocol.MemoryPlan:
+    async def plan(self, load: protocol.Load, shards: int, gpu_bytes: int | None = None) -> protocol.MemoryPlan:
         """Return the first learner's memory plan. No weights are read."""
-        request = protocol.PlanMemory(load=self._placed(load), card_bytes=card_bytes, shards=shards)
+        request = protocol.PlanMemory(load=self._placed(load), gpu_bytes=gpu_bytes, shards=shards)
         return (await self.ask_each(lambda: {0: request}, "a memory plan"))[0]
 
     async def must_shard(self, load: protocol.Load) -> bool:

@@ -21,7 +21,7 @@ from headway.runtime.launch import node_agent
 from headway.runtime.launch.launcher import LocalSite, Site
 from headway.runtime.launch.node_agent import NodeAgent, NodeAgentSettings
 from headway.runtime.reporter import Reporter
-from headway.runtime.waiting import OverdueError, now, offload, pause, take_call
+from headway.runtime.waiting import OverdueError, accept_if_waiting, now, offload, pause
 from headway.utils.text import duration, summarize
 
 T = TypeVar("T")
@@ -153,7 +153,7 @@ class RayLauncher:
     def _admit(self) -> None:
         """Accept new connections. Keep each that shows a token of ours, and close those that are wrong or late."""
         assert self._listener
-        while connection := take_call(self._listener):
+        while connection := accept_if_waiting(self._listener):
             self._unidentified[connection] = now()
         for connection, since in list(self._unidentified.items()):
             token = b""
@@ -186,7 +186,10 @@ class RayLauncher:
                     raise InputError(f"The node {node} {problem}. Put `out` on storage that all nodes share.")
             elif hasattr(error, "cause"):  # our code raised it, or could not be imported
                 cause = summarize(error.cause)
-                raise InputError(f"A worker could not start on Ray ({cause}). Install the same headway on every node.")
+                advice = "Install the same headway on every node."
+                if isinstance(error.cause, OSError | OverdueError):
+                    advice = "Check that every node can reach this one, and the run folder."
+                raise InputError(f"A worker could not start on Ray ({cause}). {advice}")
 
     async def _withdraw(self, leaving: list[_Placement]) -> None:
         for placement in leaving:
