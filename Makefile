@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
+PARALLEL := --numprocesses auto --maxprocesses 9 --dist worksteal
 SIMULATED := SIMCUDA=1 PYTHONPATH=$(CURDIR)/tests/kit/hooks
 # `make test` forks its learners from a process that has imported torch. The drills start each afresh.
 AFRESH := REAL_LAUNCHES=1
@@ -32,7 +32,9 @@ data:
 demo: .venv/trains data
 	$(BIN)/python examples/sums/demo.py
 
+# Every process that a test starts imports headway, so it is compiled first, even where Python writes no bytecode.
 test: setup
+	$(BIN)/python -m compileall -q src tests/kit tests/simcuda
 	$(BIN)/pytest $(PARALLEL)
 	$(MAKE) --no-print-directory test-sim
 

@@ -1,8 +1,6 @@
-import contextlib
 import functools
 import os
 import shutil
-import tempfile
 import textwrap
 from pathlib import Path
 
@@ -11,6 +9,7 @@ from hypothesis import settings
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads, and tests run side by side
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+_PRELOADED = "SHARED_PRELOADED_FOLDER"
 pytest.register_assert_rewrite("kit")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -32,6 +31,18 @@ def pytest_collection_modifyitems(items):
 def pytest_configure(config):
     config.addinivalue_line("markers", "quick: one of the cases that `sample_of` picks for `make test`")
     config.addinivalue_line("markers", "from_scratch: none of its processes may be forked from a preloaded one")
+    if not hasattr(config, "workerinput"):
+        from kit.hooks.preloaded import Servers
+
+        servers = Servers()
+        config.add_cleanup(servers.close)
+        os.environ[_PRELOADED] = str(servers.folder)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since a drill spends much of its time waiting for a deadline."""
+    return len(os.sched_getaffinity(0)) + 1
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -51,20 +62,12 @@ def tiny(tmp_path_factory):
     return functools.cache(lambda kind="llama", **changes: models.write(tmp_path_factory.mktemp(kind), kind, **changes))
 
 
-@pytest.fixture(scope="session")
-def preloaded():
-    from kit.hooks.preloaded import Servers
-
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Servers(folder)) as servers:  # a short path
-        yield servers
-
-
 @pytest.fixture(autouse=True)
-def _quick_launches(request, preloaded, monkeypatch):
+def _quick_launches(request, monkeypatch):
     from kit.runs import Project
 
     if not (Project.launches or request.node.get_closest_marker("from_scratch")):
-        monkeypatch.setattr(Project, "preloaded", preloaded)
+        monkeypatch.setattr(Project, "preloaded", os.environ[_PRELOADED])
 
 
 @pytest.fixture
@@ -82,6 +85,7 @@ def unbroken(tmp_path_factory, tiny):
     from kit.runs import Project
 
     made = Project(tmp_path_factory.mktemp("unbroken"), tiny())
+    made.preloaded = None if Project.launches else os.environ[_PRELOADED]
     made.run()
     return made
 

@@ -63,7 +63,7 @@ def test_the_model_learns_from_its_bad_calls(calling, algorithm):
     (project.folder / "tools.py").write_text(TOOLS)
     project.reward("def low(completions): return [any(m['content'] == '3' for m in said) for said in completions]")
     bounds = {"max_turns": 3, "max_tool_chars": 90}
-    project.run(
+    project.here(
         tools=["tools.py:add", "tools.py:shout"],
         episodes=bounds,
         algorithm=algorithm,
@@ -89,7 +89,7 @@ def test_the_model_learns_from_its_bad_calls(calling, algorithm):
 def test_an_environment_keeps_each_episodes_state(calling):
     project = calling(call("bump"))
     (project.folder / "tools.py").write_text(TOOLS)
-    project.run(environment="tools.py:Counter", rewards=["tools.py:counted"], eval={"data": "data.jsonl", "limit": 2})
+    project.here(environment="tools.py:Counter", rewards=["tools.py:counted"], eval={"data": "data.jsonl", "limit": 2})
     assert_on_policy(project)
     decode = transformers.AutoTokenizer.from_pretrained(project.settings["model"]).decode
     for episode in episodes_of(project):
@@ -114,7 +114,7 @@ def test_episodes_do_not_wait_for_each_other(calling):
         "        except FileExistsError: return\n"
         "        while not os.path.exists('open'): time.sleep(0.05)\n"
     )
-    project.run(
+    project.here(
         environment="tools.py:Gate", episodes={"max_turns": 4}, sampling={"max_new_tokens": 1}, steps=1, group_size=64
     )
     assert (project.folder / "open").exists()
@@ -125,8 +125,8 @@ def test_mcp_tools_and_a_judge(calling, judge):
     project = calling(call("add", a=1, b=2), call("add", a=-1, b=0))
     judge.mode, judge.script = "no schemas", ["429", "500", "prose", "15"]
     settings = {"judge": judge.settings | {"concurrency": 2, "weight": 2}, "rewards": ["length"], "prompts_per_step": 4}
-    command = project.run(mcp=[{"command": SERVER}], eval={"data": "data.jsonl", "every": 1}, **settings)
-    assert "Tools: unused, add" in command.output
+    output = project.here(mcp=[{"command": SERVER}], eval={"data": "data.jsonl", "every": 1}, **settings)
+    assert "Tools: unused, add" in output
     assert results_of(project) == {"3", '{"error": "no negative sums"}'}
     assert_on_policy(project)
     assert judge.most_busy == 2
@@ -140,7 +140,7 @@ def test_mcp_tools_and_a_judge(calling, judge):
 
 def test_a_judge_teaches_and_evaluation_is_a_win_rate(project, judge):
     project.settings["model"] = models.write_caller(project.folder / "caller", "zz", "yy", "yz")
-    project.run(judge=judge.settings, rewards=None, steps=8, group_size=8, eval={"data": "data.jsonl", "every": 4})
+    project.here(judge=judge.settings, rewards=None, steps=8, group_size=8, eval={"data": "data.jsonl", "every": 4})
     for episode in episodes_of(project):
         assert episode.reward == fair(episode.messages) or episode.extras["judge"] != "counted"
     run = headway.open_run(project.out)
@@ -154,7 +154,7 @@ def test_a_judge_teaches_and_evaluation_is_a_win_rate(project, judge):
         < sum(json.loads(first) == new.messages for first in firsts for new in run.episodes(8, held_out=True)[:1])
         < 10
     )
-    output = project.run("eval", "run", "--json").output
+    output = project.here("eval", "run", "--json")
     assert json.loads(output[output.index("{\n") :])["win_rate"] == expected
 
 
@@ -167,15 +167,9 @@ def test_a_judge_teaches_and_evaluation_is_a_win_rate(project, judge):
         ({}, "", "PASS_PHRASE, which is not set"),
     ],
 )
-def test_a_wrong_judge_fails_before_step_1(project, judge, change, key, message):
-    assert (
-        message
-        in project.run(
-            code=2,
-            judge=judge.settings | change,
-            env={"PASS_PHRASE": key},
-        ).output
-    )
+def test_a_wrong_judge_fails_before_step_1(project, judge, monkeypatch, change, key, message):
+    monkeypatch.setenv("PASS_PHRASE", key)
+    assert message in project.here(code=2, judge=judge.settings | change)
     assert not project.out.exists()
 
 
@@ -188,7 +182,7 @@ def test_a_wrong_judge_fails_before_step_1(project, judge, change, key, message)
     ],
 )
 def test_a_wrong_mcp_server_fails_before_step_1(project, server, message):
-    assert message in project.run(code=2, mcp=[server]).output
+    assert message in project.here(code=2, mcp=[server])
 
 
 AGENT = """

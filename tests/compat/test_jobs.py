@@ -126,7 +126,7 @@ def listed(page, heading):
 def train(project, text, *flags, peer=None):
     page = convert(text.replace("MODEL", project.settings["model"]), peer, 2)
     (project.folder / "job.toml").write_text(page)
-    project.run("train", "job.toml", "--out", "run", "--dtype", "float32", "--device", "cpu", *flags)
+    project.here("train", "job.toml", "--out", "run", "--dtype", "float32", "--device", "cpu", *flags)
     run = headway.open_run(project.out)
     assert not any(line.get("failed_episodes") for line in run.metrics())
     assert run.metrics()[-1]["grad_norm"] > 0
@@ -208,7 +208,7 @@ def test_verl(project):
     run = train(project, VERL)
     assert all(episode.reward == len(episode.text) + episode.row for episode in run.episodes(1))
     assert run.metrics()[0]["eval_logged/acc"] == 1.5
-    output = project.run("check", "job.toml", "--rewards", "score.py:compute_score", code=2).output
+    output = project.here("check", "job.toml", "--rewards", "score.py:compute_score", code=2)
     assert 'Set its dialect to "verl"' in output
 
 

@@ -170,7 +170,7 @@ def test_the_command_exits_2_before_the_model_loads(project, source, changes, me
 
 def test_a_reward_of_the_wrong_shape_exits_2_at_its_first_call(project):
     project.reward("def low(completions): return 1.0")
-    assert "returned 1.0 for 4 completions. Return a list" in project.run(code=2).output
+    assert "returned 1.0 for 4 completions. Return a list" in project.here(code=2)
     assert "returned 1.0" in project.here("status", "run")
     project.here(rewards=["length"], group_size=2)  # nothing of the first try binds the folder
 

@@ -82,7 +82,6 @@ def test_a_killed_run_resumes_exactly(project, tmp_path, tiny, recipe):
         assert {name.partition(".")[0] for name in weights(project.out)} >= {"policy", "critic", "value_head"}
 
 
-@pytest.mark.from_scratch
 def test_a_moved_run_extends_but_refuses_what_would_corrupt_it(finished, unbroken):
     assert "Already finished" in finished.here()
     files = {path: path.read_bytes() for path in finished.out.rglob("*") if path.is_file() and path.name != "lock"}
@@ -137,7 +136,7 @@ def test_exports_give_the_adapters_logits_and_train_on(finished, tiny):
     load, merged = transformers.AutoModelForCausalLM.from_pretrained, finished.folder / "merged"
     adapted = logits(peft.PeftModel.from_pretrained(load(tiny()), finished.out / "final"))
     assert (adapted - logits(load(tiny()))).abs().max() > 0.5
-    finished.run("export", "run", merged, "--merge")
+    finished.here("export", "run", merged, "--merge")
     torch.testing.assert_close(logits(load(merged)), adapted, atol=1e-4, rtol=1e-4)
     assert transformers.AutoTokenizer.from_pretrained(merged).chat_template == models.TEMPLATE
     assert transformers.GenerationConfig.from_pretrained(merged).eos_token_id == 0
@@ -209,7 +208,7 @@ def test_check_tries_everything_and_writes_nothing(project):
     }
     assert not project.out.exists()
     project.reward("def low(completions): raise KeyError('gold')")
-    assert "KeyError: 'gold'" in project.run("check", "run.toml", code=2).output
+    assert "KeyError: 'gold'" in project.here("check", "run.toml", code=2)
 
 
 @pytest.mark.from_scratch

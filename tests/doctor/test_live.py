@@ -147,8 +147,8 @@ SCRIPTS = {
         "Exception in thread",
     ),
     "a slow job": (
-        "import torch\nmodel = torch.nn.Sequential(*[torch.nn.Linear(999, 999) for _ in range(20)]); ready()\n"
-        "while True: model(torch.ones(4000, 999)).sum().backward()",
+        "import torch\nmodel = torch.nn.Sequential(*[torch.nn.Linear(999, 999) for _ in range(8)]); ready()\n"
+        "while True: model(torch.ones(9000, 999)).sum().backward()",  # malloc never reuses blocks this large
         "healthy",
         "cores",
     ),

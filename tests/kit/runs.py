@@ -98,7 +98,7 @@ class Project:
     """A folder with data, a reward and a settings file."""
 
     launches = bool(os.environ.get("REAL_LAUNCHES"))  # whether even `here` starts the real command, from scratch
-    preloaded = None  # the servers from which its learners and controllers are forked, if they may be
+    preloaded = None  # the folder of the servers from which its learners and controllers are forked, if they may be
 
     def __init__(self, folder, model):
         self.folder, self.out, self.commands = folder, folder / "run", []
@@ -134,8 +134,7 @@ class Project:
         self._save(settings)
         command = [*prefix, sys.executable, "-m", "headway", *map(str, words or ("train", "run.toml"))]
         if self.preloaded and not prefix:
-            self.preloaded.start_those_wanted()
-            env = {preloaded.FOLDER: str(self.preloaded.folder)} | (env or {})
+            env = {preloaded.FOLDER: self.preloaded} | (env or {})
         self.commands.append(Command(command, self, faults, env or {}, stdout))
         return self.commands[-1]
 

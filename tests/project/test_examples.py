@@ -55,8 +55,8 @@ def test_a_full_size_recipe_fits_its_cards(tmp_path, name):
 
 def test_check_plans_for_cards_that_are_not_here(project, tmp_path):
     words = ("check", EXAMPLES / "maths" / "run.toml", "--model", shape_of("3B", tmp_path / "shape").name, "--card-gb")
-    assert "policy weights 6.0 GB" in project.run(*words, 24).output
-    assert "does not fit" in project.run(*words, 6, code=2).output
+    assert "policy weights 6.0 GB" in project.here(*words, 24)
+    assert "does not fit" in project.here(*words, 6, code=2)
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*/*.toml")), ids=lambda path: f"{path.parent.name}/{path.name}")

@@ -16,15 +16,26 @@ import json
 import os
 import re
 import select
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
+import threading
 from pathlib import Path
 
 FOLDER = "PRELOADED_FOLDER"
 _IMPORTS = {
-    "headway.learner.worker": "import torch, peft, transformers.models.llama.modeling_llama, torch.distributed.fsdp",
-    "headway.controller.main": "sys.modules['torch'] = None; from transformers import AutoConfig, AutoTokenizer",
+    "headway.learner.worker": """
+import headway.learner.worker, transformers.models.llama.modeling_llama, torch.distributed.fsdp
+with headway.models.hub_kernels.hidden():
+    import bitsandbytes
+""",
+    "headway.controller.main": """
+sys.modules["torch"] = None
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+import headway.controller.main, httpx, pandas
+""",
 }
 _READ_AT_IMPORT = re.compile("HF_|OMP_|MKL_|(PY)?TORCH|TRANSFORMERS|USE_HUB|CUDA|SIMCUDA|PYTHON|HOME$|TMPDIR|LD_")
 _MARKS = ("HEADWAY_LINEAGE", "TEST_MARK")
@@ -59,12 +70,19 @@ class Forked:
 
 
 class Servers:
-    """Held by the test process."""
+    """Held by pytest's main process, so that all its workers share them."""
 
-    def __init__(self, folder):
-        self.folder, self._started = Path(folder), {}
+    def __init__(self):
+        self.folder, self._started = Path(tempfile.mkdtemp()), {}  # a socket's path must be short
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._grant_wishes, daemon=True)
+        self._thread.start()
 
-    def start_those_wanted(self):
+    def _grant_wishes(self):
+        while not self._closed.wait(0.2):
+            self._start_those_wanted()
+
+    def _start_those_wanted(self):
         for path in self.folder.glob("*.wanted"):
             if path not in self._started and len(wishes := path.read_text().splitlines()) > 1:
                 module, variables = json.loads(wishes[0])
@@ -74,15 +92,21 @@ class Servers:
                 self._started[path] = subprocess.Popen(command, env=others | variables, stdin=subprocess.PIPE, **quiet)
 
     def close(self):
+        self._closed.set()
+        self._thread.join(10)
         for server in self._started.values():
             server.kill()
             server.communicate(timeout=10)
+        shutil.rmtree(self.folder)
 
 
 def _serve(module, path):
     """Return only in a forked process, with its arguments. The server ends with its standard input."""
     gc.disable()
-    exec(_IMPORTS[module])
+    with contextlib.suppress(ModuleNotFoundError):  # the last ones are optional
+        exec(_IMPORTS[module])
+    for name in [name for name in sys.modules if name.partition(".")[0] == "headway"]:
+        del sys.modules[name]  # each fork imports headway itself anew, with that test's faults
     gc.freeze()
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     listener.bind(path)
