@@ -21,7 +21,7 @@ def is_plain(layer: Any) -> bool:
 
 
 def leave_inputs_narrow(model: nn.Module) -> None:
-    """Have autocast narrow the adapters, where PEFT would widen their inputs to float32."""
+    """Stop PEFT from casting the adapters' inputs up to float32, so that autocast casts the adapters down instead."""
     for module in model.modules():
         if isinstance(module, lora.LoraLayer):
             module.cast_input_dtype_enabled = False
@@ -37,13 +37,14 @@ def plain_layers(model: nn.Module) -> list[Any]:
 
 
 def fuse(model: nn.Module, undo: contextlib.ExitStack) -> None:
+    """Give the plain LoRA layers the faster forward of this module, until `undo` is closed."""
     for layer in plain_layers(model):
         replace_forward(layer, functools.partial(_forward, layer), undo)
 
 
 @contextlib.contextmanager
 def switched_off(model: nn.Module) -> Iterator[None]:
-    """PEFT's own switch also flips requires_grad, of which FSDP takes lasting note."""
+    """Run the model without its adapters. PEFT's own switch also flips requires_grad, which FSDP would remember."""
     layers = [module for module in model.modules() if isinstance(module, lora.LoraLayer)]
     try:
         for layer in layers:
@@ -55,36 +56,48 @@ def switched_off(model: nn.Module) -> Iterator[None]:
 
 
 def _forward(layer: Any, x: Tensor) -> Tensor:
-    base, rows = layer.base_layer, x.reshape(-1, x.shape[-1])
+    """Compute a LoRA layer, [..., inputs] to [..., outputs]."""
+    base = layer.base_layer
+    rows = x.reshape(-1, x.shape[-1])
     if layer.disable_adapters:
         return base(x)  # type: ignore[no-any-return]
-    down, up, scale = layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"]
+    down = layer.lora_A["default"].weight
+    up = layer.lora_B["default"].weight
+    scale = layer.scaling["default"]
     frozen = type(base) is nn.Linear and not any(parameter.requires_grad for parameter in base.parameters())
-    if frozen and (base.weight.dtype.itemsize == 2 or not torch.is_autocast_enabled(x.device.type)):  # one precision
+    in_one_precision = frozen and (base.weight.dtype.itemsize == 2 or not torch.is_autocast_enabled(x.device.type))
+    if in_one_precision:
         inputs = rows.to(base.weight.dtype), base.weight, base.bias, down, up, scale
         output: Tensor = _Adapted.apply(*inputs)  # type: ignore[no-untyped-call]
     else:
         output = base(rows)
-        output = output.addmm(F.linear(rows, down).to(output.dtype), up.to(output.dtype).T, alpha=scale)
+        low_rank = F.linear(rows, down).to(output.dtype)
+        output = output.addmm(low_rank, up.to(output.dtype).T, alpha=scale)
     return output.view(*x.shape[:-1], -1)
 
 
 class _Adapted(torch.autograd.Function):
-    """A frozen layer and its adapter. Each way, the adapter's wide product is added to the other as it is made."""
+    """A frozen linear layer plus its adapter. In both passes, the adapter's product is added in place as it is made.
+
+    x: [tokens, inputs]. weight: [outputs, inputs]. down: [rank, inputs]. up: [outputs, rank].
+    """
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
     ) -> Tensor:
-        down, up = down.to(x.dtype), up.to(x.dtype)
-        narrow = x @ down.T
-        ctx.save_for_backward(x, weight, down, up, narrow)
+        down = down.to(x.dtype)
+        up = up.to(x.dtype)
+        low_rank = x @ down.T
+        ctx.save_for_backward(x, weight, down, up, low_rank)
         ctx.scale = scale
-        return F.linear(x, weight, bias).addmm_(narrow, up.T, alpha=scale)
+        return F.linear(x, weight, bias).addmm_(low_rank, up.T, alpha=scale)
 
     @staticmethod
-    def backward(ctx: Any, wide: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, down, up, narrow = ctx.saved_tensors
-        back = (wide @ up).mul_(ctx.scale)
-        for_x = (wide @ weight).addmm_(back, down) if ctx.needs_input_grad[0] else None
-        return for_x, None, None, back.T @ x, (narrow.T @ wide).mul_(ctx.scale).T, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, down, up, low_rank = ctx.saved_tensors
+        grad_low_rank = (grad_output @ up).mul_(ctx.scale)
+        grad_x = (grad_output @ weight).addmm_(grad_low_rank, down) if ctx.needs_input_grad[0] else None
+        grad_down = grad_low_rank.T @ x
+        grad_up = (low_rank.T @ grad_output).mul_(ctx.scale).T
+        return grad_x, None, None, grad_down, grad_up, None

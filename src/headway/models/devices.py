@@ -1,4 +1,4 @@
-"""Which device, in which precision, and who else is on it."""
+"""Choose a device and a precision, copy arrays to the device, and find out who else is using its memory."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from headway.errors import InputError
 from headway.utils import machine
 from headway.utils.text import gigabytes
 
-_WORTH_NAMING = 256 << 20
+_WORTH_NAMING = 256 << 20  # bytes of a GPU's memory, from which another process is mentioned
 _OUT_OF_MEMORY = re.compile(
     "out.of.memory|can(no|')t allocate memory|bad_alloc"
     "|alloc(ation)?_failed"  # cuBLAS and cuDNN
@@ -25,12 +25,16 @@ _OUT_OF_MEMORY = re.compile(
 
 
 def choose_device(name: str, setting: str = "device") -> torch.device:
+    """Return the device that a name such as "auto" means. Raises InputError, naming `setting`, for a missing GPU."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device("cuda:0" if name == "cuda" else name)
-    if device.type == "cuda" and device.index >= (count := torch.cuda.device_count() * torch.cuda.is_available()):
-        advice = unusable_gpus() or "Choose another."
-        raise InputError(f'{setting} is "{name}", but torch {torch.__version__} can use {count} GPUs. {advice}')
+    if device.type == "cuda":
+        installed = torch.cuda.device_count()
+        count = installed if torch.cuda.is_available() else 0
+        if device.index >= count:
+            advice = unusable_gpus() or "Choose another."
+            raise InputError(f'{setting} is "{name}", but torch {torch.__version__} can use {count} GPUs. {advice}')
     return device
 
 
@@ -70,14 +74,15 @@ def release_memory() -> None:
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    """`auto` is bfloat16 where the hardware multiplies it; emulated, it is slower than float32."""
+    """Return the named dtype. "auto" is bfloat16 where the hardware has it; emulated, it is slower than float32."""
     if name != "auto":
         dtype: torch.dtype = getattr(torch, name)
         return dtype
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     features = torch.cpu.get_capabilities()
-    return torch.bfloat16 if any(features.get(x) for x in ("avx512_bf16", "amx_bf16", "bf16")) else torch.float32
+    has_bfloat16 = any(features.get(feature) for feature in ("avx512_bf16", "amx_bf16", "bf16"))
+    return torch.bfloat16 if has_bfloat16 else torch.float32
 
 
 def capacity(device: torch.device) -> int:
@@ -108,6 +113,7 @@ def other_holders(device: torch.device) -> str | None:
 
 
 def describe_holders(device: str, held: dict[int, int]) -> str | None:
+    """Return a notice that names the other processes with much of a GPU's memory. held: bytes, by pid."""
     others = []
     for pid, size in held.items():
         if pid != os.getpid() and size >= _WORTH_NAMING:

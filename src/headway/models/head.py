@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from headway.utils.progress import tick
 
-CHUNK_LOGITS = {"cpu": 7 << 20, "cuda": 1 << 27}
+CHUNK_LOGITS = {"cpu": 7 << 20, "cuda": 1 << 27}  # how many logits are held at once
 _CACHED_LOGITS = 1 << 19  # that stay in a CPU's cache from one pass over them to the next
 
 
@@ -26,7 +28,10 @@ class Head:
 
     @classmethod
     def of(cls, layer: nn.Module, config: Any) -> Head:
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        """Wrap an output layer, with the scale and the soft cap that the model's config gives."""
+        multiplier = getattr(config, "logit_scale", None) or 1.0
+        divisor = getattr(config, "logits_scaling", None) or 1.0
+        scale = multiplier / divisor
         return cls(layer, config.vocab_size, scale, getattr(config, "final_logit_softcapping", None))
 
     @torch.no_grad()
@@ -37,74 +42,115 @@ class Head:
             return self
         twin = nn.Linear(layer.in_features, layer.out_features, device="meta")
         weight = layer.weight.float() - layer.weight.float().mean(0)
-        twin.weight, twin.bias = nn.Parameter(weight.to(layer.weight.dtype), requires_grad=False), layer.bias
+        twin.weight = nn.Parameter(weight.to(layer.weight.dtype), requires_grad=False)
+        twin.bias = layer.bias
         return replace(self, layer=twin)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._finished(self.layer(hidden))
+        """Map [tokens, width] to float32 [tokens, vocabulary]."""
+        return self._to_logits(self.layer(hidden))
 
     def logprobs(
         self, hidden: Tensor, targets: Tensor, temperature: float, *, entropy_gradient: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """Return the targets' log-probs and the entropies, both float32 [tokens]. hidden: [tokens, width]."""
+        """Return the targets' log-probs and the entropies, both float32 [tokens].
 
-        def score(rows: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-            tick()
-            everything = self._finished(self.layer(rows), temperature).log_softmax(-1)
-            spread = everything if entropy_gradient else everything.detach()
-            return everything.gather(1, ids[:, None])[:, 0], -spread.exp().mul(spread).nansum(-1)
-
-        def score_with_slope(rows: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-            """A log-prob depends on its own row alone, so its gradient can be taken now and merely scaled later."""
-            tick()
-            raw = self.layer(leaf := rows.detach().requires_grad_())
-            slopes, few = torch.empty_like(raw), max(1, _CACHED_LOGITS // raw.shape[1]) if raw.is_cpu else len(raw) or 1
-            parts = zip(*(tensor.split(few) for tensor in (raw.detach(), ids[:, None], slopes)), strict=True)
-            found = [self._slopes(some, own, out, temperature) for some, own, out in parts]
-            logprobs, entropy = map(torch.cat, zip(*found, strict=True))
-            slope = torch.autograd.grad(raw, leaf, slopes)[0].float() * (-self.scale / temperature)
-            return logprobs + ((rows - rows.detach()).float() * slope).sum(-1), entropy
-
-        def score_again_later(rows: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-            return checkpoint(score, rows, ids, use_reentrant=False, preserve_rng_state=False)  # type: ignore[no-any-return]
-
+        hidden: [tokens, width]. targets: [tokens]. The entropies carry a gradient only with `entropy_gradient`.
+        """
         trained = any(parameter.requires_grad for parameter in self.layer.parameters())
-        if not (torch.is_grad_enabled() and (trained or hidden.requires_grad)):
-            method = score
+        needs_gradient = torch.is_grad_enabled() and (trained or hidden.requires_grad)
+        chunk_rows = max(16, CHUNK_LOGITS.get(hidden.device.type, 1 << 24) // self.vocabulary)
+
+        plain = functools.partial(self._chunk, temperature=temperature, entropy_gradient=entropy_gradient)
+        compute: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+        if not needs_gradient:
+            compute = plain
+        elif trained or entropy_gradient:  # the backward pass computes each chunk's logits again
+            compute = functools.partial(checkpoint, plain, use_reentrant=False, preserve_rng_state=False)
         else:
-            method = score_again_later if trained or entropy_gradient else score_with_slope
-        size = max(16, CHUNK_LOGITS.get(hidden.device.type, 1 << 24) // self.vocabulary)
-        if method is score_with_slope and hidden.is_cpu:  # there it widens only a few rows at a time
-            size *= 4 // hidden.dtype.itemsize
-        logprobs, entropies = zip(*map(method, hidden.split(size), targets.split(size)), strict=True)
+            compute = functools.partial(self._chunk_with_early_gradient, temperature=temperature)
+            if hidden.is_cpu:  # there only a few rows at a time are cast to float32
+                chunk_rows *= 4 // hidden.dtype.itemsize
+
+        chunks = map(compute, hidden.split(chunk_rows), targets.split(chunk_rows))
+        logprobs, entropies = zip(*chunks, strict=True)
         return torch.cat(logprobs), torch.cat(entropies)
 
-    def _finished(self, raw: Tensor, temperature: float = 1.0) -> Tensor:
+    def _chunk(
+        self, hidden: Tensor, targets: Tensor, *, temperature: float, entropy_gradient: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Return one chunk's log-probs and entropies, both [rows]. hidden: [rows, width]. targets: [rows]."""
+        tick()
+        all_logprobs = self._to_logits(self.layer(hidden), temperature).log_softmax(-1)
+        for_entropy = all_logprobs if entropy_gradient else all_logprobs.detach()
+        logprobs = all_logprobs.gather(1, targets[:, None])[:, 0]
+        entropy = -for_entropy.exp().mul(for_entropy).nansum(-1)
+        return logprobs, entropy
+
+    def _chunk_with_early_gradient(
+        self, hidden: Tensor, targets: Tensor, *, temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        """Do as `_chunk` does for a frozen layer, without keeping the logits or computing them again.
+
+        A log-prob depends on its own row alone, so its gradient can be taken now and merely scaled later.
+        """
+        tick()
+        leaf = hidden.detach().requires_grad_()
+        raw = self.layer(leaf)
+        grad_raw = torch.empty_like(raw)
+        part_rows = max(1, _CACHED_LOGITS // raw.shape[1] if raw.is_cpu else len(raw))
+        parts = zip(
+            raw.detach().split(part_rows), targets[:, None].split(part_rows), grad_raw.split(part_rows), strict=True
+        )
+        results = [self._logprobs_and_gradient(part, ids, out, temperature) for part, ids, out in parts]
+        logprobs, entropy = map(torch.cat, zip(*results, strict=True))
+
+        grad_hidden = torch.autograd.grad(raw, leaf, grad_raw)[0].float() * (-self.scale / temperature)
+        # This is 0, but its gradient with respect to `hidden` is that of the log-probs.
+        surrogate = ((hidden - hidden.detach()).float() * grad_hidden).sum(-1)
+        return logprobs + surrogate, entropy
+
+    def _to_logits(self, raw: Tensor, temperature: float = 1.0) -> Tensor:
+        """Turn the layer's output into float32 logits: apply the scale, the soft cap and the temperature."""
         logits = raw.float() * self.scale if self.scale != 1 else raw.float()
-        logits = torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+        if self.softcap:
+            logits = torch.tanh(logits / self.softcap) * self.softcap
         return logits / temperature if temperature != 1 else logits
 
-    def _slopes(self, raw: Tensor, ids: Tensor, out: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        """Return log-probs and entropies. `out` gets −∂ log-prob / ∂ raw, but for the scale and the temperature."""
-        logits = self._finished(raw, temperature)
-        everything = logits.log_softmax(-1)
-        logprobs, slopes = everything.gather(1, ids), everything.softmax(-1)  # which is faster than exp
-        entropy = -everything.mul_(slopes).nansum(-1)
-        slopes.scatter_(1, ids, logprobs.expm1())
-        out.copy_(slopes * (1 - (logits * (temperature / self.softcap)) ** 2) if self.softcap else slopes)
+    def _logprobs_and_gradient(
+        self, raw: Tensor, ids: Tensor, out: Tensor, temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        """Return log-probs and entropies, both [rows]. raw, out: [rows, vocabulary]. ids: [rows, 1].
+
+        `out` gets −∂ log-prob / ∂ raw, without the factor scale / temperature.
+        """
+        logits = self._to_logits(raw, temperature)
+        all_logprobs = logits.log_softmax(-1)
+        logprobs = all_logprobs.gather(1, ids)
+        probabilities = all_logprobs.softmax(-1)  # which is faster than exp
+        entropy = -all_logprobs.mul_(probabilities).nansum(-1)
+        gradient = probabilities.scatter_(1, ids, logprobs.expm1())  # p, and p − 1 at the target
+        if self.softcap:
+            gradient = gradient * (1 - (logits * (temperature / self.softcap)) ** 2)  # the slope of tanh is 1 − tanh²
+        out.copy_(gradient)
         return logprobs[:, 0], entropy
 
 
 class ValueHead(nn.Module):
-    """Starts at exactly 0. The norm keeps one learning rate right for models whose hidden states differ in size."""
+    """The critic's head, which maps a hidden state to a value. Its output starts at exactly 0.
+
+    The norm keeps one learning rate right for models whose hidden states differ in size.
+    """
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.inner, self.outer = nn.Linear(width, 2 * width), nn.Linear(2 * width, 1)
+        self.inner = nn.Linear(width, 2 * width)
+        self.outer = nn.Linear(2 * width, 1)
         for parameter in self.outer.parameters():
             nn.init.zeros_(parameter)
 
     def forward(self, hidden: Tensor) -> Tensor:
+        """Map [tokens, width] to [tokens]."""
         normed = nn.functional.layer_norm(hidden.float(), hidden.shape[-1:])
         values: Tensor = self.outer(self.inner(normed).relu())[:, 0]
         return values

@@ -15,7 +15,7 @@ from headway.model_ref import no_hub_kernels
 
 
 def switch_off() -> None:
-    """Workers are also started with this setting, since older transformers read it on import."""
+    """Turn hub kernels off in this process. Workers also start with this set: older transformers read it on import."""
     os.environ.update(no_hub_kernels())
 
 
@@ -28,4 +28,5 @@ def hidden() -> Iterator[None]:
         yield
     finally:
         del sys.modules["kernels"]
-        sys.modules.update({"kernels": real} if real else {})
+        if real:
+            sys.modules["kernels"] = real

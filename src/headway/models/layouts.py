@@ -18,15 +18,19 @@ KeySource = Callable[[int, Tensor, Tensor], KeysValues]
 
 
 class TreeLayout:
-    """A row of branches. Each attends to itself and its past, so no mask is as wide and as high as the row."""
+    """Attention over a row of branches. Each attends to itself and its past, so no [time, time] mask is built."""
 
     def __init__(
         self, branches: list[Branch], device: torch.device, *, use_flash: bool, keys: KeySource | None = None
     ) -> None:
         """The row holds the branches' own tokens, in order. `keys` may cache their keys, or add earlier ones."""
-        self._branches, self._device, self._use_flash, self._keys = branches, device, use_flash, keys
+        self._branches = branches
+        self._device = device
+        self._use_flash = use_flash
+        self._keys = keys
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        """Map [1, heads, time, width] inputs to [1, time, heads, width], by flash attention where that can serve."""
         if self._keys:
             key, value = self._keys(layer, key, value)
         if self._use_flash and flash.obstacle(query.dtype, key.shape[-1], value.shape[-1], spec) is None:

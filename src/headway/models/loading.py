@@ -1,4 +1,4 @@
-"""From a source to a PolicyModel, with the right parameters trained in float32 and the rest frozen."""
+"""Load a model as a PolicyModel, with the right parameters trained in float32 and the rest frozen."""
 
 from __future__ import annotations
 
@@ -22,27 +22,31 @@ from headway.utils.text import summarize
 
 
 def stay_quiet() -> None:
+    """Turn off transformers' progress bars."""
     transformers.logging.disable_progress_bar()
 
 
 def load(
-    source: ModelRef, config: Config, device: torch.device, dtype: torch.dtype | None, *, trunk: bool = False
+    model_ref: ModelRef, config: Config, device: torch.device, dtype: torch.dtype | None, *, trunk: bool = False
 ) -> PolicyModel:
     """Load a model for training. On the meta device only its shape is read. A `trunk` needs no output layer.
 
     With no dtype its weights stay as they are stored, mapped from their files, until they are sharded.
     """
-    all_trained = not (config.lora.rank or config.train_layers or source.base)
-    model = _load_base(source.root, config, device, torch.float32 if all_trained and dtype else dtype, trunk)
+    all_trained = not (config.lora.rank or config.train_layers or model_ref.base)
+    load_dtype = torch.float32 if all_trained and dtype else dtype
+    model = _load_base(model_ref.root, config, device, load_dtype, trunk)
     first = _first_trained_layer(model, config)
     adapter = None
-    if source.base or config.lora.rank:
-        adapter = _continue_adapter(model, source, config) if source.base else _new_adapter(model, config, first)
-        adapter.peft_config["default"].revision = source.root.revision
+    if model_ref.base or config.lora.rank:
+        adapter = _continue_adapter(model, model_ref, config) if model_ref.base else _new_adapter(model, config, first)
+        adapter.peft_config["default"].revision = model_ref.root.revision
     elif config.train_layers:
         _freeze_below(model, first)
-    if trunk and (head := model.get_output_embeddings()) is not None and not _is_tied(model):
-        head.requires_grad_(False)
+    if trunk:
+        head = model.get_output_embeddings()
+        if head is not None and not _is_tied(model):
+            head.requires_grad_(False)
     adapters.leave_inputs_narrow(model)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes would switch to a kernel with no gradient
@@ -53,15 +57,17 @@ def load(
     return PolicyModel(model, adapter, dtype or model.dtype)
 
 
-def load_frozen(source: ModelRef, config: Config, device: torch.device, dtype: torch.dtype) -> PolicyModel:
+def load_frozen(model_ref: ModelRef, config: Config, device: torch.device, dtype: torch.dtype) -> PolicyModel:
     """Load a model, or an adapter on its base, only to sample from it."""
-    model = _load_base(source.root, config, device, dtype, trunk=False)
-    adapter = _continue_adapter(model, source, config) if source.base else None
+    model = _load_base(model_ref.root, config, device, dtype, trunk=False)
+    adapter = _continue_adapter(model, model_ref, config) if model_ref.base else None
     adapters.leave_inputs_narrow(model)
     return PolicyModel(model.requires_grad_(False), adapter, dtype)
 
 
-def _load_base(source: ModelRef, config: Config, device: torch.device, dtype: torch.dtype | None, trunk: bool) -> Any:
+def _load_base(
+    model_ref: ModelRef, config: Config, device: torch.device, dtype: torch.dtype | None, trunk: bool
+) -> Any:
     hub_kernels.switch_off()
     options: dict[str, Any] = {"dtype": dtype or "auto", "trust_remote_code": config.trust_remote_code}
     if config.quantize and device.type != "meta":
@@ -73,20 +79,21 @@ def _load_base(source: ModelRef, config: Config, device: torch.device, dtype: to
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
         )
     try:
-        shape = source.load(AutoConfig, trust_remote_code=config.trust_remote_code)
-        if getattr(shape.get_text_config(), "attn_logit_softcapping", None):
+        model_config = model_ref.load(AutoConfig, trust_remote_code=config.trust_remote_code)
+        if getattr(model_config.get_text_config(), "attn_logit_softcapping", None):
             options["attn_implementation"] = "eager"  # the fused kernels leave the cap out
         if device.type == "meta":
             with device:
-                return AutoModelForCausalLM.from_config(shape, **options)
-        model, report = source.load(AutoModelForCausalLM, device_map=device, output_loading_info=True, **options)
+                return AutoModelForCausalLM.from_config(model_config, **options)
+        model, report = model_ref.load(AutoModelForCausalLM, device_map=device, output_loading_info=True, **options)
     except Exception as error:
         if is_out_of_memory(error) or isinstance(error, InputError):
             raise
-        raise InputError(f"{source.name} cannot be loaded as a causal language model. {summarize(error)}") from None
-    if missing := sorted(key for key in report["missing_keys"] if not (trunk and key.startswith("lm_head"))):
+        raise InputError(f"{model_ref.name} cannot be loaded as a causal language model. {summarize(error)}") from None
+    missing = sorted(key for key in report["missing_keys"] if not (trunk and key.startswith("lm_head")))
+    if missing:
         raise InputError(
-            f"{source.name} lacks {len(missing)} of a causal language model's weights, such as {missing[0]}. "
+            f"{model_ref.name} lacks {len(missing)} of a causal language model's weights, such as {missing[0]}. "
             "They would be random. Give a complete text-generation model."
         )
     if dtype:
@@ -110,23 +117,9 @@ def _first_trained_layer(model: Any, config: Config) -> int:
 
 @hub_kernels.hidden()
 def _new_adapter(model: Any, config: Config, first: int) -> Any:
-    blocks = blocks_of(model)
-    prefix = next((name for name, module in model.named_modules() if module is blocks), "")
-    linear = {
-        f"{prefix}.{number}.{name}": module
-        for number, block in enumerate(blocks)
-        for name, module in block.named_modules()
-        if number >= first and isinstance(module, nn.Linear | Conv1D)
-    }
-    for target in config.lora.targets:
-        if not any(name.endswith(f".{target}") for name in linear):
-            names = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
-            raise InputError(f'lora.targets: the model has no linear layer "{target}". It has: {names}.')
-    targets = [name for name in linear if name.endswith(tuple(f".{x}" for x in config.lora.targets) or "")]
-    if not config.lora.targets:  # a state-space mixer reads these layers' weights without calling them
-        mixers = {name.rpartition(".")[0] for name, _ in model.named_parameters() if name.endswith(".A_log")}
-        unused = {f"{mixer}.{layer}" for mixer in mixers for layer in ("dt_proj", "out_proj")}
-        targets = [name for name in targets if name not in unused]
+    """Add LoRA to the blocks from number `first` on, and return the PeftModel."""
+    linear = _linear_layers(model, first)
+    targets = _lora_targets(model, list(linear), config.lora.targets)
     alpha = config.lora.alpha or 0.0
     lora = peft.LoraConfig(
         r=config.lora.rank,
@@ -143,32 +136,60 @@ def _new_adapter(model: Any, config: Config, first: int) -> Any:
         ) from None
 
 
+def _linear_layers(model: Any, first: int) -> dict[str, nn.Module]:
+    """Return the linear layers of the blocks from number `first` on, by their full names."""
+    blocks = blocks_of(model)
+    prefix = next((name for name, module in model.named_modules() if module is blocks), "")
+    linear: dict[str, nn.Module] = {}
+    for number in range(first, len(blocks)):
+        for name, module in blocks[number].named_modules():
+            if isinstance(module, nn.Linear | Conv1D):
+                linear[f"{prefix}.{number}.{name}"] = module
+    return linear
+
+
+def _lora_targets(model: Any, linear: list[str], wanted: list[str]) -> list[str]:
+    """Return the full names of the linear layers that `lora.targets` selects. If it is empty, all that can be."""
+    if not wanted:  # a state-space mixer reads these layers' weights without calling them
+        mixers = {name.rpartition(".")[0] for name, _ in model.named_parameters() if name.endswith(".A_log")}
+        never_called = {f"{mixer}.{layer}" for mixer in mixers for layer in ("dt_proj", "out_proj")}
+        return [name for name in linear if name not in never_called]
+    for target in wanted:
+        if not any(name.endswith(f".{target}") for name in linear):
+            names = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
+            raise InputError(f'lora.targets: the model has no linear layer "{target}". It has: {names}.')
+    suffixes = tuple(f".{target}" for target in wanted)
+    return [name for name in linear if name.endswith(suffixes)]
+
+
 @hub_kernels.hidden()
-def _continue_adapter(model: Any, source: ModelRef, config: Config) -> Any:
+def _continue_adapter(model: Any, model_ref: ModelRef, config: Config) -> Any:
+    """Put an existing LoRA adapter on its base model, ready to be trained further, and return the PeftModel."""
     if not config.lora.rank or config.train_layers:
         raise InputError(
-            f"{source.name} is an adapter, which can only be trained on as it is. For lora.rank = 0 or train_layers, "
-            "start from a merged model: `headway export RUN OUT --merge`."
+            f"{model_ref.name} is an adapter, which can only be trained on as it is. For lora.rank = 0 or "
+            "train_layers, start from a merged model: `headway export RUN OUT --merge`."
         )
     try:
-        lora = source.load(peft.PeftConfig)
+        lora = model_ref.load(peft.PeftConfig)
         if not isinstance(lora, peft.LoraConfig):
             raise ValueError(f"it is a {lora.peft_type} adapter, and only LoRA is supported")
         if model.device.type == "meta":
             lora.inference_mode = False
             return peft.get_peft_model(model, lora)
         # PEFT would read the file onto GPU 0, whichever the model is on.
-        options = {"revision": source.revision, "is_trainable": True, "torch_device": "cpu"}
-        return peft.PeftModel.from_pretrained(model, source.name, **options)
+        options = {"revision": model_ref.revision, "is_trainable": True, "torch_device": "cpu"}
+        return peft.PeftModel.from_pretrained(model, model_ref.name, **options)
     except Exception as error:
         if is_out_of_memory(error) or isinstance(error, InputError):
             raise
-        raise InputError(f"The adapter {source.name} cannot be loaded. {summarize(error)}") from None
+        raise InputError(f"The adapter {model_ref.name} cannot be loaded. {summarize(error)}") from None
 
 
 def _freeze_below(model: Any, first: int) -> None:
     """Freeze the embeddings (with a tied output layer) and the lower layers. The final norm and an untied one train."""
-    for module in (*blocks_of(model)[:first], *(m for m in model.modules() if isinstance(m, nn.Embedding))):
+    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    for module in (*blocks_of(model)[:first], *embeddings):
         module.requires_grad_(False)
 
 

@@ -16,7 +16,7 @@ from headway.models.patching import replace_forward
 
 @torch.no_grad()
 def fuse(model: nn.Module, undo: ExitStack) -> int:
-    """Replace the norms that are seen to give the same, and return how many those are."""
+    """Replace each RMS norm whose output is seen to match ours, and return how many were replaced."""
     count = 0
     for module in model.modules():
         weight = getattr(module, "weight", None)
@@ -29,10 +29,16 @@ def fuse(model: nn.Module, undo: ExitStack) -> int:
 
 
 def _is_standard(module: Any, epsilon: float) -> bool:
-    """Try it with a weight of our own, since its own may be a shard, on input small enough to show another epsilon."""
+    """Return whether the module computes a standard RMS norm.
+
+    It is tried with a weight of our own, since its own may be a shard. One row of the input is small enough to show
+    another epsilon.
+    """
     width = len(module.weight)
     weight = torch.arange(width).cos()
-    probe = ((torch.arange(width).sin() + 0.5) * torch.tensor([[1], [epsilon**0.5]]))[None]
+    row = torch.arange(width).sin() + 0.5
+    magnitudes = torch.tensor([[1], [epsilon**0.5]])
+    probe = (row * magnitudes)[None]  # [1, 2, width]
     try:
         output = torch.func.functional_call(module, {"weight": weight}, (probe,))
         return torch.allclose(output, _normed(probe, epsilon)[0] * weight, rtol=1e-5, atol=1e-6)
@@ -53,12 +59,16 @@ def _forward(module: Any, own: Callable[..., Tensor], epsilon: float, x: Tensor,
 
 
 def _normed(x: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """Return x, [..., width], divided by its root mean square, and the float32 factor that does so, [..., 1]."""
     wide = x.to(torch.float32, copy=True)
-    factor = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+    mean_square = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1])
+    factor = mean_square.add_(epsilon).rsqrt_()
     return wide.mul_(factor).to(x.dtype), factor
 
 
 class _Norm(torch.autograd.Function):
+    """An RMS norm for the CPU. For the backward pass it saves the normed input, in the precision that it came in."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         normed, factor = _normed(x, epsilon)
@@ -66,9 +76,10 @@ class _Norm(torch.autograd.Function):
         return normed * weight
 
     @staticmethod
-    def backward(ctx: Any, given: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor | None, None]:
         normed, factor, weight = ctx.saved_tensors
-        for_weight = (given * normed).flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
-        scaled = given * weight
-        along = (scaled * normed).mean(-1, keepdim=True)
-        return scaled.addcmul_(normed, along, value=-1).mul_(factor.to(scaled.dtype)), for_weight, None
+        grad_weight = (grad_output * normed).flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        grad_normed = grad_output * weight
+        projection = (grad_normed * normed).mean(-1, keepdim=True)
+        grad_x = grad_normed.addcmul_(normed, projection, value=-1).mul_(factor.to(grad_normed.dtype))
+        return grad_x, grad_weight, None

@@ -10,7 +10,7 @@ from torch import nn
 
 
 def replace_forward(module: nn.Module, forward: Callable[..., Any], undo: ExitStack) -> None:
-    """Closing `undo` brings back what the module had."""
+    """Give the module this `forward`. Closing `undo` brings back the one that it had."""
     if earlier := vars(module).get("forward"):
         undo.callback(setattr, module, "forward", earlier)
     else:

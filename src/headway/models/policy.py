@@ -23,7 +23,7 @@ from headway.models.kernels.cpu.native import Native
 from headway.models.layouts import KeySource, TreeLayout
 from headway.models.prefix_tree import Branch, PrefixTree, within
 from headway.protocol import LONG_PROMPT
-from headway.types import Ids, MicroBatch
+from headway.types import Ids, MicroBatch, TrainingSample
 from headway.utils.progress import tick
 
 
@@ -44,26 +44,31 @@ class FastPath:
 
 @dataclass(frozen=True, slots=True)
 class Features:
-    """One row for each wanted position."""
+    """What a pass gives for the wanted positions, one row for each."""
 
-    hidden: Tensor  # what the model's output layer is given
-    head_input: Tensor  # the same, unless the model must compute its own logits: then those
+    hidden: Tensor  # [positions, width]: what the model's output layer is given
+    head_input: Tensor  # the same, or the logits, [positions, vocabulary], if the model must compute those itself
 
 
 @dataclass(frozen=True, slots=True)
 class Prefilled:
     """The pass over a prompt by itself."""
 
-    layers: list[KeysValues]
-    last: Features
+    layers: list[KeysValues]  # each [1, key heads, prompt tokens, width]
+    last: Features  # of its last token
 
 
 class PolicyModel:
-    """Always in eval mode: dropout would make two passes over the same tokens disagree."""
+    """Runs a transformers model for learning and for sampling, with the parts of the fast path that are on.
+
+    The model is always in eval mode: dropout would make two passes over the same tokens disagree.
+    """
 
     def __init__(self, model: Any, adapter: Any, dtype: torch.dtype) -> None:
         """model: the transformers model, with any LoRA layers in place. adapter: its PeftModel, if it has one."""
-        self.model, self.adapter, self.dtype = model.eval(), adapter, dtype
+        self.model = model.eval()
+        self.adapter = adapter
+        self.dtype = dtype
         self.config = model.config.get_text_config()
         self.device: torch.device = model.device
         self.trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
@@ -74,7 +79,7 @@ class PolicyModel:
         self.prefilled: dict[bytes, Prefilled] = {}  # with their graphs; stale once the weights change
         self.split_between: ProcessGroup | None = None  # for sequence parallelism
         self.shards: Shards | None = None
-        self._frozen: dict[str, Tensor] | None = None
+        self._frozen: dict[str, Tensor] | None = None  # the reference model's weights; see `keep_reference`
         for module in model.modules():
             if hasattr(module, "warn_if_padding_and_no_attention_mask"):  # it reads the ids back from the device
                 module.warn_if_padding_and_no_attention_mask = lambda *_: None
@@ -86,17 +91,20 @@ class PolicyModel:
 
     @property
     def width(self) -> int:
-        """Of the hidden states in `Features`."""
+        """The width of the hidden states in `Features`."""
         layer = self.model.get_output_embeddings()
         return int(getattr(layer, "in_features", None) or self.config.vocab_size)
 
     def shard(self, ranks: ProcessGroup, dtype: torch.dtype, *, offload: bool) -> None:
+        """Split the weights between the ranks, with FSDP."""
         assert ranks.device
         self.shards = Shards(self.model, blocks_of(self.model), ranks, dtype, offload=offload)
-        self.device, self.dtype = ranks.device, dtype
+        self.device = ranks.device
+        self.dtype = dtype
         self.trained = {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
     def release(self) -> None:
+        """Drop the whole weights that a sharded model has gathered."""
         if self.shards:
             self.shards.release()
 
@@ -113,14 +121,14 @@ class PolicyModel:
         if not self.fast.prefix_tree:
             inputs, index = self.padded(batch)
             return self._forward(index, **inputs)
-        sequences, prompt = [np.concatenate([x.prompt_ids, x.ids[:-1]]) for x in batch], batch[0].prompt_ids
-        apart = self.prompts_apart and torch.is_grad_enabled() and len(prompt) >= LONG_PROMPT
-        apart = apart and len({sample.prompt_key for sample in batch}) == 1
+        sequences = [_input_ids(sample) for sample in batch]
+        prompt = batch[0].prompt_ids
+        apart = self._prompt_has_own_pass(batch)
         tree = PrefixTree.of([*sequences, prompt] if apart else sequences)
-        wanted = [
-            path[len(sample.prompt_ids) - 1 :][: len(sample.ids)][sample.loss_mask]
-            for sample, path in zip(batch, tree.paths, strict=False)
-        ]
+        wanted = []
+        for sample, path in zip(batch, tree.paths, strict=False):
+            predicting_completion = path[len(sample.prompt_ids) - 1 :][: len(sample.ids)]
+            wanted.append(predicting_completion[sample.loss_mask])
         index = self.tensor(np.concatenate(wanted))
         if apart:
             hidden = self._after_prompt(tree, prompt, batch[0].prompt_key)[index - (len(prompt) - 1)]
@@ -131,20 +139,23 @@ class PolicyModel:
         return Features(hidden, hidden)
 
     def padded(self, batch: MicroBatch) -> tuple[dict[str, Tensor], Tensor]:
-        """Return the plain path's inputs, and where in them the trained tokens are predicted.
+        """Return the plain path's inputs, [batch, time], and the flat indices at which trained tokens are predicted.
 
-        Every reply has its own copy of the prompt, and is padded on the right.
+        Every completion has its own copy of the prompt, and is padded on the right.
         """
-        rows = [np.concatenate([sample.prompt_ids, sample.ids[:-1]]) for sample in batch]
+        rows = [_input_ids(sample) for sample in batch]
         width = max(map(len, rows))
         ids = np.stack([np.pad(row, (0, width - len(row))) for row in rows])
         mask = np.arange(width) < np.array([[len(row)] for row in rows])
-        wanted = [
-            n * width + len(sample.prompt_ids) - 1 + np.flatnonzero(sample.loss_mask) for n, sample in enumerate(batch)
-        ]
-        return {"input_ids": self.tensor(ids), "attention_mask": self.tensor(mask)}, self.tensor(np.concatenate(wanted))
+        wanted = []
+        for number, sample in enumerate(batch):
+            last_prompt_token = number * width + len(sample.prompt_ids) - 1
+            wanted.append(last_prompt_token + np.flatnonzero(sample.loss_mask))
+        inputs = {"input_ids": self.tensor(ids), "attention_mask": self.tensor(mask)}
+        return inputs, self.tensor(np.concatenate(wanted))
 
     def prefill(self, prompt: Ids) -> Prefilled:
+        """Run a prompt by itself, and keep each layer's keys and values."""
         layers: list[KeysValues] = []
 
         def keep(_layer: int, keys: Tensor, values: Tensor) -> KeysValues:
@@ -158,40 +169,45 @@ class PolicyModel:
     def run_branches(
         self, ids: Any, positions: Any, branches: list[Branch], wanted: Tensor | slice, keys: KeySource | None = None
     ) -> Features:
-        """Run a row that holds these branches' tokens, and return the wanted ones."""
+        """Run a row that holds these branches' tokens, and return the wanted ones. ids, positions: arrays of [time]."""
         layout = TreeLayout(branches, self.device, use_flash=self.fast.flash_attention, keys=keys)
         return self.run(self.tensor(ids)[None], self.tensor(positions)[None], layout, wanted)
 
     def run(self, ids: Tensor, positions: Tensor, layout: Layout, wanted: Tensor | slice) -> Features:
-        """Run the fast path. `wanted` indexes the flattened tokens."""
+        """Run the fast path. ids, positions: [batch, time]. `wanted` indexes the flattened tokens."""
         layers = {attention.KEYWORD: LayerCounter(layout)}
         return self._forward(wanted, input_ids=ids, position_ids=positions, **layers)
 
     def logits(self, head_input: Tensor) -> Tensor:
+        """Return float32 [positions, vocabulary], given a `Features.head_input`."""
         with self.autocast():
             return self._head.logits(head_input)
 
     def logprobs(
         self, features: Features, batch: MicroBatch, temperature: float, *, entropy_gradient: bool = False
     ) -> tuple[Tensor, Tensor]:
+        """Return the log-probs of the batch's trained tokens and the entropies there, both float32 [trained tokens]."""
         targets = self.tensor(np.concatenate([sample.ids[sample.loss_mask] for sample in batch]))
         with self.autocast():
             return self._head.logprobs(features.head_input, targets, temperature, entropy_gradient=entropy_gradient)
 
     def tensor(self, integers: Any) -> Tensor:
+        """Return the integers as an int64 tensor on the model's device."""
         return devices.upload(np.asarray(integers, dtype=np.int64), self.device)
 
     def keep_reference(self) -> None:
         """Copy the trained parameters as they are now. Matrices go in the precision in which they are multiplied."""
         embeddings = {id(module.weight) for module in self.model.modules() if isinstance(module, nn.Embedding)}
-        self._frozen = {
-            name: local(p).to(self.dtype if p.ndim == 2 and id(p) not in embeddings else p.dtype, copy=True)
-            for name, p in self.trained.items()
-        }
+        frozen = {}
+        for name, parameter in self.trained.items():
+            is_multiplied = parameter.ndim == 2 and id(parameter) not in embeddings
+            dtype = self.dtype if is_multiplied else parameter.dtype
+            frozen[name] = local(parameter).to(dtype, copy=True)
+        self._frozen = frozen
 
     @contextlib.contextmanager
     def as_reference(self) -> Iterator[None]:
-        """Be the starting model: with the kept copy of what is trained, or else with the adapter switched off."""
+        """Run as the reference model: with the kept copy of what is trained, or else with the adapter switched off."""
         if self._frozen is None:
             with adapters.switched_off(self.model):
                 yield
@@ -199,12 +215,12 @@ class PolicyModel:
         # FSDP holds on to its shards' memory, so there the values change places instead.
         current = {name: local(p).clone() if self.shards else p.data for name, p in self.trained.items()}
         try:
-            self._become(self._frozen)
+            self._set_weights(self._frozen)
             yield
         finally:
-            self._become(current)
+            self._set_weights(current)
 
-    def _become(self, weights: dict[str, Tensor]) -> None:
+    def _set_weights(self, weights: dict[str, Tensor]) -> None:
         self.release()
         for name, parameter in self.trained.items():
             if self.shards:
@@ -216,12 +232,19 @@ class PolicyModel:
     def _head(self) -> Head:
         return self.fast.head or Head(nn.Identity(), self.config.vocab_size)
 
+    def _prompt_has_own_pass(self, batch: MicroBatch) -> bool:
+        """Return whether the whole batch shares one long prompt, which is to be run apart from its completions."""
+        if not (self.prompts_apart and torch.is_grad_enabled()):
+            return False
+        return len(batch[0].prompt_ids) >= LONG_PROMPT and len({sample.prompt_key for sample in batch}) == 1
+
     def _after_prompt(self, tree: PrefixTree, prompt: Ids, key: bytes) -> Tensor:
         """Return the hidden states from the prompt's last token on. The prompt, the first branch, has its own pass.
 
         The arithmetic is the same whether or not the sampler kept that pass, so a replay gives the same bits.
         """
-        known, start = self.prefilled.pop(key, None) or self.prefill(prompt), len(prompt)
+        known = self.prefilled.pop(key, None) or self.prefill(prompt)
+        start = len(prompt)
         if len(tree.ids) == start:
             return known.last.hidden
 
@@ -234,30 +257,39 @@ class PolicyModel:
 
     def _split_between_ranks(self, tree: PrefixTree, ranks: ProcessGroup) -> Tensor:
         """Return all the hidden states, of which each rank computes an equal stretch. Only keys and values travel."""
-        size, each = len(tree.ids), -(-len(tree.ids) // ranks.size)
-        padding, own = Branch(range(size, each * ranks.size), ()), range(each * ranks.rank, each * (ranks.rank + 1))
-        ids, positions = (np.pad(row, (0, len(padding.own)))[own] for row in (tree.ids, tree.positions))
+        size = len(tree.ids)
+        each = -(-size // ranks.size)  # rounded up
+        padding = Branch(range(size, each * ranks.size), ())
+        own = range(each * ranks.rank, each * (ranks.rank + 1))
+        ids = np.pad(tree.ids, (0, len(padding.own)))[own]
+        positions = np.pad(tree.positions, (0, len(padding.own)))[own]
 
         def from_all_ranks(_layer: int, keys: Tensor, values: Tensor) -> KeysValues:
             return ranks.concatenate(keys, 2), ranks.concatenate(values, 2)
 
         branches = within([*tree.branches, padding], own)
-        return ranks.concatenate(self.run_branches(ids, positions, branches, slice(None), from_all_ranks).hidden, 0)
+        features = self.run_branches(ids, positions, branches, slice(None), from_all_ranks)
+        return ranks.concatenate(features.hidden, 0)
 
     def _forward(self, wanted: Tensor | slice, **inputs: Any) -> Features:
+        """Call the model, with a hook that catches the output layer's input and passes on only the wanted rows."""
         caught: list[Tensor] = []
 
         def intercept(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
             caught.append(arguments[0].flatten(0, -2)[wanted])
-            return caught[0][None, : 0 if self.fast.head else None]  # no rows, if we compute the logits ourselves
+            if self.fast.head:  # we compute the logits ourselves, so the layer gets no rows
+                return caught[0][None, :0]
+            return caught[0][None, :]
 
         with contextlib.ExitStack() as stack:
-            if (layer := self.model.get_output_embeddings()) is not None:
+            layer = self.model.get_output_embeddings()
+            if layer is not None:
                 stack.enter_context(layer.register_forward_pre_hook(intercept))
             stack.enter_context(self.autocast())
             logits = self.model(**inputs, use_cache=False).logits.flatten(0, -2)
         if not caught:  # the model has no output layer that we can reach
-            caught, logits = [logits[wanted]], logits[wanted]
+            caught = [logits[wanted]]
+            logits = logits[wanted]
         return Features(caught[0], caught[0] if self.fast.head else logits)
 
     def _run_block(self, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -272,7 +304,13 @@ def blocks_of(model: nn.Module) -> nn.ModuleList:
     return max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()), default=nn.ModuleList())
 
 
+def _input_ids(sample: TrainingSample) -> Ids:
+    """Return the prompt and the completion, without the last token, which predicts nothing."""
+    return np.concatenate([sample.prompt_ids, sample.ids[:-1]])
+
+
 def _tick_both_ways(_module: nn.Module, _inputs: object, output: Any) -> None:
+    """Report progress now, and again when the backward pass reaches this module."""
     tick()
     first = output[0] if isinstance(output, tuple) else output
     if isinstance(first, Tensor) and first.requires_grad:

@@ -1,4 +1,8 @@
-"""Sequences laid out in one row, in which each common prefix stands once."""
+"""Lay sequences out in one row, in which each common prefix appears once.
+
+The sequences `a b c` and `a b d e` become the row `a b c d e`, with the positions 0 1 2 2 3. It has two branches:
+`a b c`, which has no past, and `d e`, whose past is `a b`.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ Indices = NDArray[np.int64]
 class Branch:
     """A stretch of the row: the tokens by which one sequence differs from all before it."""
 
-    own: range
+    own: range  # where its tokens lie in the row
     past: tuple[range, ...]  # where the tokens that precede it lie
 
     def keys(self) -> Indices:
@@ -30,17 +34,23 @@ class Branch:
 class PrefixTree:
     """The sequences' prefix trees, depth first."""
 
-    ids: Ids
-    positions: Indices
+    ids: Ids  # [time]: the row
+    positions: Indices  # [time]: each token's position in its own sequence
     branches: list[Branch]
     paths: list[Indices]  # for each sequence as given, where its tokens lie
 
     @classmethod
     def of(cls, sequences: Sequence[Ids]) -> PrefixTree:
+        """Build the tree. In lexicographic order, each sequence shares its longest prefix with the one before it."""
         room = sum(map(len, sequences))
-        ids, positions = np.zeros(room, np.int32), np.zeros(room, np.int64)
-        branches, paths, path, size = [], {}, np.zeros(0, np.int64), 0
-        for number in sorted(range(len(sequences)), key=lambda n: sequences[n].astype(">u4").tobytes()):
+        ids = np.zeros(room, np.int32)
+        positions = np.zeros(room, np.int64)
+        branches = []
+        paths = {}
+        path = np.zeros(0, np.int64)  # of the sequence before
+        size = 0
+        sort_keys = [sequence.astype(">u4").tobytes() for sequence in sequences]  # big-endian bytes sort as the ids do
+        for number in sorted(range(len(sequences)), key=sort_keys.__getitem__):
             sequence = sequences[number]
             common = common_length(ids[path], sequence)
             start = size
@@ -49,7 +59,8 @@ class PrefixTree:
                 branches.append(Branch(range(start, size), runs(path[:common])))
                 ids[start:size] = sequence[common:]
                 positions[start:size] = np.arange(common, len(sequence))
-            paths[number] = path = np.concatenate([path[:common], np.arange(start, size)])
+            path = np.concatenate([path[:common], np.arange(start, size)])
+            paths[number] = path
         return cls(ids[:size], positions[:size], branches, [paths[n] for n in range(len(sequences))])
 
 
@@ -65,6 +76,7 @@ def within(branches: Sequence[Branch], stretch: range) -> list[Branch]:
 
 
 def runs(indices: Indices) -> tuple[range, ...]:
-    """Return rising indices as ranges."""
-    edges = [0, *(np.flatnonzero(np.diff(indices) != 1) + 1), len(indices)]
+    """Return rising indices as ranges: [0, 1, 2, 5, 6] gives range(0, 3) and range(5, 7)."""
+    breaks = np.flatnonzero(np.diff(indices) != 1) + 1
+    edges = [0, *breaks, len(indices)]
     return tuple(range(indices[a], indices[b - 1] + 1) for a, b in itertools.pairwise(edges) if a < b)

@@ -25,7 +25,7 @@ from headway.utils.progress import tick
 _BLOCK = 192  # queries in one call
 _GPU_BLOCK = 1024  # the same on a GPU, where the fused kernel keeps no scores
 _SMALL = 1 << 19  # queries × keys up to which, in half precision on a CPU, two plain products beat the fused kernel
-_LARGEST_MASK = 1 << 22
+_LARGEST_MASK = 1 << 22  # queries × keys, above which a branch with a past attends in blocks
 
 
 @dataclass(slots=True)
@@ -41,10 +41,13 @@ class _Call:
         return sum(len(branch.own) for branch in self.branches)
 
     def mask(self, window: int | None, device: torch.device) -> Tensor:
+        """Return the additive mask, [queries, keys]."""
         if window not in self.masks:
-            allowed, row = np.zeros((self.queries, len(self.keys)), np.bool_), 0
+            allowed = np.zeros((self.queries, len(self.keys)), np.bool_)
+            row = 0
             for branch in self.branches:
-                keys, count = branch.keys(), len(branch.own)
+                keys = branch.keys()
+                count = len(branch.own)
                 distance = np.arange(len(keys) - count, len(keys))[:, None] - np.arange(len(keys))
                 allowed[row : row + count, np.searchsorted(self.keys, keys)] = _visible(distance, window)
                 row += count
@@ -53,19 +56,26 @@ class _Call:
 
 
 class BlockwiseAttention:
+    """Causal attention for the branches of one row. It is planned once, and then serves every layer."""
+
     def __init__(self, branches: list[Branch]) -> None:
         self._calls = _calls(branches)
         self._causal_masks: dict[tuple[int, int, int | None], Tensor] = {}  # shared by all layers
         # Keys are split once and joined for each call. Slices would each get a gradient the size of the row.
         spans = [runs(call.keys) for call in self._calls]
-        self._cuts = sorted({0, *(edge for own in spans for span in own for edge in (span.start, span.stop))})
-        self._pieces = [[piece for span in own for piece in self._pieces_of(span)] for own in spans]
+        cuts = {0}
+        for span in itertools.chain.from_iterable(spans):
+            cuts.update((span.start, span.stop))
+        self._cuts = sorted(cuts)
+        self._pieces = [self._pieces_of(call_spans) for call_spans in spans]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         """Map [1, heads, time, width] inputs to [1, time, heads, width]."""
         queries = query.split([call.queries for call in self._calls], dim=2)
         sizes = [stop - start for start, stop in itertools.pairwise([*self._cuts, key.shape[2]])]
-        keys, values, outputs = key.split(sizes, dim=2), value.split(sizes, dim=2), []
+        keys = key.split(sizes, dim=2)
+        values = value.split(sizes, dim=2)
+        outputs = []
         for call, pieces, q in zip(self._calls, self._pieces, queries, strict=True):
             k = torch.cat([keys[piece] for piece in pieces], dim=2)
             v = torch.cat([values[piece] for piece in pieces], dim=2)
@@ -75,29 +85,42 @@ class BlockwiseAttention:
                 outputs.append(_masked(q, k, v, spec, call.mask(spec.window, q.device)))
         return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
 
-    def _pieces_of(self, span: range) -> range:
-        return range(bisect.bisect_left(self._cuts, span.start), bisect.bisect_left(self._cuts, span.stop))
+    def _pieces_of(self, spans: tuple[range, ...]) -> list[int]:
+        """Return the numbers of the pieces, each from one cut to the next, that make up these spans of the keys."""
+        pieces: list[int] = []
+        for span in spans:
+            first = bisect.bisect_left(self._cuts, span.start)
+            end = bisect.bisect_left(self._cuts, span.stop)
+            pieces.extend(range(first, end))
+        return pieces
 
     def _causal(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-        """Attend from queries that are the last positions of the keys."""
+        """Attend from queries that are the last positions of the keys. All tensors are [1, heads, time, width]."""
         count, length = query.shape[2], key.shape[2]
         if _plain_is_faster(query, length):
             return self._in_blocks(query, key, value, spec, recompute=False)
         windowed = spec.window and spec.window < length
-        if windowed or spec.softcap or (count < length and count * length > _LARGEST_MASK):
+        mask_too_large = count < length and count * length > _LARGEST_MASK
+        if windowed or spec.softcap or mask_too_large:
             return self._in_blocks(query, key, value, spec, recompute=True)
-        return _fused(query, key, value, spec, None if count == length else self._causal_mask(query, length, None))
+        mask = None if count == length else self._causal_mask(query, length, None)
+        return _fused(query, key, value, spec, mask)
 
     def _in_blocks(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, *, recompute: bool) -> Tensor:
-        """A block skips the keys after it. Recomputing its mask and scores for the gradient keeps memory linear."""
+        """Attend a block of queries at a time. A block skips the keys after it.
+
+        With `recompute`, its mask and scores are computed again for the gradient, which keeps memory linear.
+        """
 
         def attend(block: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             mask = self._causal_mask(block, keys.shape[2], spec.window, keep=not recompute)
             return _masked(block, keys, values, spec, mask)
 
         size = _GPU_BLOCK if query.is_cuda and not spec.softcap else _BLOCK
-        outputs, end = [], key.shape[2] - query.shape[2]
-        for block in query.chunk(-(-query.shape[2] // size), dim=2):
+        outputs = []
+        end = key.shape[2] - query.shape[2]
+        block_count = -(-query.shape[2] // size)  # rounded up
+        for block in query.chunk(block_count, dim=2):
             start = max(0, end + 1 - spec.window) if spec.window else 0
             end += block.shape[2]
             inputs = block, key[:, :, start:end], value[:, :, start:end]
@@ -109,8 +132,10 @@ class BlockwiseAttention:
         return torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]
 
     def _causal_mask(self, query: Tensor, length: int, window: int | None, *, keep: bool = True) -> Tensor:
+        """Return the additive mask, [queries, length], for queries that are the last of `length` keys."""
         count = query.shape[2]
-        if (mask := self._causal_masks.get((count, length, window))) is None:
+        mask = self._causal_masks.get((count, length, window))
+        if mask is None:
             positions = torch.arange(length, device=query.device)
             mask = _additive(_visible(positions[length - count :, None] - positions, window))
             if keep or count * length <= _SMALL:  # all the blocks' masks together would be square
@@ -119,17 +144,30 @@ class BlockwiseAttention:
 
 
 def _calls(branches: list[Branch]) -> list[_Call]:
-    """Short neighbours share a call, since starting one costs more than the work that a mask then wastes."""
+    """Group the branches into calls.
+
+    Short neighbours share a call, since starting one costs more than the work that a mask then wastes.
+    """
     calls: list[_Call] = []
     for branch in branches:
         keys = branch.keys()
-        if calls and (queries := calls[-1].queries + len(branch.own)) <= _BLOCK:
-            both = np.union1d(calls[-1].keys, keys)
-            if queries * len(both) <= _SMALL:
-                calls[-1] = _Call([*calls[-1].branches, branch], both)
-                continue
-        calls.append(_Call([branch], keys))
+        joined = _joined(calls[-1], branch, keys) if calls else None
+        if joined:
+            calls[-1] = joined
+        else:
+            calls.append(_Call([branch], keys))
     return calls
+
+
+def _joined(call: _Call, branch: Branch, keys: Indices) -> _Call | None:
+    """Return the call with one more branch and its keys, or None if that would be too large."""
+    queries = call.queries + len(branch.own)
+    if queries > _BLOCK:
+        return None
+    all_keys = np.union1d(call.keys, keys)
+    if queries * len(all_keys) > _SMALL:
+        return None
+    return _Call([*call.branches, branch], all_keys)
 
 
 def _plain_is_faster(query: Tensor, length: int) -> bool:
@@ -137,21 +175,30 @@ def _plain_is_faster(query: Tensor, length: int) -> bool:
 
 
 def _masked(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, mask: Tensor) -> Tensor:
-    explicit = spec.softcap or _plain_is_faster(query, key.shape[2])
-    return (_explicit if explicit else _fused)(query, key, value, spec, mask)
+    """Attend under an additive mask of [queries, keys]. The other tensors are [1, heads, time, width]."""
+    if spec.softcap or _plain_is_faster(query, key.shape[2]):
+        return _explicit(query, key, value, spec, mask)
+    return _fused(query, key, value, spec, mask)
 
 
 def _explicit(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, mask: Tensor) -> Tensor:
-    (_, heads, count, width), (_, key_heads, length, _) = query.shape, key.shape
+    """Attend by two matrix products, with the scores in float32."""
+    _, heads, count, width = query.shape
+    _, key_heads, length, _ = key.shape
     with torch.autocast(query.device.type, enabled=False):
-        scores = spec.capped((query.float() * spec.scale).reshape(1, key_heads, -1, width) @ key.float().mT)
+        grouped_query = (query.float() * spec.scale).reshape(1, key_heads, -1, width)  # by the key head that they share
+        scores = spec.capped(grouped_query @ key.float().mT)
         scores.detach().view(heads, count, length).add_(mask)  # a constant term leaves the gradient as it is
-        return (scores.softmax(-1).to(value.dtype) @ value).view(1, heads, count, -1)
+        weights = scores.softmax(-1).to(value.dtype)
+        return (weights @ value).view(1, heads, count, -1)
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, mask: Tensor | None) -> Tensor:
+    """Attend by torch's fused kernel. With no mask, attention is causal."""
     if query.is_cuda:  # its memory-efficient kernel wants a key head for each query head
-        key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
+        repeats = query.shape[1] // key.shape[1]
+        key = key.repeat_interleave(repeats, dim=1)
+        value = value.repeat_interleave(repeats, dim=1)
     bias = None if mask is None else mask.to(query.dtype)
     return F.scaled_dot_product_attention(
         query, key, value, bias, is_causal=mask is None, scale=spec.scale, enable_gqa=query.is_cpu
@@ -164,4 +211,5 @@ def _visible(distance: Any, window: int | None) -> Any:
 
 
 def _additive(allowed: Tensor) -> Tensor:
+    """Turn a boolean mask into one to add to the scores: 0 where allowed, and −inf elsewhere."""
     return torch.zeros(allowed.shape, device=allowed.device).masked_fill_(~allowed, -torch.inf)

@@ -28,6 +28,8 @@ class PagedBatch:
 
 
 class DecodeKernel(Protocol):
+    """One layer's attention in a decoding pass, in which each row has one new token."""
+
     def __call__(
         self, query: Tensor, new: KeysValues, cache: KeysValues, batch: PagedBatch, spec: AttentionSpec
     ) -> Tensor:
@@ -43,21 +45,32 @@ def write(cache: KeysValues, pages: Tensor, offsets: Tensor, new: KeysValues) ->
 def attend(query: Tensor, new: KeysValues, cache: KeysValues, batch: PagedBatch, spec: AttentionSpec) -> Tensor:
     """The DecodeKernel in plain torch. It copies each row's pages out of the cache, a few rows at a time."""
     write(cache, batch.write_pages, batch.write_offsets, new)
-    rows = max(1, GATHERED_ELEMENTS // (batch.page_table.shape[1] * cache[0][0].numel()))
+    elements_per_row = batch.page_table.shape[1] * cache[0][0].numel()
+    rows = max(1, GATHERED_ELEMENTS // elements_per_row)
     parts = zip(query.split(rows), batch.page_table.split(rows), batch.lengths.split(rows), strict=True)
     with torch.autocast(query.device.type, enabled=False):
         return torch.cat([_attend_rows(*part, cache, spec) for part in parts])
 
 
 def _attend_rows(query: Tensor, page_table: Tensor, lengths: Tensor, cache: KeysValues, spec: AttentionSpec) -> Tensor:
-    (rows, heads, width), key_heads = query.shape, cache[0].shape[1]
+    """Return [rows, heads, width]. query: the same. page_table: [rows, pages]. lengths: [rows]."""
+    rows, heads, width = query.shape
+    key_heads = cache[0].shape[1]
     blocks = page_table[:, None] * key_heads + torch.arange(key_heads, device=query.device)[:, None]
-    keys, values = (
-        buffer.flatten(0, 1).index_select(0, blocks.flatten()).view(rows, key_heads, -1, buffer.shape[3]).float()
-        for buffer in cache
-    )
-    distance = lengths[:, None] - 1 - torch.arange(keys.shape[2], device=query.device)
-    hidden = (distance < 0) | (distance >= spec.window) if spec.window else distance < 0
-    scores = spec.capped((query.float() * spec.scale).reshape(rows, key_heads, -1, width) @ keys.mT)
-    weights = scores.masked_fill_(hidden[:, None, None], -torch.inf).softmax(-1)
-    return (weights @ values.masked_fill_(hidden[:, None, :, None], 0)).view(rows, heads, -1).to(query.dtype)
+
+    def gather(buffer: Tensor) -> Tensor:
+        """Return the rows' keys or values, float32 [rows, key heads, tokens, width]."""
+        pages = buffer.flatten(0, 1).index_select(0, blocks.flatten())
+        return pages.view(rows, key_heads, -1, buffer.shape[3]).float()
+
+    keys = gather(cache[0])
+    values = gather(cache[1])
+    distance = lengths[:, None] - 1 - torch.arange(keys.shape[2], device=query.device)  # back from the newest token
+    masked = distance < 0
+    if spec.window:
+        masked = masked | (distance >= spec.window)
+    grouped_query = (query.float() * spec.scale).reshape(rows, key_heads, -1, width)  # by the key head that they share
+    scores = spec.capped(grouped_query @ keys.mT)
+    weights = scores.masked_fill_(masked[:, None, None], -torch.inf).softmax(-1)
+    values.masked_fill_(masked[:, None, :, None], 0)  # a weight of 0 would not cancel a NaN
+    return (weights @ values).view(rows, heads, -1).to(query.dtype)

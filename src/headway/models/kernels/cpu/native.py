@@ -18,20 +18,26 @@ from headway.runtime import waiting
 from headway.runtime.process import programs
 from headway.utils.text import summarize
 
-_PANEL = 32
+_PANEL = 32  # outputs that decoding.c multiplies at once
 _BUILD_SECONDS = 60.0
 _FLAGS = ["-O3", "-march=native", "-fPIC", "-fopenmp"]
 
 
 @dataclass(frozen=True, slots=True)
 class Target:
+    """The precision and the shape of attention that the kernels are compiled for."""
+
     dtype: torch.dtype
     width: int  # of a head
     repeats: int  # query heads for each key head
 
     def commands(self, library: Path) -> list[list[str]]:
-        """OpenMP is left unlinked, so that the kernels run on torch's threads and not on a second set."""
-        source, compiled = resources.files("headway.models.kernels.cpu") / "decoding.c", library.with_suffix(".o")
+        """Return the commands that compile and link the library.
+
+        OpenMP is left unlinked, so that the kernels run on torch's threads and not on a second set.
+        """
+        source = resources.files("headway.models.kernels.cpu") / "decoding.c"
+        compiled = library.with_suffix(".o")
         shape = [f"-DHALF={self.dtype == torch.bfloat16:d}", f"-DWIDTH={self.width:d}", f"-DREPEATS={self.repeats:d}"]
         return [
             ["gcc", *_FLAGS, *shape, "-c", str(source), "-o", str(compiled)],
@@ -56,9 +62,13 @@ def build(target: Target) -> Native:
 
 
 class Native:
+    """The compiled kernels: attention for decoding and, on CPUs that it suits, a bfloat16 matrix product."""
+
     def __init__(self, target: Target, library: Path) -> None:
-        self._target, loaded = target, ctypes.CDLL(str(library))
-        self._attend, self._multiply = loaded.attend, getattr(loaded, "multiply", None)
+        self._target = target
+        loaded = ctypes.CDLL(str(library))
+        self._attend = loaded.attend
+        self._multiply = getattr(loaded, "multiply", None)
         self._attend.argtypes = [*[ctypes.c_void_p] * 10, *[ctypes.c_int64] * 6, ctypes.c_float]
         if self._multiply:
             self._pack = loaded.pack
@@ -69,23 +79,29 @@ class Native:
         self, query: Tensor, new: KeysValues, cache: KeysValues, batch: paged.PagedBatch, spec: AttentionSpec
     ) -> Tensor:
         """The DecodeKernel for CPUs. A kind of layer that it was not built for goes to the one in plain torch."""
-        target, (rows, heads, width) = self._target, new[0].shape
+        target = self._target
+        rows, heads, width = new[0].shape
         fits = width == new[1].shape[2] == target.width and query.shape == (rows, heads * target.repeats, width)
-        if spec.softcap or not fits or not query.dtype == cache[0].dtype == target.dtype:
+        same_dtype = query.dtype == cache[0].dtype == target.dtype
+        if spec.softcap or not fits or not same_dtype:
             return paged.attend(query, new, cache, batch, spec)
         output = query.new_empty(query.shape)
         places = batch.page_table, batch.lengths, batch.write_pages, batch.write_offsets
         tensors = [tensor.contiguous() for tensor in (output, query, *new, *cache, *places)]
-        sizes = rows, heads, cache[0].shape[2], batch.page_table.shape[1], spec.window or 0, torch.get_num_threads()
+        page_size = cache[0].shape[2]
+        table_width = batch.page_table.shape[1]
+        sizes = rows, heads, page_size, table_width, spec.window or 0, torch.get_num_threads()
         self._attend(*(tensor.data_ptr() for tensor in tensors), *sizes, spec.scale)
         return output
 
     def product(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
-        """Return a linear layer with a packed copy of this weight, if there is a kernel for it."""
-        (outputs, inputs), multiply = weight.shape, self._multiply
+        """Return a linear layer with a packed copy of this weight, [outputs, inputs], if there is a kernel for it."""
+        outputs, inputs = weight.shape
+        multiply = self._multiply
         if multiply is None or outputs % _PANEL or inputs % 2 or weight.dtype != torch.bfloat16:
             return None
-        packed = torch.empty_like(weight := weight.contiguous())
+        weight = weight.contiguous()
+        packed = torch.empty_like(weight)
         self._pack(packed.data_ptr(), weight.data_ptr(), inputs // 2, outputs, torch.get_num_threads())
         offsets = torch.zeros(outputs) if bias is None else bias.float()
 

@@ -29,11 +29,14 @@ def obstacle(dtype: torch.dtype, key_width: int, value_width: int, spec: Attenti
 
 
 class FlashAttention:
+    """Causal attention for the branches of one row, by the flash kernel. Its indices serve every layer."""
+
     def __init__(self, branches: list[Branch], device: torch.device) -> None:
         keys = [branch.keys() for branch in branches]
-        query_lengths, key_lengths = [len(branch.own) for branch in branches], [len(own) for own in keys]
+        query_lengths = [len(branch.own) for branch in branches]
+        key_lengths = [len(own) for own in keys]
         self.key_index = upload(np.concatenate(keys), device)
-        self.sequences = (
+        self.sequences = (  # where each branch's queries and keys start, and the most of each in one branch
             upload(np.cumsum([0, *query_lengths], dtype=np.int32), device),
             upload(np.cumsum([0, *key_lengths], dtype=np.int32), device),
             max(2, *query_lengths),  # at 1 the kernel takes a short cut for decoding, which reshapes its outputs
@@ -48,15 +51,21 @@ class FlashAttention:
 
 
 class _TreeAttention(torch.autograd.Function):
-    """Each branch gets its own copy of the prompt's keys. They are gathered again for the gradient, and not kept."""
+    """The flash kernel with its backward pass, on tensors of [time, heads, width].
+
+    Each branch gets its own copy of the prompt's keys. They are gathered again for the gradient, and not kept.
+    """
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tree: FlashAttention, spec: AttentionSpec) -> Any:
-        ctx.tree, ctx.options = tree, {"scale": spec.scale}
+        ctx.tree = tree
+        ctx.options = {"scale": spec.scale}
         if spec.window:
             ctx.options |= {"window_size_left": spec.window - 1, "window_size_right": 0}
         keys, values = key.index_select(0, tree.key_index), value.index_select(0, tree.key_index)
-        dropout, causal, debug = 0.0, True, False
+        dropout = 0.0
+        causal = True
+        debug = False
         output, logsumexp, rng_state, unused, _ = torch.ops.aten._flash_attention_forward(
             query, keys, values, *tree.sequences, dropout, causal, debug, **ctx.options
         )
@@ -66,7 +75,9 @@ class _TreeAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, logsumexp, rng_state, unused = ctx.saved_tensors
-        index, dropout, causal = ctx.tree.key_index, 0.0, True
+        index = ctx.tree.key_index
+        dropout = 0.0
+        causal = True
         tensors = grad_output.contiguous(), query, key.index_select(0, index), value.index_select(0, index), output
         grad_query, *gathered = torch.ops.aten._flash_attention_backward(
             *tensors, logsumexp, *ctx.tree.sequences, dropout, causal, rng_state, unused, **ctx.options

@@ -40,14 +40,16 @@ class GraphRunner(Generic[State]):
         """
         shapes = tuple(tensor.shape for tensor in state)
         if shapes in self._graphs:
-            for target, source in zip(self._graphs[shapes][1], state, strict=True):
+            _, captured_state = self._graphs[shapes]
+            for target, source in zip(captured_state, state, strict=True):
                 target.copy_(source)
         elif shapes not in self._uncapturable:
             try:
                 self._graphs[shapes] = self._step_and_capture(step, state), state
                 times -= 1
             except RuntimeError as error:
-                if required or isinstance(error, CaptureError) or "synchronizing CUDA operation" not in str(error):
+                reads_from_device = not isinstance(error, CaptureError) and "synchronizing CUDA operation" in str(error)
+                if required or not reads_from_device:
                     raise
                 self._uncapturable.add(shapes)
         graph, state = self._graphs.get(shapes, (None, state))
@@ -60,8 +62,9 @@ class GraphRunner(Generic[State]):
         return state
 
     def _step_and_capture(self, step: Callable[[State], None], state: State) -> torch.cuda.CUDAGraph:
-        """The first step really runs, and so compiles and loads whatever a capture could not."""
-        graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        """Take one real step, which compiles and loads whatever a capture could not. Then capture the step."""
+        graph = torch.cuda.CUDAGraph()
+        main = torch.cuda.current_stream()
         self._stream.wait_stream(main)
         try:
             with torch.cuda.stream(self._stream):
@@ -86,7 +89,7 @@ class GraphRunner(Generic[State]):
 
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for the process, since cuBLAS keeps a workspace for each stream that it has seen."""
+    """Return the device's one stream for captures. cuBLAS keeps a workspace for each stream that it has seen."""
     return torch.cuda.Stream(device)
 
 

@@ -27,10 +27,12 @@ _NO_WINDOW = 1 << 30
 
 
 def attend(query: Tensor, new: KeysValues, cache: KeysValues, batch: paged.PagedBatch, spec: AttentionSpec) -> Tensor:
-    """The DecodeKernel for GPUs."""
+    """The DecodeKernel for GPUs. The query, the new keys and values, and the result are [rows, heads, width]."""
     paged.write(cache, batch.write_pages, batch.write_offsets, new)
-    (rows, heads, key_width), (_, key_heads, page_size, value_width) = query.shape, cache[1].shape
-    programs = _PROGRAMS_PER_MULTIPROCESSOR * torch.cuda.get_device_properties(query.device).multi_processor_count
+    rows, heads, key_width = query.shape
+    _, key_heads, page_size, value_width = cache[1].shape
+    multiprocessors = torch.cuda.get_device_properties(query.device).multi_processor_count
+    programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
     splits = min(MAX_SPLITS, triton.cdiv(programs, rows * key_heads))
     partials = query.new_empty(rows, heads, splits, value_width, dtype=torch.float32)
     logsumexps = query.new_empty(rows, heads, splits, dtype=torch.float32)

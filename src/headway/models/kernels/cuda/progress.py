@@ -13,15 +13,20 @@ import torch
 
 
 class DeviceProgress:
-    """The working thread puts marks into the GPUs' streams, and another thread sees which have been passed."""
+    """Tracks how far the GPUs have really got.
+
+    The working thread puts marks into the GPUs' streams, and another thread sees which have been passed.
+    """
 
     def __init__(self, devices: Sequence[torch.device], collectives: Callable[[], int]) -> None:
         """collectives() gives how many the host has launched."""
-        self._devices, self._launched = devices, collectives
+        self._devices = devices
+        self._launched = collectives
         self._marks: deque[tuple[list[torch.cuda.Event], int]] = deque()
         self.collectives = collectives()  # those that the GPU has reached
 
     def mark(self) -> None:
+        """Put a mark into each GPU's stream, unless a CUDA graph is being captured."""
         if not torch.cuda.is_current_stream_capturing():
             events = [torch.cuda.current_stream(device).record_event() for device in self._devices]
             self._marks.append((events, self._launched()))
