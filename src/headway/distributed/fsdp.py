@@ -17,21 +17,26 @@ from headway.utils.progress import tick
 
 def local(tensor: Tensor) -> Tensor:
     """Return this rank's rows of a sharded tensor, or any other tensor whole. It shares their memory."""
-    return getattr(tensor.detach(), "to_local", tensor.detach)()
+    to_local = getattr(tensor.detach(), "to_local", tensor.detach)  # only a DTensor has it
+    return to_local()
 
 
 class Shards:
-    """Trained shards are float32. They are gathered in the compute precision, and gradients are summed in float32."""
+    """Shards a model's weights between the learners, and gathers them whole on request.
+
+    Trained shards are float32. They are gathered in the compute precision, and gradients are summed in float32.
+    """
 
     def __init__(
         self, model: Any, blocks: nn.ModuleList, ranks: ProcessGroup, dtype: torch.dtype, *, offload: bool
     ) -> None:
-        """Take a model that is still mapped from its files, a layer at a time, so that no rank ever holds all of it."""
+        """Shard a model that is still mapped from its files, a layer at a time, so that no rank holds all of it."""
         assert ranks.device
         mesh = init_device_mesh(ranks.device.type, (ranks.size,))
         precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         placement = CPUOffloadPolicy(pin_memory=ranks.device.type == "cuda") if offload else OffloadPolicy()
-        self._root, self._blocks = model, list[Any](blocks)
+        self._root = model
+        self._blocks = list[Any](blocks)
         for module in (*blocks, model):
             for parameter in module.parameters():
                 if type(parameter) is nn.Parameter:
@@ -43,7 +48,7 @@ class Shards:
         self._gathered = ExitStack()
 
     def reduce_gradients(self, on: bool) -> None:
-        """While this is off, backward passes add to whole gradients on each rank, and enter no reduction."""
+        """Switch the reduction of gradients on or off. While it is off, each rank accumulates whole gradients."""
         self._root.set_requires_gradient_sync(on)
 
     def gather(self) -> None:
@@ -60,7 +65,7 @@ class Shards:
             tick()
 
     def release(self) -> None:
-        """Drop every whole copy, which would go stale. This is no collective."""
+        """Drop every whole copy, which would go stale. This is not a collective."""
         self._gathered.close()
         for module in (self._root, *self._blocks):
             module.reshard()
