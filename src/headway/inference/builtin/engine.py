@@ -1,4 +1,4 @@
-"""The decoding engine: schedule, run, retire. It is the same on a CPU and a GPU, for single replies and for turns."""
+"""The decoding engine: schedule, run, retire. It is the same on a CPU and a GPU, for one turn and for many."""
 
 from __future__ import annotations
 
@@ -13,44 +13,67 @@ from headway.models.policy import PolicyModel
 from headway.protocol import Limits
 
 PAGE_SIZE = {"cpu": 16, "cuda": 64}  # tokens
-BURST = {"cpu": 1, "cuda": 16}  # steps between two looks at the tokens. On a CPU a look is free, and an idle row is not
+# Decoding steps between two reads of the tokens. On a CPU a read is free, and running a finished row is not.
+BURST = {"cpu": 1, "cuda": 16}
 _SPARE_PAGES = 2  # the scratch page, and the copy of a prompt's last one
 
 
 class Engine:
+    """Generates sequences by continuous batching over a paged KV cache. Call `step` until they have finished."""
+
     def __init__(
         self, policy: PolicyModel, sampler: TokenSampler, limits: Limits, *, poison_cache: bool = False
     ) -> None:
-        page_size, self._burst, self._limits = PAGE_SIZE[policy.device.type], BURST[policy.device.type], limits
+        page_size = PAGE_SIZE[policy.device.type]
+        self._burst = BURST[policy.device.type]
+        self._limits = limits
         self._scheduler = Scheduler(
             page_size=page_size, max_rows=limits.sampling_rows, prefill_tokens=limits.micro_batch_tokens
         )
-        self._runner = ModelRunner(policy, sampler, KVCache(page_size, policy.device, poisoned=poison_cache), page_size)
+        cache = KVCache(page_size, policy.device, poisoned=poison_cache)
+        self._runner = ModelRunner(policy, sampler, cache, page_size)
 
     def add(self, sequences: list[Sequence]) -> None:
-        if sequences and (pages := cache_pages(self._scheduler, sequences, self._limits)) > self._scheduler.pages:
-            self._runner.grow(pages)
-            self._scheduler.grow(pages)
+        """Queue the sequences, and grow the cache if they call for a larger one."""
+        if sequences:
+            pages = cache_pages(self._scheduler, sequences, self._limits)
+            if pages > self._scheduler.pages:
+                self._runner.grow(pages)
+                self._scheduler.grow(pages)
         self._scheduler.add(sequences)
 
     def forget(self, episode: int) -> None:
+        """Free the pages that were kept for this episode's next turn."""
         self._scheduler.forget(episode)
 
     def step(self) -> None:
-        """Start the sequences that can join, or else take those that run a burst further."""
+        """Prefill the waiting sequences that can join. If none can, decode a burst for those that are running."""
         if admitted := self._scheduler.admit():
             self._runner.prefill(admitted)
         else:
-            self._runner.decode(self._scheduler.make_room(self._burst), self._burst)
+            rows = self._scheduler.make_room(self._burst)
+            self._runner.decode(rows, self._burst)
         self._scheduler.retire()
 
 
 def cache_pages(scheduler: Scheduler, sequences: list[Sequence], limits: Limits) -> int:
-    """Return the size of the cache: what the limit allows and these sequences could fill, but room for the longest."""
+    """Return how many pages the cache should have.
+
+    That is what the limit allows and these sequences could fill, but always enough for the longest of them.
+    """
     pages = limits.cache_tokens // scheduler.page_size
     if all(sequence.episode is None for sequence in sequences):  # or else turns of any length may follow
-        prompts = {sequence.prompt_key: len(sequence.prompt_ids) for sequence in sequences}
-        own = (scheduler.pages_for(x.max_length) - len(x.prompt_ids) // scheduler.page_size for x in sequences)
-        most = sum(map(scheduler.pages_for, prompts.values())) + sum(heapq.nlargest(limits.sampling_rows, own))
-        pages = min(pages, most + _SPARE_PAGES)
-    return max(pages, scheduler.pages_for(max(sequence.max_length for sequence in sequences)) + _SPARE_PAGES)
+        pages = min(pages, _most_pages_in_use(scheduler, sequences, limits.sampling_rows) + _SPARE_PAGES)
+    longest = max(sequence.max_length for sequence in sequences)
+    return max(pages, scheduler.pages_for(longest) + _SPARE_PAGES)
+
+
+def _most_pages_in_use(scheduler: Scheduler, sequences: list[Sequence], rows: int) -> int:
+    """Return the pages of every distinct prompt, plus those of the `rows` completions that may need the most."""
+    prompt_lengths = {sequence.prompt_key: len(sequence.prompt_ids) for sequence in sequences}
+    prompt_pages = sum(scheduler.pages_for(length) for length in prompt_lengths.values())
+    completion_pages = []
+    for sequence in sequences:
+        shared_pages = len(sequence.prompt_ids) // scheduler.page_size
+        completion_pages.append(scheduler.pages_for(sequence.max_length) - shared_pages)
+    return prompt_pages + sum(heapq.nlargest(rows, completion_pages))

@@ -11,7 +11,7 @@ from headway.models.attention import KeysValues
 from headway.models.devices import upload
 from headway.models.kernels import paged
 
-Places = tuple[Tensor, Tensor]  # each token's page, and its offset there
+Places = tuple[Tensor, Tensor]  # each token's page, and its offset there; both [tokens]
 
 
 class KVCache:
@@ -20,10 +20,13 @@ class KVCache:
     def __init__(self, page_size: int, device: torch.device, *, poisoned: bool = False) -> None:
         """A `poisoned` cache starts full of NaN, so that the load check sees any read of what was never written."""
         self.layers: list[KeysValues] = []
-        self._page_size, self._device, self._poisoned = page_size, device, poisoned
+        self._page_size = page_size
+        self._device = device
+        self._poisoned = poisoned
         self._pages = 0
 
     def grow(self, pages: int) -> None:
+        """Enlarge every layer to this many pages, keeping what it holds."""
         for number, (keys, values) in enumerate(self.layers):
             self.layers[number] = self._allocate(keys, pages), self._allocate(values, pages)
             for larger, old in zip(self.layers[number], (keys, values), strict=True):
@@ -35,8 +38,10 @@ class KVCache:
         slots: list[NDArray[np.int64]] = []
         for page_table, positions in stretches:
             at = np.arange(positions.start, positions.stop)
-            slots.append(np.array(page_table)[at // self._page_size] * self._page_size + at % self._page_size)
-        pages, offsets = upload(np.stack(np.divmod(np.concatenate(slots), self._page_size)), self._device)
+            own_pages = np.array(page_table)[at // self._page_size]
+            slots.append(own_pages * self._page_size + at % self._page_size)
+        pages_and_offsets = np.stack(np.divmod(np.concatenate(slots), self._page_size))
+        pages, offsets = upload(pages_and_offsets, self._device)
         return pages, offsets
 
     def write(self, layer: int, places: Places, keys: Tensor, values: Tensor) -> None:
@@ -47,7 +52,8 @@ class KVCache:
 
     def read(self, layer: int, places: Places) -> KeysValues:
         """Return keys and values of [1, key heads, tokens, width]."""
-        keys, values = (buffer[places[0], :, places[1]].transpose(0, 1)[None] for buffer in self.layers[layer])
+        pages, offsets = places
+        keys, values = (buffer[pages, :, offsets].transpose(0, 1)[None] for buffer in self.layers[layer])
         return keys, values
 
     def copy_pages(self, sources: list[int], targets: list[int]) -> None:

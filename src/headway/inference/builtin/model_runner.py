@@ -30,13 +30,19 @@ class PagedLayout:
     batch: PagedBatch
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        """Map [rows, heads, 1, width] inputs to [rows, 1, heads, width]."""
         new = key[:, :, 0], value[:, :, 0]
         return self.kernel(query[:, :, 0], new, self.cache.layers[layer], self.batch, spec)[:, None]
 
 
 class ModelRunner:
+    """Runs the model on the scheduler's rows, fills the KV cache, and hands the logits to the token sampler."""
+
     def __init__(self, policy: PolicyModel, sampler: TokenSampler, cache: KVCache, page_size: int) -> None:
-        self._policy, self._sampler, self._cache, self._page_size = policy, sampler, cache, page_size
+        self._policy = policy
+        self._sampler = sampler
+        self._cache = cache
+        self._page_size = page_size
         self._graphs: GraphRunner[tuple[Tensor, ...]] | None = None
         self._widest_table = 1
 
@@ -47,22 +53,30 @@ class ModelRunner:
 
     def prefill(self, rows: list[Row]) -> None:
         """Cache all that these rows hold so far, and draw a token for each."""
-        self._prefill_prompts(list({row.prompt: None for row in rows if row.prompt.last is None}))
-        if unshared := [row for row in rows if not row.reused and len(row.prompt.pages) > row.shared]:
-            last_pages = [row.prompt.pages[-1] for row in unshared]
-            self._cache.copy_pages(last_pages, [row.page_table[row.shared] for row in unshared])
+        prompts = _distinct_prompts(rows)
+        self._prefill_prompts([prompt for prompt in prompts if prompt.last is None])
+        # A row writes on in its prompt's last, partly filled page, so it needs its own copy of that page.
+        need_copy = [row for row in rows if not row.reused and len(row.prompt.pages) > row.shared]
+        if need_copy:
+            last_pages = [row.prompt.pages[-1] for row in need_copy]
+            self._cache.copy_pages(last_pages, [row.page_table[row.shared] for row in need_copy])
 
         fresh = [row for row in rows if row.sequence.length == len(row.prompt.ids)]
         continued = [row for row in rows if row.sequence.length > len(row.prompt.ids)]
-        logits = [self._logits_after_prompts(fresh)] if fresh else []
-        logits += [self._prefill_continuations(continued)] if continued else []
-        sequences, slots = [row.sequence for row in fresh + continued], [row.slot for row in fresh + continued]
+        logits = []
+        if fresh:
+            logits.append(self._logits_after_prompts(fresh))
+        if continued:
+            logits.append(self._prefill_continuations(continued))
+        sequences = [row.sequence for row in fresh + continued]
+        slots = [row.slot for row in fresh + continued]
         self._sampler.assign_slots(sequences, slots)
         self._sampler.draw_one(sequences, slots, torch.cat(logits) if len(logits) > 1 else logits[0])
 
     def decode(self, rows: list[Row], steps: int) -> None:
         """Draw up to so many tokens for each row. The host waits for the device once, at the end."""
-        sequences, size = [row.sequence for row in rows], padded_rows(len(rows)) if self._graphs else len(rows)
+        sequences = [row.sequence for row in rows]
+        size = padded_rows(len(rows)) if self._graphs else len(rows)
         burst = self._sampler.begin(sequences, [row.slot for row in rows], rows=size, steps=steps)
         state: tuple[Tensor, ...] = (*self._upload_places(rows, size), *burst)
         steps = min(steps, max(sequence.remaining for sequence in sequences))
@@ -74,8 +88,13 @@ class ModelRunner:
         self._sampler.collect(sequences, Burst(*state[2:]), steps)
 
     def _step(self, state: tuple[Tensor, ...]) -> None:
-        """Run each row's newest token and draw its next. Nothing here may depend on a value that is on the device."""
-        page_table, first_positions, burst = state[0], state[1], Burst(*state[2:])
+        """Run each row's newest token and draw its next. The host may not read any value that is on the device.
+
+        state: the page table, the positions at the start of the burst, and then the fields of a `Burst`.
+        """
+        page_table = state[0]
+        first_positions = state[1]
+        burst = Burst(*state[2:])
         idle = burst.remaining == 0  # such a row attends to one token, and writes to the scratch page
         positions = (first_positions + burst.step).masked_fill_(idle, 0)
         pages = page_table.gather(1, positions[:, None] // self._page_size)[:, 0].long()
@@ -90,12 +109,15 @@ class ModelRunner:
         self._sampler.draw(burst, self._policy.logits(features.head_input))
 
     def _upload_places(self, rows: list[Row], size: int) -> tuple[Tensor, Tensor]:
-        """Return the page table and the newest tokens' positions, padded to this many rows."""
+        """Return the page table, [size, pages], and the newest tokens' positions, [size]. Extra rows are padding."""
         width = max(len(row.page_table) for row in rows)
         if self._graphs:  # each new width would take new graphs
             longest = max(row.sequence.max_length for row in rows)
-            width = self._widest_table = max(self._widest_table, 1 << (longest // self._page_size).bit_length())
-        page_table, positions = np.full((size, width), SCRATCH_PAGE, np.int32), np.zeros(size, np.int64)
+            power_of_two = 1 << (longest // self._page_size).bit_length()
+            self._widest_table = max(self._widest_table, power_of_two)
+            width = self._widest_table
+        page_table = np.full((size, width), SCRATCH_PAGE, np.int32)
+        positions = np.zeros(size, np.int64)
         for number, row in enumerate(rows):
             page_table[number, : len(row.page_table)] = row.page_table
             positions[number] = row.sequence.length - 1
@@ -103,17 +125,21 @@ class ModelRunner:
 
     def _prefill_prompts(self, prompts: list[CachedPrompt]) -> None:
         """Run the prompts as one prefix tree, so that a system prompt is computed once for all of them."""
-        policy, cache = self._policy, self._cache
+        policy = self._policy
+        cache = self._cache
         for prompt in prompts:
             if known := policy.prefilled.get(prompt.key):  # the learner has run it, for its update
-                prompt.last, own = known.last.head_input[0], cache.places([(prompt.pages, range(len(prompt.ids)))])
+                prompt.last = known.last.head_input[0]
+                prompt_places = cache.places([(prompt.pages, range(len(prompt.ids)))])
                 for layer, (keys, values) in enumerate(known.layers):
-                    cache.write(layer, own, keys, values)
-        if not (prompts := [prompt for prompt in prompts if prompt.last is None]):
+                    cache.write(layer, prompt_places, keys, values)
+        prompts = [prompt for prompt in prompts if prompt.last is None]
+        if not prompts:
             return
         tree = PrefixTree.of([prompt.ids for prompt in prompts])
         places = cache.places([(prompt.pages, range(len(prompt.ids))) for prompt in prompts])
-        tokens, ends = policy.tensor(np.concatenate(tree.paths)), policy.tensor([path[-1] for path in tree.paths])
+        tokens = policy.tensor(np.concatenate(tree.paths))
+        ends = policy.tensor([path[-1] for path in tree.paths])
 
         def store(layer: int, keys: Tensor, values: Tensor) -> KeysValues:
             cache.write(layer, places, keys.index_select(2, tokens), values.index_select(2, tokens))
@@ -124,19 +150,26 @@ class ModelRunner:
             prompt.last = last
 
     def _logits_after_prompts(self, rows: list[Row]) -> Tensor:
-        numbers = {prompt: number for number, prompt in enumerate({row.prompt: None for row in rows})}
+        """Return the logits of each row's first token, [rows, vocabulary]. They are computed once for each prompt."""
+        numbers = {prompt: number for number, prompt in enumerate(_distinct_prompts(rows))}
         logits = self._policy.logits(torch.stack([prompt.last for prompt in numbers]))
         return logits.index_select(0, self._policy.tensor([numbers[row.prompt] for row in rows]))
 
     def _prefill_continuations(self, rows: list[Row]) -> Tensor:
-        """Run what follows each row's cached tokens: a tool's result, or what it lost when it was preempted."""
-        policy, cache = self._policy, self._cache
+        """Run what follows each row's cached tokens: a tool's result, or what it lost when it was preempted.
+
+        Return the logits of each row's next token, [rows, vocabulary].
+        """
+        policy = self._policy
+        cache = self._cache
         new = [range(len(row.prompt.ids) + row.reused, row.sequence.length) for row in rows]
         written = cache.places([(row.page_table, own) for row, own in zip(rows, new, strict=True)])
         everything = cache.places([(row.page_table, range(row.sequence.length)) for row in rows])
-        branches, start = [], 0  # the keys are each row's whole context, one row after another
+        branches = []
+        start = 0  # the keys are each row's whole context, one row after another
         for own in new:
-            branches.append(Branch(range(start + own.start, start + own.stop), (range(start, start + own.start),)))
+            cached = range(start, start + own.start)
+            branches.append(Branch(own=range(cached.stop, start + own.stop), past=(cached,)))
             start += own.stop
 
         def through_cache(layer: int, keys: Tensor, values: Tensor) -> KeysValues:
@@ -145,9 +178,17 @@ class ModelRunner:
 
         ids = np.concatenate([row.sequence.after_prompt[row.reused :] for row in rows])
         ends = policy.tensor(np.cumsum([len(own) for own in new]) - 1)
-        return policy.logits(policy.run_branches(ids, np.concatenate(new), branches, ends, through_cache).head_input)
+        features = policy.run_branches(ids, np.concatenate(new), branches, ends, through_cache)
+        return policy.logits(features.head_input)
 
 
 def padded_rows(rows: int) -> int:
     """Return the size of the graph that serves this many rows. An idle row costs little, and a capture much."""
-    return max(_FEWEST_ROWS, 1 << (rows - 1).bit_length()) if rows <= 64 else -(-rows // 64) * 64
+    if rows > 64:
+        return -(-rows // 64) * 64  # the next multiple of 64
+    power_of_two = 1 << (rows - 1).bit_length()
+    return max(_FEWEST_ROWS, power_of_two)
+
+
+def _distinct_prompts(rows: list[Row]) -> list[CachedPrompt]:
+    return list(dict.fromkeys(row.prompt for row in rows))

@@ -15,8 +15,12 @@ from headway.protocol import Limits
 
 
 class PlainSampler:
+    """Stands in for `Engine` when the model cannot use the paged KV cache. It runs one context at a time."""
+
     def __init__(self, policy: PolicyModel, sampler: TokenSampler, limits: Limits) -> None:
-        self._policy, self._sampler, self._limits = policy, sampler, limits
+        self._policy = policy
+        self._sampler = sampler
+        self._limits = limits
         self._waiting: list[Sequence] = []
 
     def add(self, sequences: list[Sequence]) -> None:
@@ -27,25 +31,35 @@ class PlainSampler:
 
     def step(self) -> None:
         """Finish the first sequence, and others that have the same context and so need no padding."""
-        context, longest = self._waiting[0].context, self._waiting[0].max_length
-        rows = max(1, min(self._limits.sampling_rows, self._limits.cache_tokens // longest))
-        self._generate([sequence for sequence in self._waiting if sequence.context == context][:rows])
+        first = self._waiting[0]
+        context = first.context
+        rows_that_fit = self._limits.cache_tokens // first.max_length
+        rows = max(1, min(self._limits.sampling_rows, rows_that_fit))
+        same_context = [sequence for sequence in self._waiting if sequence.context == context]
+        self._generate(same_context[:rows])
         self._waiting = [sequence for sequence in self._waiting if not sequence.finish]
 
     def _generate(self, sequences: list[Sequence]) -> None:
-        policy, model = self._policy, self._policy.model
+        policy = self._policy
+        model = self._policy.model
 
         def choose(_: Tensor, scores: Tensor) -> Tensor:
-            if live := [row for row, sequence in enumerate(sequences) if not sequence.finish]:
-                self._sampler.draw_one([sequences[row] for row in live], live, scores[policy.tensor(live)].float())
-            return torch.zeros_like(scores).scatter_(1, policy.tensor([x.ids[-1:] for x in sequences]), 1.0)
+            """Draw the tokens, and return scores of [rows, vocabulary] that make a greedy `generate` take them."""
+            live = [row for row, sequence in enumerate(sequences) if not sequence.finish]
+            if live:
+                logits = scores[policy.tensor(live)].float()
+                self._sampler.draw_one([sequences[row] for row in live], live, logits)
+            newest_tokens = [sequence.ids[-1:] for sequence in sequences]
+            return torch.zeros_like(scores).scatter_(1, policy.tensor(newest_tokens), 1.0)
 
         def done(ids: Tensor, _: Tensor, **__: Any) -> Tensor:
             return torch.full((len(sequences),), all(sequence.finish for sequence in sequences), device=ids.device)
 
         self._sampler.assign_slots(sequences, list(range(len(sequences))))
-        ids, tree_attention = policy.tensor(sequences[0].context).repeat(len(sequences), 1), policy.fast.prefix_tree
-        own_settings, model.generation_config = model.generation_config, GenerationConfig()  # they would fill our gaps
+        ids = policy.tensor(sequences[0].context).repeat(len(sequences), 1)
+        tree_attention = policy.fast.prefix_tree
+        own_settings = model.generation_config
+        model.generation_config = GenerationConfig()  # or the model's settings would fill in those that we leave out
         policy.use_tree_attention(False)
         try:
             with policy.autocast():

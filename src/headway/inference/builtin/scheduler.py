@@ -1,9 +1,9 @@
-"""Which sequences run, and which pages of the KV cache each has. No tensor is touched here.
+"""Decide which sequences run, and which pages of the KV cache each has. No tensor is touched here.
 
-A group shares the full pages of its prompt. Each reply has its own pages from there on, starting with a copy of the
-prompt's last, partly filled one. A reply takes pages as it grows, so short replies leave room for more rows. When pages
-run out the newest row is preempted. It is parked, like an episode between its turns: it keeps its pages until others
-need them, and later computes again only what it has lost.
+A group shares the full pages of its prompt. Each completion has its own pages from there on, starting with a copy of
+the prompt's last, partly filled one. A completion takes pages as it grows, so short ones leave room for more rows. When
+pages run out the newest row is preempted. It is parked, like an episode between its turns: it keeps its pages until
+others need them, and later computes again only what it has lost.
 """
 
 from __future__ import annotations
@@ -24,11 +24,13 @@ _READ_COST = 8  # this many cached tokens take as much of a prefill's memory as 
 
 @dataclass(slots=True, eq=False)
 class CachedPrompt:
+    """A prompt's pages in the KV cache, which all its completions share."""
+
     key: bytes
     ids: Ids
     pages: list[int]
-    rows: int = 0  # that are running on it
-    last: Any = None  # the output layer's input at its last token; None until it is prefilled
+    rows: int = 0  # how many are running on it
+    last: Any = None  # the output layer's input at its last token, [width]; None until it is prefilled
 
 
 @dataclass(slots=True, eq=False)
@@ -45,14 +47,19 @@ class Row:
 
 @dataclass(slots=True)
 class _Parked:
+    """The pages that a preempted sequence, or an episode between two turns, keeps until others need them."""
+
     prompt_key: bytes
     ids: list[int]  # the tokens after the prompt that were cached; only those that `pages` still reaches count
     pages: list[int]
 
 
 class Scheduler:
+    """Moves sequences from `waiting` to `running`, and hands out the pages of the KV cache."""
+
     def __init__(self, *, page_size: int, max_rows: int, prefill_tokens: int) -> None:
-        self.page_size, self._prefill_tokens = page_size, prefill_tokens
+        self.page_size = page_size
+        self._prefill_tokens = prefill_tokens
         self.pages = SCRATCH_PAGE + 1
         self.waiting: deque[Sequence] = deque()
         self.running: list[Row] = []  # oldest first
@@ -62,16 +69,17 @@ class Scheduler:
         self._parked: dict[Hashable, _Parked] = {}  # by episode, or else by sequence; oldest first
 
     def grow(self, pages: int) -> None:
-        """Have this many pages in all. They must hold the longest sequence, the scratch page and one more."""
+        """Raise the total to this many pages. They must hold the longest sequence, the scratch page and one more."""
         self._free(range(self.pages, pages))
         self.pages = pages
 
     def add(self, sequences: list[Sequence]) -> None:
-        """A later turn goes first, so that episodes end and their pages are freed."""
+        """Queue the sequences. A later turn goes first, so that episodes end and their pages are freed."""
         self.waiting.extendleft(sequence for sequence in reversed(sequences) if sequence.earlier)
         self.waiting.extend(sequence for sequence in sequences if not sequence.earlier)
 
     def forget(self, episode: int) -> None:
+        """Free the pages that are parked for this episode's next turn."""
         if parked := self._parked.pop(episode, None):
             self._free(parked.pages)
 
@@ -87,7 +95,9 @@ class Scheduler:
             reused = self._reusable(sequence)
             cost = self._prefill_cost(sequence, reused)
             spare -= self._pages_needed(sequence) + self._headroom(sequence)
-            if (spare < 0 and self.running) or (cost and tokens and tokens + cost > self._prefill_tokens):
+            out_of_pages = spare < 0 and bool(self.running)
+            prefill_is_full = cost > 0 and tokens > 0 and tokens + cost > self._prefill_tokens
+            if out_of_pages or prefill_is_full:
                 break
             tokens += cost
             admitted.append(self._start(self.waiting.popleft(), reused))
@@ -117,6 +127,7 @@ class Scheduler:
         self.running = [row for row in self.running if not row.sequence.finish]
 
     def pages_for(self, tokens: int) -> int:
+        """Return how many pages hold this many tokens."""
         return -(-tokens // self.page_size)
 
     def _shared_pages(self, sequence: Sequence) -> int:
@@ -128,13 +139,17 @@ class Scheduler:
     def _pages_needed(self, sequence: Sequence) -> int:
         """Return by how much admitting it would lower `_available`."""
         prompt = self._prompts.get(sequence.prompt_key)
-        for_prompt = 0 if prompt and prompt.rows else self.pages_for(len(sequence.prompt_ids))
-        return for_prompt + self.pages_for(sequence.length) - self._shared_pages(sequence)
+        prompt_pages = 0 if prompt and prompt.rows else self.pages_for(len(sequence.prompt_ids))
+        own_pages = self.pages_for(sequence.length) - self._shared_pages(sequence)
+        return prompt_pages + own_pages
 
     def _prefill_cost(self, sequence: Sequence, reused: int) -> int:
+        """Return how much of a prefill's memory the sequence would take, counted in new tokens."""
         cost = 0 if sequence.prompt_key in self._prompts else len(sequence.prompt_ids)
-        if new := sequence.length - len(sequence.prompt_ids) - reused:
-            cost += new + (sequence.length - new) // _READ_COST
+        new_tokens = sequence.length - len(sequence.prompt_ids) - reused
+        if new_tokens:
+            cached_tokens = sequence.length - new_tokens
+            cost += new_tokens + cached_tokens // _READ_COST
         return cost
 
     def _reusable(self, sequence: Sequence) -> int:
@@ -142,11 +157,14 @@ class Scheduler:
         parked = self._parked.get(_owner(sequence))
         if parked is None or parked.prompt_key != sequence.prompt_key:
             return 0
-        reached = len(parked.pages) * self.page_size - len(sequence.prompt_ids) % self.page_size
+        prompt_tail = len(sequence.prompt_ids) % self.page_size  # these tokens fill the start of its first own page
+        reached = len(parked.pages) * self.page_size - prompt_tail
         return common_length(parked.ids[:reached], sequence.after_prompt[:-1])
 
     def _start(self, sequence: Sequence, reused: int) -> Row:
-        shared, own = self._shared_pages(sequence), []
+        """Give the sequence its pages and a slot, and add it to the running rows."""
+        shared = self._shared_pages(sequence)
+        own: list[int] = []
         if parked := self._parked.pop(_owner(sequence), None):
             kept = self.pages_for(len(sequence.prompt_ids) + reused) - shared if reused else 0
             own = parked.pages[:kept]
@@ -154,15 +172,19 @@ class Scheduler:
         prompt = self._prompts.get(sequence.prompt_key)
         if prompt is None:
             pages = self._take(self.pages_for(len(sequence.prompt_ids)))
-            prompt = self._prompts[sequence.prompt_key] = CachedPrompt(sequence.prompt_key, sequence.prompt_ids, pages)
+            prompt = CachedPrompt(sequence.prompt_key, sequence.prompt_ids, pages)
+            self._prompts[sequence.prompt_key] = prompt
         prompt.rows += 1
         own += self._take(self.pages_for(sequence.length) - shared - len(own))
-        row = Row(sequence, prompt, prompt.pages[:shared] + own, shared, reused, self._free_slots.pop())
+        page_table = prompt.pages[:shared] + own
+        row = Row(sequence, prompt, page_table, shared, reused, slot=self._free_slots.pop())
         self.running.append(row)
         return row
 
     def _stop(self, row: Row, *, park: bool) -> None:
-        sequence, own = row.sequence, row.page_table[row.shared :]
+        """Free the row's slot, and park or free its own pages."""
+        sequence = row.sequence
+        own = row.page_table[row.shared :]
         row.prompt.rows -= 1
         self._free_slots.append(row.slot)
         if park and own:
@@ -173,9 +195,10 @@ class Scheduler:
             self._free(own)
 
     def _available(self) -> int:
-        """Return the pages that no running row uses."""
+        """Return the number of pages that no running row uses."""
         idle = sum(len(prompt.pages) for prompt in self._prompts.values() if not prompt.rows)
-        return len(self._free_pages) + idle + sum(len(parked.pages) for parked in self._parked.values())
+        parked_pages = sum(len(parked.pages) for parked in self._parked.values())
+        return len(self._free_pages) + idle + parked_pages
 
     def _take(self, count: int) -> list[int]:
         while len(self._free_pages) < count:
@@ -186,7 +209,8 @@ class Scheduler:
         """Free a prompt that nobody runs on or is parked on, or else the last page of whoever was parked first."""
         awaited = {parked.prompt_key for parked in self._parked.values()}
         idle = (key for key, prompt in self._prompts.items() if not prompt.rows and key not in awaited)
-        if (key := next(idle, None)) is not None:
+        key = next(idle, None)
+        if key is not None:
             self._free(self._prompts.pop(key).pages)
             return
         owner, parked = next(iter(self._parked.items()))
@@ -200,4 +224,5 @@ class Scheduler:
 
 
 def _owner(sequence: Sequence) -> Hashable:
+    """Return the key under which the sequence's pages are parked."""
     return sequence if sequence.episode is None else sequence.episode

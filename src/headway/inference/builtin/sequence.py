@@ -1,4 +1,4 @@
-"""A reply while it is being written."""
+"""A completion while it is being generated."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from headway.types import Completion, Finish, Ids, content_key
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    """The host's record of a reply. All that the device holds of it can be rebuilt from this."""
+    """The host's record of a completion. All that the device holds of it can be rebuilt from this."""
 
     prompt_ids: Ids
     seed: int
@@ -20,9 +20,9 @@ class Sequence:
     stop: list[str] = field(default_factory=list)
     episode: int | None = None  # if another turn may follow this one
     earlier: list[int] = field(default_factory=list)  # the tokens between the prompt and this turn
-    ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    finish: Finish | None = None
+    ids: list[int] = field(default_factory=list)  # the tokens drawn in this turn
+    logprobs: list[float] = field(default_factory=list)  # one for each of `ids`
+    finish: Finish | None = None  # why it ended; None while it runs
 
     @classmethod
     def start(cls, request: GenerationRequest) -> Sequence:
@@ -31,7 +31,7 @@ class Sequence:
 
     @property
     def prompt_key(self) -> bytes:
-        """Sequences with the same key share their prompt's pages."""
+        """A hash of the prompt. Sequences with the same key share their prompt's pages."""
         return content_key(self.prompt_ids)
 
     @property
@@ -40,6 +40,7 @@ class Sequence:
 
     @property
     def context(self) -> list[int]:
+        """All its tokens so far: the prompt, earlier turns and this one."""
         return self.prompt_ids.tolist() + self.after_prompt  # type: ignore[no-any-return]
 
     @property
@@ -57,5 +58,6 @@ class Sequence:
 
     def completion(self) -> Completion:
         assert self.finish is not None
-        ids, logprobs = np.array(self.ids, np.int32), np.array(self.logprobs, np.float32)
+        ids = np.array(self.ids, np.int32)
+        logprobs = np.array(self.logprobs, np.float32)
         return Completion(ids=ids, sampled=np.ones(len(ids), np.bool_), logprobs=logprobs, finish=self.finish)

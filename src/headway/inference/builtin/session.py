@@ -1,4 +1,4 @@
-"""The built-in sampler's entrance: whole requests for replies, and turns that come and go."""
+"""The built-in sampler's entry points: `sample` for a whole request, and `Session.advance` for multi-turn episodes."""
 
 from __future__ import annotations
 
@@ -44,7 +44,8 @@ class Session:
         self, policy: PolicyModel, request: Sample | SampleTurns, decode: Decode, *, poison_cache: bool = False
     ) -> None:
         devices.release_memory()  # learning leaves many small blocks, and the cache needs large ones
-        limits, self._sequences = request.limits, dict[int, Sequence]()
+        limits = request.limits
+        self._sequences: dict[int, Sequence] = {}  # the turns under way, by number
         with contextlib.ExitStack() as undo:
             if limits.merge and policy.fast.merged_weights:
                 weights.merge(policy, min(limits.sampling_rows, 32), undo)
@@ -70,7 +71,8 @@ class Session:
         new = {number: Sequence.start(turn) for number, turn in request.turns.items()}
         self._sequences |= new
         self.engine.add(list(new.values()))
-        deadline, finished = time.monotonic() + _SLICE_SECONDS, list[int]()
+        deadline = time.monotonic() + _SLICE_SECONDS
+        finished: list[int] = []
         while self._sequences and not finished and time.monotonic() < deadline:
             self.engine.step()
             finished = [number for number, sequence in self._sequences.items() if sequence.finish]

@@ -19,22 +19,28 @@ from headway.models.patching import replace_forward
 from headway.models.policy import PolicyModel
 from headway.utils.progress import tick
 
-Product = Callable[[Tensor], Tensor]
+Product = Callable[[Tensor], Tensor]  # a linear layer's forward: [..., inputs] to [..., outputs]
 
 
 def merge(policy: PolicyModel, rows: int, undo: contextlib.ExitStack) -> None:
-    """Run the linear layers from a second copy: LoRA merged in, in the compute precision, and packed on a CPU."""
-    head, siblings = policy.fast.head, policy.fast.siblings
-    own, fused = policy.model.get_output_embeddings(), set(itertools.chain(*siblings))
-    layers = [head.layer if head and layer is own else layer for layer in _mergeable(policy.model)]
-    for family in (*siblings, *([layer] for layer in layers if layer not in fused)):
+    """Run the linear layers from a second copy: LoRA merged in, in the compute precision, and packed on a CPU.
+
+    `rows` is the batch size that the packing is tuned for. Closing `undo` drops the copy.
+    """
+    head = policy.fast.head
+    siblings = policy.fast.siblings
+    output_layer = policy.model.get_output_embeddings()
+    layers = [head.layer if head and layer is output_layer else layer for layer in _mergeable(policy.model)]
+    fused = set(itertools.chain(*siblings))
+    singles = [[layer] for layer in layers if layer not in fused]
+    for family in (*siblings, *singles):
         for module, product in zip(family, _products(family, policy, rows), strict=True):
             replace_forward(module, product, undo)
         tick()
 
 
 def narrow_adapters(policy: PolicyModel, undo: contextlib.ExitStack) -> None:
-    """With no second copy, round only the adapters to the compute precision, which spares doing so for every token."""
+    """Cast the adapters to the compute precision once, and not for every token. This is for when `merge` is off."""
     for layer in adapters.plain_layers(policy.model):
         for weight in (layer.lora_A["default"].weight, layer.lora_B["default"].weight):
             if weight.dtype != policy.dtype:
@@ -49,19 +55,26 @@ def find_siblings(model: nn.Module, run: Callable[[], object]) -> list[list[nn.M
         for layer in _mergeable(model):
             stack.enter_context(layer.register_forward_pre_hook(lambda module, x: calls.append((module, x[0]))))
         run()
-    families = [[module for module, _ in same] for _, same in itertools.groupby(calls, key=lambda call: id(call[1]))]
-    each_once = len({module for module, _ in calls}) == len(calls)
-    return [family for family in families if len(family) > 1 and each_once]
+    called_modules = {module for module, _ in calls}
+    if len(called_modules) != len(calls):  # some layer is called twice
+        return []
+    families = []
+    for _, same_input in itertools.groupby(calls, key=lambda call: id(call[1])):
+        family = [module for module, _ in same_input]
+        if len(family) > 1:
+            families.append(family)
+    return families
 
 
 def _mergeable(module: Any) -> Iterator[nn.Module]:
-    """Leave out layers that are quantized, or have a forward of their own."""
+    """Yield the linear layers, leaving out those that are quantized or have a forward of their own."""
     if not isinstance(module, lora.LoraLayer | nn.Linear | Conv1D):
         for child in module.children():
             yield from _mergeable(child)
     elif not isinstance(module, lora.LoraLayer) or adapters.is_plain(module):
         base = _base(module)
-        yield from [module] if type(base) in (nn.Linear, Conv1D) and "forward" not in vars(base) else []
+        if type(base) in (nn.Linear, Conv1D) and "forward" not in vars(base):
+            yield module
 
 
 def _base(module: Any) -> Any:
@@ -69,38 +82,53 @@ def _base(module: Any) -> Any:
 
 
 def _weight(module: Any, dtype: torch.dtype) -> Tensor:
+    """Return the layer's weight, [outputs, inputs], with any LoRA merged in."""
     base = _base(module)
     weight: Tensor = base.weight.T if isinstance(base, Conv1D) else base.weight
     if module is not base:  # the product adds in float32, so the sum is rounded once
-        up, down = (side["default"].weight.to(weight.dtype) for side in (module.lora_B, module.lora_A))
+        up = module.lora_B["default"].weight.to(weight.dtype)
+        down = module.lora_A["default"].weight.to(weight.dtype)
         weight = torch.addmm(weight, up, down, alpha=module.scaling["default"])
     return weight.to(dtype)
 
 
 def _products(family: list[nn.Module], policy: PolicyModel, rows: int) -> list[Product]:
-    """One product serves a family: the first member to be called computes for all."""
-    dtype = policy.dtype
-    weights, biases = [_weight(module, dtype) for module in family], [_base(module).bias for module in family]
-    sizes, bias = [len(weight) for weight in weights], None
-    if any(own is not None for own in biases):
-        filled = (w.new_zeros(len(w)) if b is None else b.to(dtype) for w, b in zip(weights, biases, strict=True))
-        bias = torch.cat(list(filled))
+    """Return a forward for each of some layers that read the same input. The first to be called computes for all."""
+    weights = [_weight(module, policy.dtype) for module in family]
+    sizes = [len(weight) for weight in weights]
+    bias = _joined_bias(family, weights, policy.dtype)
     weight = torch.cat(weights) if len(family) > 1 else weights[0]
-    product = (policy.fast.native and policy.fast.native.product(weight, bias)) or _product(weight, bias, rows)
+    native_product = policy.fast.native.product(weight, bias) if policy.fast.native else None
+    product = native_product or _product(weight, bias, rows)
     if len(family) == 1:
         return [product]
-    pending: dict[int, tuple[Tensor, Tensor]] = {}
+    pending: dict[int, tuple[Tensor, Tensor]] = {}  # by member: an input, and the member's output for it
 
-    def share(member: int, x: Tensor) -> Tensor:
+    def forward(member: int, x: Tensor) -> Tensor:
         if member not in pending or pending[member][0] is not x:
-            pending.update(enumerate((x, part) for part in product(x).split_with_sizes(sizes, -1)))
+            for number, output in enumerate(product(x).split_with_sizes(sizes, -1)):
+                pending[number] = (x, output)
         return pending.pop(member)[1]
 
-    return [functools.partial(share, member) for member in range(len(family))]
+    return [functools.partial(forward, member) for member in range(len(family))]
+
+
+def _joined_bias(family: list[nn.Module], weights: list[Tensor], dtype: torch.dtype) -> Tensor | None:
+    """Return the layers' biases end to end, with zeros for a layer that has none. Return None if none has one."""
+    biases = [_base(module).bias for module in family]
+    if all(bias is None for bias in biases):
+        return None
+    parts = [
+        weight.new_zeros(len(weight)) if bias is None else bias.to(dtype)
+        for weight, bias in zip(weights, biases, strict=True)
+    ]
+    return torch.cat(parts)
 
 
 def _product(weight: Tensor, bias: Tensor | None, rows: int) -> Product:
-    dtype, outputs = weight.dtype, len(weight)
+    """Return a linear layer's forward, with the weight packed for oneDNN where that is possible."""
+    dtype = weight.dtype
+    outputs = len(weight)
     if not _can_pack(weight):
         return lambda x: F.linear(x.to(dtype), weight, bias)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), rows)

@@ -28,7 +28,7 @@ class ReplicaError(Exception):
 
 
 class SilentError(ReplicaError):
-    """It may be deadlocked, or only in a pass that takes longer than we allowed."""
+    """The server made no progress in time. It may be deadlocked, or only in a pass that takes longer than allowed."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -39,17 +39,20 @@ class Weights:
     name: str
     family: str  # the start of the names of all this run's versions
     folder: Path
-    adapter: bool
-    probe: list[int]
+    adapter: bool  # whether the folder holds a LoRA adapter, and not full weights
+    probe: list[int]  # a few tokens, by whose log-probs we see which weights a server uses
     expected: Floats  # the learner's log-probs of the probe's tokens after the first
     earlier: list[Floats]  # those under earlier versions
 
 
 class Client:
+    """Loads weights into one vLLM server, and asks it for completions. Every request has a deadline."""
+
     def __init__(self, url: str, key: str | None, deadlines: Deadlines) -> None:
         """url: a URL, or the path of a Unix socket."""
         socket = url if url.startswith("/") else None
-        self.address, self._deadlines = socket or address(url), deadlines
+        self.address = socket or address(url)
+        self._deadlines = deadlines
         self.name = f"vLLM server at {self.address}"
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._http = httpx.AsyncClient(
@@ -59,15 +62,19 @@ class Client:
             timeout=None,
             trust_env=False,
         )
-        self.patience = deadlines.stall  # for a token
+        self.patience = deadlines.stall  # seconds to wait for a token
         self.weights: Weights | None = None  # those that it is known to use
-        self._context: int | None = None  # the most tokens that it takes in a prompt and its reply
-        self._model, self._moved, self._warm = "", now(), False
+        self._context: int | None = None  # the most tokens that it takes in a prompt and its completion
+        self._model = ""  # the name by which requests ask for the current weights
+        self._last_token_at = now()  # when it last produced a token
+        self._warm = False  # whether it has finished a completion
 
     async def answers(self) -> None:
+        """Raise ReplicaError unless the server lists its models."""
         await self._models()
 
     def require_context(self, tokens: int) -> None:
+        """Raise InputError if the server is known to take fewer tokens than this."""
         if self._context and tokens > self._context:
             raise InputError(
                 f"The {self.name} reads at most {self._context} tokens, and a prompt with its reply may have {tokens}. "
@@ -76,15 +83,19 @@ class Client:
             )
 
     async def command(self, path: str) -> None:
+        """POST to a route that takes no body, such as /wake_up. It may take as long as a startup."""
         await self._call("POST", path, path, slow=True)
 
     async def load(self, weights: Weights) -> None:
         """Have the server take the weights, and see by their log-probs that it uses them."""
-        self.weights, slow = None, not (self._warm and weights.adapter)
+        self.weights = None
+        slow = not (self._warm and weights.adapter)
         names = await self._models()
-        for name in filter(lambda name: name.startswith(weights.family), names):
+        old_adapters = [name for name in names if name.startswith(weights.family)]
+        for name in old_adapters:
             await self._call("POST", "/v1/unload_lora_adapter", "the old adapter's removal", {"lora_name": name})
-        what, folder = f"version {weights.version} to load", str(weights.folder)
+        what = f"version {weights.version} to load"
+        folder = str(weights.folder)
         if weights.adapter:
             body: dict[str, Any] = {"lora_name": weights.name, "lora_path": folder}
             await self._call("POST", "/v1/load_lora_adapter", what, body, slow=slow)
@@ -94,37 +105,52 @@ class Client:
             await self._call("POST", "/collective_rpc", what, body, slow=slow)
             await self.command("/resume")
         self._model = weights.name if weights.adapter else names[0]
-        given = (await self._try(weights, prompt_logprobs=0))["prompt_logprobs"]
-        found = np.array(
-            [entry[str(token)]["logprob"] for entry, token in zip(given[1:], weights.probe[1:], strict=True)]
-        )
-        gap, *others = (float(np.abs(found - own).mean()) for own in (weights.expected, *weights.earlier))
-        if not gap < min([0.3, *(2 * other + 0.05 for other in others)]):
+        await self._verify_in_use(weights)
+        self.weights = weights
+
+    async def _verify_in_use(self, weights: Weights) -> None:
+        """Raise ReplicaError unless the probe's log-probs are near the learner's, and fit no earlier version better."""
+        choice = await self._run_probe(weights, prompt_logprobs=0)
+        entries = zip(choice["prompt_logprobs"][1:], weights.probe[1:], strict=True)
+        found = np.array([entry[str(token)]["logprob"] for entry, token in entries])
+
+        def gap_to(logprobs: Floats) -> float:
+            return float(np.abs(found - logprobs).mean())
+
+        gap = gap_to(weights.expected)
+        limits = [2 * gap_to(earlier) + 0.05 for earlier in weights.earlier]
+        if not gap < min([0.3, *limits]):  # NaN fails too
             raise ReplicaError(
                 f"acknowledged version {weights.version} but does not use it: its log-probs are off by {gap:.2f}"
             )
-        self.weights = weights
 
     async def check_logprobs(self, sampling: Sampling) -> None:
-        """A log-prob cannot be rescaled afterwards, so see that the server reports the kind that this run needs."""
+        """Raise InputError unless the server reports the kind of log-prob that this run needs.
+
+        A log-prob cannot be rescaled afterwards.
+        """
         tempered = sampling.temperature != 1
         if not (tempered or sampling.reshapes):
             return
         plain = await self._top_logprob(temperature=1.0)
-        changed = await self._top_logprob(**{"temperature": sampling.temperature} if tempered else {"top_k": 1})
+        if tempered:
+            changed = await self._top_logprob(temperature=sampling.temperature)
+        else:
+            changed = await self._top_logprob(top_k=1)
         processed = abs(plain - changed) >= 1e-6 * abs(plain)
         if tempered and not processed:
             raise InputError(
                 f"The {self.name} ignores temperature in its log-probs. "
                 "Start it with --logprobs-mode processed_logprobs."
             )
-        if not tempered and changed == 0 > plain:  # top-k left one token, and gave it all the probability
+        if not tempered and changed == 0 and plain < 0:  # top-k left one token, and gave it all the probability
             raise InputError(
                 f"The {self.name} gives log-probs from after top_p, top_k and repetition_penalty. "
                 "Start it with --logprobs-mode raw_logprobs."
             )
 
     async def complete(self, body: dict[str, Any], eos_ids: frozenset[int]) -> Completion:
+        """Return one completion. `body` is a request to /v1/completions, with the prompt as token ids."""
         assert self.weights
         self.require_context(len(body["prompt"]) + body["max_tokens"])
         fixed = {
@@ -136,30 +162,36 @@ class Client:
             "logprobs": 0,
         }
         completion = await self._timed(
-            self._stream(body | fixed, eos_ids), "tokens", not self._warm, lambda: self._moved
+            self._stream(body | fixed, eos_ids), "tokens", not self._warm, lambda: self._last_token_at
         )
         self._warm = True  # its first requests may have to compile
         return completion
 
     async def _stream(self, body: dict[str, Any], eos_ids: frozenset[int]) -> Completion:
-        ids, logprobs, reason = list[int](), list[float](), None
+        ids: list[int] = []
+        logprobs: list[float] = []
+        reason = None
         async with self._http.stream("POST", "/v1/completions", json=body) as response:
             if response.status_code != 200:
                 await response.aread()
-                self._check(response)
+                self._raise_for_status(response)
             async for line in response.aiter_lines():
-                if line.startswith("data: {"):
-                    if "choices" not in (event := json.loads(line[6:])):
-                        raise ReplicaError(f"failed in mid-reply ({shorten(line[6:], 300)})")
-                    for choice in event["choices"]:
-                        reason = choice["finish_reason"] or reason
-                        if choice["token_ids"]:
-                            ids += choice["token_ids"]
-                            logprobs += map(float, choice["logprobs"]["token_logprobs"])
-                            self._moved = now()
-        if reason not in ("stop", "length") or not 0 < len(ids) == len(logprobs):  # never train on an aborted reply
+                for choice in _choices_in(line):
+                    reason = choice["finish_reason"] or reason
+                    if choice["token_ids"]:
+                        ids += choice["token_ids"]
+                        logprobs += map(float, choice["logprobs"]["token_logprobs"])
+                        self._last_token_at = now()
+        aborted = reason not in ("stop", "length")
+        if aborted or not ids or len(ids) != len(logprobs):  # never train on an aborted completion
             raise ReplicaError(f"ended a reply with {reason}, {len(ids)} tokens and {len(logprobs)} log-probs")
-        finish: Finish = "eos" if ids[-1] in eos_ids else "stop" if reason == "stop" else "length"
+        finish: Finish
+        if ids[-1] in eos_ids:
+            finish = "eos"
+        elif reason == "stop":
+            finish = "stop"
+        else:
+            finish = "length"
         sampled = np.ones(len(ids), np.bool_)
         return Completion(
             ids=np.array(ids, np.int32), sampled=sampled, logprobs=np.array(logprobs, np.float32), finish=finish
@@ -177,23 +209,27 @@ class Client:
 
     async def _top_logprob(self, **options: Any) -> float:
         assert self.weights
-        choice = await self._try(self.weights, logprobs=1, **options)
+        choice = await self._run_probe(self.weights, logprobs=1, **options)
         return float(max(choice["logprobs"]["top_logprobs"][0].values()))
 
-    async def _try(self, weights: Weights, **options: Any) -> Any:
+    async def _run_probe(self, weights: Weights, **options: Any) -> Any:
+        """Ask for one token after the probe, and return the response's only choice."""
         body = {"model": self._model, "cache_salt": weights.name, "prompt": weights.probe, "max_tokens": 1} | options
-        return (await self._call("POST", "/v1/completions", "log-probs", body, slow=not self._warm)).json()["choices"][
-            0
-        ]
+        response = await self._call("POST", "/v1/completions", "log-probs", body, slow=not self._warm)
+        return response.json()["choices"][0]
 
     async def _call(
         self, method: str, path: str, what: str, body: object = None, *, slow: bool = False
     ) -> httpx.Response:
         response = await self._timed(self._http.request(method, path, json=body), what, slow, None)
-        self._check(response)
+        self._raise_for_status(response)
         return response
 
     async def _timed(self, work: Coroutine[Any, Any, T], what: str, slow: bool, moved: Callable[[], float] | None) -> T:
+        """Await a request under a deadline, and turn its failures into ReplicaError.
+
+        A `slow` one gets as long as a startup. `moved` gives the time of the last progress, which renews the deadline.
+        """
         seconds = self._deadlines.startup if slow else self.patience
         try:
             return await wait(work, what=what, whom=f"the {self.name}", seconds=seconds, moved=moved)
@@ -204,19 +240,30 @@ class Client:
         except (ValueError, LookupError, TypeError) as error:
             raise ReplicaError(f"answered in a form that vLLM 0.32 does not use ({summarize(error)})") from None
 
-    def _check(self, response: httpx.Response) -> None:
-        code, path = response.status_code, response.url.path
-        said = (
-            f"answered {code} to {path} ({shorten(redact(' '.join(response.text.split())), 400)})"
-            if code != 200
-            else ""
-        )
+    def _raise_for_status(self, response: httpx.Response) -> None:
+        """Raise InputError for a status that the user must fix, and ReplicaError for any other but 200."""
+        code = response.status_code
+        if code == 200:
+            return
+        path = response.url.path
+        one_line = " ".join(response.text.split())
+        problem = f"answered {code} to {path} ({shorten(redact(one_line), 400)})"
         if code == 400 and "stop" in response.text:
-            raise InputError(f"The {self.name} {said}. For more stop strings, start it with VLLM_MAX_STOP_STRINGS.")
+            raise InputError(f"The {self.name} {problem}. For more stop strings, start it with VLLM_MAX_STOP_STRINGS.")
         if code in (400, 401, 403) or (code == 404 and path != "/v1/completions"):
             raise InputError(
-                f"The {self.name} {said}. It must see the run folder, and needs --enable-lora with "
+                f"The {self.name} {problem}. It must see the run folder, and needs --enable-lora with "
                 "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 for an adapter, or VLLM_SERVER_DEV_MODE=1 for full weights."
             )
-        if said:
-            raise ReplicaError(said)
+        raise ReplicaError(problem)
+
+
+def _choices_in(line: str) -> Any:
+    """Return the choices in one line of a streamed response. A line that holds no JSON event has none."""
+    if not line.startswith("data: {"):
+        return []
+    payload = line.removeprefix("data: ")
+    event = json.loads(payload)
+    if "choices" not in event:
+        raise ReplicaError(f"failed in mid-reply ({shorten(payload, 300)})")
+    return event["choices"]

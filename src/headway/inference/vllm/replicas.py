@@ -24,40 +24,52 @@ from headway.utils.text import duration
 
 T = TypeVar("T")
 
-_AFFINITY = 32  # how many more requests a replica may have than the idlest, to keep a prompt's replies together
+_AFFINITY = 32  # how many more requests a replica may have than the idlest, to keep a group on one replica
 
 
 @dataclass(slots=True, eq=False)
 class _Replica:
+    """One server. `child` is its process, if headway started it."""
+
     number: int
     client: Client | None = None
     child: Child | None = None
-    revival: asyncio.Task[None] | None = None  # done and sound while it is in service
-    busy: int = 0
-    losses: int = 0  # since the last new version
+    revival: asyncio.Task[None] | None = None  # brings it into service, at first and after each loss
+    busy: int = 0  # requests under way
+    losses: int = 0  # how often it has failed since the last new version
     asleep: bool = False
 
     @property
     def serving(self) -> bool:
-        return bool(
-            self.revival and self.revival.done() and not self.revival.cancelled() and not self.revival.exception()
-        )
+        revival = self.revival
+        if revival is None or not revival.done() or revival.cancelled():
+            return False
+        return not revival.exception()
 
 
 class Replicas:
+    """Spreads requests over the vLLM servers, keeps them on the same weights, and brings back those that fail."""
+
     def __init__(self, config: Config, starter: Starter | None, reporter: Reporter, longest: int) -> None:
-        """With no starter, the servers are the user's. longest: tokens in a long prompt and its reply."""
+        """With no starter, the servers are the user's. longest: tokens in a long prompt and its completion."""
         self._longest = longest
-        self._config, self._starter, self._reporter = config, starter, reporter
-        self._all = [_Replica(number) for number in range(len(starter.gpus if starter else config.sampler.urls))]
+        self._config = config
+        self._starter = starter
+        self._reporter = reporter
+        count = len(starter.gpus if starter else config.sampler.urls)
+        self._all = [_Replica(number) for number in range(count)]
         self._patience = config.deadlines.stall
-        self._weights: Weights | None = None  # what replies must come from; None between rounds
+        self._weights: Weights | None = None  # what completions must come from; None between rounds
 
     def __len__(self) -> int:
         return len(self._all)
 
     async def start(self, *, patiently: bool) -> None:
-        """Raises InputError for a server of the user's that does not answer, unless we are recovering ourselves."""
+        """Begin to bring every replica into service.
+
+        Raises InputError for a server of the user's that does not answer. A run that is itself recovering passes
+        `patiently`, and waits for that server instead.
+        """
         settings = self._config.sampler
         key = agents.secret(settings.key_env, "sampler.key_env") if settings.key_env else None
         for replica, url in zip(self._all, settings.urls, strict=False):
@@ -81,28 +93,38 @@ class Replicas:
             self._starter.close()
 
     async def use(self, weights: Weights) -> None:
-        """No request may be under way."""
+        """Load these weights into every replica that is in service. No request may be under way."""
         if self._weights is not weights:
             for replica in self._all:
-                replica.losses *= not replica.serving
+                if replica.serving:
+                    replica.losses = 0
         self._weights = weights
         await self._update_all()
 
     async def rest(self) -> None:
+        """Put servers that share the learners' GPUs to sleep, which frees their memory for the update."""
         if self._starter and self._starter.sleeps:
             await together(self._settled(replica) for replica in self._all)
             self._weights = None
             await self._update_all()
 
     async def complete(self, body: dict[str, Any], affinity: int, eos_ids: frozenset[int]) -> Completion:
+        """Return one completion, trying again on another replica whenever one fails.
+
+        Requests with the same `affinity` go to the same replica, unless that one is much busier than the idlest.
+        """
         while True:
             serving = await self._serving()
-            replica, idlest = serving[affinity % len(serving)], min(serving, key=lambda other: other.busy)
-            replica = idlest if replica.busy > idlest.busy + _AFFINITY else replica
+            replica = serving[affinity % len(serving)]
+            idlest = min(serving, key=lambda other: other.busy)
+            if replica.busy > idlest.busy + _AFFINITY:
+                replica = idlest
             assert replica.client
             replica.busy += 1
             try:
-                if completion := await self._guard(replica, functools.partial(replica.client.complete, body, eos_ids)):
+                request = functools.partial(replica.client.complete, body, eos_ids)
+                completion = await self._guard(replica, request)
+                if completion:
                     return completion
             finally:
                 replica.busy -= 1
@@ -112,16 +134,23 @@ class Replicas:
         await together(self._guard(one, functools.partial(self._bring_up_to_date, one)) for one in serving)
 
     async def _serving(self) -> list[_Replica]:
-        """Wait for a replica. Each revival has its own deadline; raise the error of the last to give up."""
-        while not (serving := [replica for replica in self._all if replica.serving]):
+        """Return the replicas in service, waiting until there is one.
+
+        Each revival has its own deadline. Once all have given up, the first replica's error is raised.
+        """
+        while True:
+            serving = [replica for replica in self._all if replica.serving]
+            if serving:
+                return serving
             revivals = [replica.revival for replica in self._all if replica.revival]
-            if not (under_way := [task for task in revivals if not task.done()]):
+            under_way = [task for task in revivals if not task.done()]
+            if not under_way:
                 revivals[0].result()
             first = asyncio.wait(under_way, return_when=asyncio.FIRST_COMPLETED)
             await follow(first, what="a replica", whom="vLLM")
-        return serving
 
     async def _settled(self, replica: _Replica) -> None:
+        """Wait until the replica is in service, or has given up."""
         assert replica.revival
         await follow(asyncio.wait([replica.revival]), what="a replica", whom="vLLM")
 
@@ -136,6 +165,7 @@ class Replicas:
             return None
 
     async def _revive(self, replica: _Replica, error: ReplicaError | None) -> None:
+        """Bring the replica into service, reporting each failure, until that works or the restarts are used up."""
         try:
             while True:
                 if error:
@@ -154,13 +184,15 @@ class Replicas:
         """Start a server of our own, or wait out the outage of one of the user's."""
         deadlines = self._config.deadlines
         if self._starter:
-            for source in self._starter.sources:
-                await offload(source.verify, what=f"the check of {source.name}", seconds=deadlines.startup)
+            for model_ref in self._starter.model_refs:
+                await offload(model_ref.verify, what=f"the check of {model_ref.name}", seconds=deadlines.startup)
             replica.child, url = self._starter.start(replica.number)
-            replica.client, replica.asleep = Client(url, self._starter.key, deadlines), False
+            replica.client = Client(url, self._starter.key, deadlines)
+            replica.asleep = False
         client = replica.client
         assert client
-        client.patience, client.weights = self._patience, None
+        client.patience = self._patience
+        client.weights = None
         if replica.child:
             await self._await_start(replica, replica.child, client)
             return
@@ -171,11 +203,13 @@ class Replicas:
             except ReplicaError as error:
                 raise DownError(str(error)) from None
 
-        with contextlib.closing(Remote("vLLM server", f"at {client.address}", probe, deadlines, self._reporter)) as it:
-            await it.recover()
+        remote = Remote("vLLM server", f"at {client.address}", probe, deadlines, self._reporter)
+        with contextlib.closing(remote):
+            await remote.recover()
 
     async def _await_start(self, replica: _Replica, child: Child, client: Client) -> None:
-        began, limit = now(), self._config.deadlines.startup
+        began = now()
+        limit = self._config.deadlines.startup
         while True:
             try:
                 return await client.answers()
@@ -188,14 +222,17 @@ class Replicas:
             await wait(pause(0.5), what="its first answer", whom=f"the {client.name}", seconds=5)
 
     async def _bring_up_to_date(self, replica: _Replica) -> None:
+        """Wake the replica and load the current weights, or put it to sleep if it sleeps between rounds."""
         client = replica.client
         assert client
         client.require_context(self._longest)
         while True:  # what is wanted may change meanwhile
-            wanted, sleeps = self._weights, bool(self._starter and self._starter.sleeps)
-            if sleeps and replica.asleep != (wanted is None):
-                await client.command("/wake_up" if wanted else "/sleep?level=1")
-                replica.asleep = wanted is None
+            wanted = self._weights
+            sleeps = bool(self._starter and self._starter.sleeps)
+            should_sleep = wanted is None
+            if sleeps and replica.asleep != should_sleep:
+                await client.command("/sleep?level=1" if should_sleep else "/wake_up")
+                replica.asleep = should_sleep
             elif wanted and client.weights is not wanted:
                 unchecked = client.weights is None
                 await client.load(wanted)
@@ -205,8 +242,9 @@ class Replicas:
                 return
 
     async def _report(self, replica: _Replica, error: ReplicaError) -> None:
-        """Raises GaveUpError at one loss too many."""
-        limit, replica.losses = self._config.recovery.restarts, replica.losses + 1
+        """Count and report a loss, and stop the server if it is ours. Raises GaveUpError at one loss too many."""
+        limit = self._config.recovery.restarts
+        replica.losses += 1
         if isinstance(error, SilentError):  # so that a pass which is merely long cannot be cut short again and again
             self._patience = min(2 * self._patience, self._config.deadlines.startup)
         if replica.child:
@@ -223,12 +261,16 @@ class Replicas:
         await self._reporter.incident(incident, every_time=True)
 
     def _incident(self, replica: _Replica, error: ReplicaError, action: str) -> Incident:
-        child, name = replica.child, replica.client and replica.client.name
-        if child and child.ended.done() and (fault := child.ended.result()):
-            return fault.incident(action)
+        child = replica.child
+        if child and child.ended.done():
+            fault = child.ended.result()
+            if fault:
+                return fault.incident(action)
+        name = replica.client.name if replica.client else None
+        process = f", {child}," if child else ""
         return Incident(
             kind="sampler-lost",
-            summary=f"The {name}{f', {child},' if child else ''} {error}.",
+            summary=f"The {name}{process} {error}.",
             action=action,
             advice="See its log (ours are in logs/sampler.log). If it is only slow, raise deadlines.stall.",
             evidence={"Last output": child.output if child else ""},

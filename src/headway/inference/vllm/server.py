@@ -29,7 +29,7 @@ _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the only ones that vLLM takes
 
 
 def main(connection: socket.socket) -> None:
-    """Become the server. It keeps the channel open, unread, for as long as it lives."""
+    """Replace this process with the server, which keeps the channel open, unread, for as long as it lives."""
     Channel(connection).send(ProgressReport("serving", Pace.PATIENT))
     connection.set_inheritable(True)
     command = json.loads(os.environ.pop(_COMMAND))
@@ -37,6 +37,8 @@ def main(connection: socket.socket) -> None:
 
 
 class Starter:
+    """Builds vLLM's command line from the run's settings, and starts a server with it for each replica."""
+
     def __init__(
         self,
         config: Config,
@@ -47,10 +49,17 @@ class Starter:
         memory_share: float | None,
         context: int,
     ) -> None:
-        """gpus: those of each server. memory_share: of each, if it is a learner's too. context: the model's."""
-        settings, self._config, self.gpus = config.sampler, config, gpus
+        """Raise InputError if vLLM is not installed, or cannot share the learners' GPUs.
+
+        gpus: those of each server. memory_share: the share of each GPU's memory that vLLM may use, if a learner is on
+        that GPU too. context: the most tokens that the model takes.
+        """
+        settings = config.sampler
+        self._config = config
+        self.gpus = gpus
         path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
-        if (program := shutil.which(settings.command[0], path=path)) is None:
+        program = shutil.which(settings.command[0], path=path)
+        if program is None:
             raise InputError(
                 f'The sampler "vllm" needs {settings.command[0]}. Install headway with its `vllm` extra, or '
                 "`pip install vllm`."
@@ -58,10 +67,9 @@ class Starter:
         self.sleeps = memory_share is not None
         if self.sleeps and config.max_lag:
             raise InputError("With max_lag, sampling and learning overlap. Give vLLM its own GPUs in sampler.gpus.")
-        model, tokenizer = sources.policy.root, sources.tokenizer
-        self.sources = model, tokenizer
-        bounded = config.max_prompt_tokens and not config.multi_turn
-        longest = (config.max_prompt_tokens or 0) + config.sampling.max_new_tokens
+        model = sources.policy.root
+        tokenizer = sources.tokenizer
+        self.model_refs = model, tokenizer
         flags = {
             "model": model.name,
             "revision": model.revision,
@@ -71,32 +79,36 @@ class Starter:
             "tensor-parallel-size": settings.tensor_parallel,
             "generation-config": "vllm",
             "logprobs-mode": "raw_logprobs" if config.sampling.temperature == 1 else "processed_logprobs",
-            "max-lora-rank": lora_rank and next((rank for rank in _RANKS if rank >= lora_rank), lora_rank),
-            "max-model-len": min(context, max(longest, _SHORTEST_CONTEXT)) if bounded else "auto",  # as much as fits
-            "gpu-memory-utilization": memory_share and round(memory_share, 2),
+            "max-lora-rank": _max_lora_rank(lora_rank) if lora_rank else None,
+            "max-model-len": _max_model_len(config, context),
+            "gpu-memory-utilization": round(memory_share, 2) if memory_share else None,
         }
         switches = {
             "enable-lora": lora_rank,
             "enable-sleep-mode": self.sleeps,
             "trust-remote-code": config.trust_remote_code,
         }
-        self._command = [program, *settings.command[1:], *(f"--{name}={x}" for name, x in flags.items() if x)]
-        self._command += [*(f"--{name}" for name, on in switches.items() if on), *settings.args]
+        self._command = [program, *settings.command[1:]]
+        self._command += [f"--{name}={value}" for name, value in flags.items() if value]
+        self._command += [f"--{name}" for name, on in switches.items() if on]
+        self._command += settings.args
         # No key guards the routes for sleeping and for full weights, and one of them runs any method of the engine.
         self._needs_dev_routes = self.sleeps or not lora_rank
         self._sockets: Path | None = None
         self.key = f"sk-{secrets.token_hex(24)}"
 
     def start(self, number: int) -> tuple[Child, str]:
-        """Return the process, and its URL or the path of its socket."""
+        """Start this replica's server. Return the process, and its URL or the path of its socket."""
         if self._needs_dev_routes:
-            self._sockets = self._sockets or Path(tempfile.mkdtemp(prefix="headway-"))  # only this user may enter it
+            if self._sockets is None:
+                self._sockets = Path(tempfile.mkdtemp(prefix="headway-"))  # only this user may enter it
             address = str(self._sockets / f"{number}-{secrets.token_hex(2)}")
             listen = [f"--uds={address}"]
         else:
             with socket.create_server((LOOPBACK, 0)) as free:
                 port = free.getsockname()[1]
-            address, listen = f"http://{LOOPBACK}:{port}", [f"--host={LOOPBACK}", f"--port={port}"]
+            address = f"http://{LOOPBACK}:{port}"
+            listen = [f"--host={LOOPBACK}", f"--port={port}"]
         environment = no_hub_kernels() | {
             _COMMAND: json.dumps([*self._command, *listen]),
             "VLLM_API_KEY": self.key,
@@ -123,3 +135,16 @@ class Starter:
     def close(self) -> None:
         if self._sockets:
             shutil.rmtree(self._sockets, ignore_errors=True)
+
+
+def _max_lora_rank(lora_rank: int) -> int:
+    """Round up to a rank that vLLM takes. One that is above them all is passed on as it is."""
+    return next((rank for rank in _RANKS if rank >= lora_rank), lora_rank)
+
+
+def _max_model_len(config: Config, context: int) -> int | str:
+    """Return the longest sequence that the run can have, or "auto" (as much as fits) if nothing bounds it."""
+    if not config.max_prompt_tokens or config.multi_turn:
+        return "auto"
+    longest = config.max_prompt_tokens + config.sampling.max_new_tokens
+    return min(context, max(longest, _SHORTEST_CONTEXT))

@@ -10,8 +10,12 @@ MAX_STOP_STRINGS = 4  # unless the server was started with another VLLM_MAX_STOP
 
 
 def refuse_unsupported(config: Config, policy: ModelRef, *, on_gpus: bool) -> None:
-    """Raise InputError for a run that vLLM could not sample for. `on_gpus` is of servers that headway starts."""
-    sampler, instead = config.sampler, 'or use sampler = "builtin"'
+    """Raise InputError for a run that vLLM could not sample for.
+
+    `on_gpus` says whether the servers that headway starts would run on GPUs.
+    """
+    sampler = config.sampler
+    instead = 'or use sampler = "builtin"'
     if config.max_lag and config.sampler_renormalises:
         raise InputError(
             "max_lag needs vLLM's log-probs over the whole vocabulary, which it gives only at temperature 1 or without "
@@ -22,7 +26,8 @@ def refuse_unsupported(config: Config, policy: ModelRef, *, on_gpus: bool) -> No
             f"vLLM cannot load the adapter {policy.name}, which has {' and '.join(policy.variants)}. "
             f"Merge it into its base and train a new one, {instead}."
         )
-    if not (config.lora.rank or policy.base) or sampler.urls:
+    uses_lora = config.lora.rank or policy.base
+    if not uses_lora or sampler.urls:
         return
     if on_gpus and config.dtype == "float32" and not any(flag.startswith("--dtype") for flag in sampler.args):
         raise InputError(f'On a GPU, vLLM has no LoRA in float32. Set dtype = "bfloat16", {instead}.')
@@ -31,6 +36,7 @@ def refuse_unsupported(config: Config, policy: ModelRef, *, on_gpus: bool) -> No
 
 
 def warnings_for(config: Config) -> list[str]:
+    """Return a warning for each thing that vLLM may do differently from what these settings ask."""
     found = []
     if config.sampler.urls and len(config.sampling.stop) > MAX_STOP_STRINGS:
         found.append(
