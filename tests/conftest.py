@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 import textwrap
@@ -26,6 +27,17 @@ def pytest_collection_modifyitems(items):
             item.add_marker("gpu")
         if item.get_closest_marker("quick") and item.get_closest_marker("slow"):
             raise pytest.UsageError(f"{item.nodeid} is a quick case of a slow test, so `make test` would skip it.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the libraries' imports make lives for ever. Scanning it would take half a second at every collection."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_configure(config):

@@ -2,7 +2,6 @@
 
 import asyncio
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import trl
@@ -14,6 +13,7 @@ from headway.agents.chat import Chat, assistant, calls_of
 from headway.agents.parsing import parse
 from headway.agents.transcript import LimitError, Transcript
 from headway.config import settings
+from headway.data.renderer import Renderer
 from headway.types import Group, Score, Task
 from headway.workers.calls import LoadedFunction
 from kit import local, models
@@ -51,7 +51,9 @@ def chat_for(name, **given):
     tokenizer = models.tokenizer((Path(trl.__file__).parent / "chat_templates" / f"{name}.jinja").read_text())
     tokenizer.add_special_tokens({"eos_token": (OWN_FORMAT | PROMPTED)[name], "bos_token": "<s>"})
     config = settings.load(None, {"model": "m", "data": ["x"], "rewards": ["length"]} | given)
-    return Chat(SimpleNamespace(tokenizer=tokenizer, context=99_999, eos_ids={tokenizer.eos_token_id}), config), config
+    renderer = Renderer.__new__(Renderer)  # with no model to read its limits from
+    vars(renderer).update(tokenizer=tokenizer, context=99_999, eos_ids={tokenizer.eos_token_id}, _config=config)
+    return Chat(renderer, config), config
 
 
 class Scripted:

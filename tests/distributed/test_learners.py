@@ -33,7 +33,7 @@ LAYOUTS = sample_of(
 
 
 @pytest.fixture(scope="module")
-def with_one_learner(tmp_path_factory, tiny):
+def alone(tmp_path_factory, tiny):
     """alone(recipe) is that recipe's project, trained by one learner."""
     done = {}
 

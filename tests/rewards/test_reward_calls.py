@@ -60,7 +60,7 @@ def test_a_file_with_relative_imports_is_loaded_as_part_of_its_package(tmp_path,
     write("json/two.py", "TWO = 2")  # no __init__.py, and the name of a module that is imported already
     write("json/r.py", "def bare(completions):\n    from .two import TWO\n    return [TWO]")
     write("heavy/__init__.py", "import not_installed")
-    write("heavy/r.py", "def with_one_learner(completions): return [3]")
+    write("heavy/r.py", "def alone(completions): return [3]")
     with Scoring(tmp_path, rewards=["lib/tasks/sums/r.py:deep", "json/r.py:bare", "heavy/r.py:alone"]) as scoring:
         assert scoring.score(["a"])[0].scores[0].parts == {"deep": 12, "bare": 2, "alone": 3}
 

@@ -79,7 +79,7 @@ class Chat:
         return self._special.sub("", text)
 
     def render(self, messages: list[Message], tools: list[Schema], *, add_generation_prompt: bool = True) -> str:
-        """Return the text that the model reads, with the generation prompt if `add_generation_prompt`. Raises TemplateError."""
+        """Return the text that the model reads. Raises TemplateError."""
         messages = [self._escaped(message) if message["role"] == "tool" else message for message in messages]
         if not self.prompted:
             return self._apply(messages, tools, add_generation_prompt)
