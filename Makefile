@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-PARALLEL := --numprocesses auto --maxprocesses 9 --dist worksteal
+PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
+# `make test` runs the simulator's tests beside the others, whose drills spend much of their time waiting for a deadline.
+BESIDE := --numprocesses $(shell echo $$(( ($$(nproc) + 1) / 2 ))) --maxprocesses 4 --dist worksteal
 SIMULATED := SIMCUDA=1 PYTHONPATH=$(CURDIR)/tests/kit/hooks
 # `make test` forks its learners from a process that has imported torch. The drills start each afresh.
 AFRESH := REAL_LAUNCHES=1
@@ -10,7 +12,7 @@ GPU_PYTHON := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildc
 FLOOR := torch==2.11.0 transformers==5.17.0 huggingface-hub==1.33.0 peft==0.21.0 accelerate==1.15.0
 
 .PHONY: setup demo test lint bench bench-scale drills soak examples docs data
-.PHONY: test-install test-all test-ray test-vllm test-sim test-gpu test-floor bench-gpu bench-sim
+.PHONY: test-install test-all test-ray test-vllm test-cpu test-sim test-gpu test-floor bench-gpu bench-sim
 
 setup: .venv/ready
 
@@ -35,14 +37,17 @@ demo: .venv/trains data
 # Every process that a test starts imports headway, so it is compiled first, even where Python writes no bytecode.
 test: setup
 	$(BIN)/python -m compileall -q src tests/kit tests/simcuda
-	$(BIN)/pytest $(PARALLEL)
-	$(MAKE) --no-print-directory test-sim
+	$(MAKE) --no-print-directory --jobs 2 --keep-going test-cpu test-sim SIM_PARALLEL='$(BESIDE)'
+
+test-cpu: setup
+	$(BIN)/pytest --quiet $(PARALLEL)
 
 # The GPU tests, on a simulated GPU. MARKS=gpu adds the slow ones.
 MARKS ?= gpu and not slow
+SIM_PARALLEL ?= $(PARALLEL)
 test-sim: setup
 	@if PYTHONPATH=tests $(BIN)/python -c 'import simcuda; exit(not simcuda.can_run())'; then \
-		$(SIMULATED) $(BIN)/pytest tests/gpu -m '$(MARKS)' $(PARALLEL); \
+		$(SIMULATED) $(BIN)/pytest --quiet tests/gpu -m '$(MARKS)' $(SIM_PARALLEL); \
 	else \
 		echo 'The simulator needs a CPU build of torch, and this one has CUDA. Run `make test-gpu` instead.'; \
 	fi

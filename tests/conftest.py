@@ -51,12 +51,6 @@ def pytest_configure(config):
         os.environ[_PRELOADED] = str(servers.folder)
 
 
-@pytest.hookimpl(optionalhook=True)
-def pytest_xdist_auto_num_workers():
-    """One more than the cores, since a drill spends much of its time waiting for a deadline."""
-    return len(os.sched_getaffinity(0)) + 1
-
-
 def pytest_terminal_summary(terminalreporter):
     """Print what tests have measured with `record_property`."""
     reports = [report for outcome in ("passed", "failed") for report in terminalreporter.getreports(outcome)]

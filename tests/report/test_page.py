@@ -98,7 +98,7 @@ def test_a_real_run_shows_its_tool_calls_its_judge_and_each_error_with_its_own_s
     project = calling(call("add", a=1, b=2))
     (project.folder / "tools.py").write_text('def add(a: int, b: int) -> int:\n    """Add."""\n    return a + b\n')
     project.reward(RAISING)
-    project.run(
+    project.here(
         tools=["tools.py:add"], judge=judge.settings, steps=1, prompts_per_step=10, recovery={"max_failed": 0.5}
     )
     open_file(page, project.out)

@@ -7,6 +7,7 @@ import pytest
 
 import headway
 from headway.store.folder import FORMAT
+from kit import inline
 from kit.runs import weights
 
 
@@ -21,7 +22,8 @@ def test_an_old_run_opens_and_resumes(tmp_path, version):
     assert len(run.episodes(0, held_out=True)) == 2
 
     shutil.rmtree(run.path / "checkpoints" / "step-2")  # so that the old journal is replayed too
-    headway.train(folder / "run.toml", steps=3, quiet=True)
+    with inline.running():
+        headway.train(folder / "run.toml", steps=3, quiet=True)
     assert (run.metrics()[:3], run.step, run.status()["incidents"]) == (lines, 3, [])
     assert weights(run.path).keys() == before.keys()
     assert weights(run.path) != before

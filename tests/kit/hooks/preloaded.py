@@ -37,7 +37,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 import headway.controller.main, httpx, pandas
 """,
 }
-_READ_AT_IMPORT = re.compile("HF_|OMP_|MKL_|(PY)?TORCH|TRANSFORMERS|USE_HUB|CUDA|SIMCUDA|PYTHON|HOME$|TMPDIR|LD_")
+_READ_AT_IMPORT = re.compile("HF_|OMP_|MKL_|(PY)?TORCH|TRANSFORMERS|USE_HUB|CUDA|SIMCUDA|PYTHON|TMPDIR|LD_")
 _MARKS = ("HEADWAY_LINEAGE", "TEST_MARK")
 
 
