@@ -112,7 +112,7 @@ class Failure:
     what: str  # completes "The reward ..."
     evidence: Mapping[str, str] = field(default_factory=dict)
     pid: int = 0
-    remote: bool = False  # whether a server is to blame
+    remote: bool = False  # whether the prompt is excused: a server was down, or the code fails on good input too
     address: tuple[str, int] | None = None  # that server's host and port, if the user's code always needs it
     advice: str = ""  # if there is better than the usual for its kind
 
@@ -167,7 +167,7 @@ class Score:
     per_token: Floats | None = None  # the share of the total that belongs to particular sampled tokens
     failure: str | None = None
     extras: Mapping[str, Any] = field(default_factory=dict)  # what the rewards gave to log_extra
-    remote: bool = False  # whether it failed through a server, and so through no fault of its prompt
+    remote: bool = False  # whether it failed through no fault of its prompt; see `Failure.remote`
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)

@@ -94,7 +94,7 @@ class Config(Table):
     device: Device = "auto"
     """`cpu`, `cuda` or `cuda:N`. Default: a GPU if there is one."""
     fast_path: bool = True
-    """Compute a prompt once for all its replies, where the model allows. `features` has a switch for each part."""
+    """Compute a prompt once for all its replies, where the model allows. `features` switches the other parts."""
     train_layers: Count | None = None
     """Train (or adapt) only this many top layers."""
     quantize: Literal["4bit"] | None = None

@@ -44,7 +44,7 @@ class CheckpointManager:
         logger.debug("starting from the weights of step %d; metrics go up to step %d", state.step, records.last_step)
 
         if state.step > 0 and state.step > records.last_step:  # its line of metrics was torn
-            await records.write_line(state.line)
+            await records.write_line(state.metrics)
         if state.step == 0 and not up_to:
             await records.keep_final(1, "No checkpoint is left, so the journal is replayed from step 1.")
         await records.expect_replay_after(state.step)

@@ -19,7 +19,7 @@ from headway.controller.records import RunRecords
 from headway.controller.rollouts import RolloutCollector
 from headway.controller.samplers.backend import InferenceBackend
 from headway.controller.state import TrainingState
-from headway.controller.step_log import StepLog
+from headway.controller.step_finisher import StepFinisher
 from headway.controller.update import PolicyUpdater
 from headway.controller.user_code import UserCode
 from headway.errors import GaveUpError
@@ -54,24 +54,28 @@ class TrainingLoop:
         self._advantages = Advantages(config.algorithm, config.kl, user_code.rewards.custom_advantages)
         self._updater = PolicyUpdater(config, learner)
         self._checkpoints = CheckpointManager(config, records, learner, reporter)
-        self._log = StepLog(inputs, records, self._collector, self._prefetcher, learner, user_code.rewards, reporter)
+        self._finisher = StepFinisher(
+            inputs, records, self._collector, self._prefetcher, learner, user_code.rewards, reporter
+        )
 
     async def train(self) -> None:
         """Train a freshly loaded learner. This is called again whenever the learner has been replaced."""
         try:
             state = await self._checkpoints.restore()
-            await self._log.begin()
+            await self._finisher.begin()
             while state.step < self._inputs.steps:
-                batch = await self._next_batch(state)  # from `_sample_and_score`, or after a restart from the journal
-                state, learned = await learn(batch, state, self._advantages, self._updater)
-                state = replace(state, line=await self._log.finish_step(batch, learned))
-                self._log.note_saving(await self._checkpoints.save_if_due(state))
+                batch = await self._next_batch(state)  # sample and score
+                state, metrics = await learn(batch, state, self._advantages, self._updater)  # advantages and update
+                metrics = await self._finisher.finish(batch, metrics)  # evaluate if due, record, and check the health
+                state = replace(state, metrics=metrics)
+                self._finisher.record_save_seconds(await self._checkpoints.save_if_due(state))
             await self._checkpoints.save(state)
             await self._checkpoints.write_final(state.step)
         finally:
             self._prefetcher.cancel()
 
     async def _sample_and_score(self, step: int, cursor: DataCursor) -> RolloutBatch:
+        """Collect a step's batch and journal it. Both stages add their times to `builder.measured`."""
         builder = BatchBuilder(step, cursor, self._inputs, self._user_code, self._reporter)
         while prompts := await builder.next_prompts():  # more than once only if groups have to be replaced
             rollouts = await self._collector.sample(prompts, builder.measured, what=f"the replies of step {step}")
@@ -82,13 +86,15 @@ class TrainingLoop:
         return batch
 
     async def _next_batch(self, state: TrainingState) -> RolloutBatch:
+        """Have the prefetcher run `_sample_and_score`, unless this step was journalled before a restart."""
         step = state.step + 1
+        # A batch that was sampled ahead is in the journal too, but is no replay.
         if not self._prefetcher.begun and (journalled := await self._records.batch_to_replay(step)):
             logger.debug("step %d: replaying it from the journal", step)
             return journalled
         try:
             await self._sampler.publish(state.step)
-            return await self._prefetcher.take(step, state.position)
+            return await self._prefetcher.take(step, state.cursor)
         except GaveUpError:
             await self._checkpoints.save(state)  # so that what has been learned can be exported
             raise
@@ -102,10 +108,11 @@ async def learn(
     kl_coef = updater.kl_coef(state)
 
     samples, scores = training_samples(batch, updater.algorithm)
-    samples = await updater.compute_logprobs(samples, batch.metadata.step)
-    samples, moments = await advantages.compute(samples, scores, kl_coef, state.rewards)
+    samples = await updater.add_logprobs(samples, batch.metadata.step)  # only those that the objective needs
+    samples, moments = await advantages.compute(samples, scores, kl_coef, state.reward_moments)
     logger.debug("advantages: %d samples of step %d", len(samples), batch.metadata.step)
     metrics, kl_coef = await updater.update(samples, batch.metadata, kl_coef)
 
-    state = TrainingState(step=batch.metadata.step, position=batch.metadata.position, kl_coef=kl_coef, rewards=moments)
+    step, cursor = batch.metadata.step, batch.metadata.position
+    state = TrainingState(step=step, cursor=cursor, kl_coef=kl_coef, reward_moments=moments)
     return state, metrics | {"learn_seconds": time.monotonic() - began}

@@ -12,21 +12,30 @@ from headway.types import DataCursor
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TrainingState:
-    """All that a checkpoint holds beside the weights and the optimizer. The field names are part of its format."""
+    """All that a checkpoint holds beside the weights and the optimizer."""
 
     step: int = 0
-    position: DataCursor = field(default_factory=DataCursor)
+    cursor: DataCursor = field(default_factory=DataCursor)
     kl_coef: float
-    rewards: RunningMoments = field(default_factory=RunningMoments)
-    line: Metrics = field(default_factory=dict)  # this step's metrics, in case that line of metrics.jsonl is ever torn
+    reward_moments: RunningMoments = field(default_factory=RunningMoments)
+    metrics: Metrics = field(default_factory=dict)  # this step's, in case its line of metrics.jsonl is ever torn
 
     def stored(self) -> dict[str, Any]:
-        return asdict(self)
+        """Return it as checkpoint.json holds it."""
+        return {
+            "step": self.step,
+            "position": asdict(self.cursor),
+            "kl_coef": self.kl_coef,
+            "rewards": asdict(self.reward_moments),
+            "line": self.metrics,
+        }
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> TrainingState:
-        nested: dict[str, Any] = {
-            "position": DataCursor(**stored["position"]),
-            "rewards": RunningMoments(**stored["rewards"]),
-        }
-        return cls(**stored | nested)
+        return cls(
+            step=stored["step"],
+            cursor=DataCursor(**stored["position"]),
+            kl_coef=stored["kl_coef"],
+            reward_moments=RunningMoments(**stored["rewards"]),
+            metrics=stored["line"],
+        )

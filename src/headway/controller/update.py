@@ -37,7 +37,7 @@ class PolicyUpdater:
         """Return β for the step that follows this state."""
         return state.kl_coef if self._config.kl.target else self._config.kl.coef
 
-    async def compute_logprobs(self, samples: list[TrainingSample], step: int) -> list[TrainingSample]:
+    async def add_logprobs(self, samples: list[TrainingSample], step: int) -> list[TrainingSample]:
         """Add what must be known before the first update. With one update and no KL or critic, that is nothing."""
         if not any(sample.trained_tokens for sample in samples):
             return samples

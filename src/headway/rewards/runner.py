@@ -3,8 +3,8 @@
 What happens when a reward hangs, in order:
 
 1. The reward never runs in the controller. Each call, by default one group's completions, goes to a worker process
-   (workers/pool.py) with a deadline of `deadlines.reward` seconds. A reward model has no such deadline, and must keep
-   reporting progress instead.
+   (workers/pool.py) with a deadline of `deadlines.reward`, by default 60 s. A reward model has no such deadline, and
+   must keep reporting progress instead.
 2. The deadline is enforced, and the process killed, in runtime/process/child.py. There the worker's parent watches it
    from outside, so even a hang in C code is caught. Once the call is overdue (progress_monitor.py, beside it, keeps the
    time), `Child` takes the worker's stack, and kills the worker and every process that it started.
@@ -15,7 +15,7 @@ What happens when a reward hangs, in order:
 5. Otherwise the failure is recorded as an incident, with the stack and the input, and the call is tried once more in
    another process. See `score`.
 6. If it fails again, its completions are scored one by one to find those that hang, unless the reward has
-   `split = false`. The others keep their scores. See `_split`.
+   `split = false`. The others are then scored together again. See `_split`.
 7. A completion that still fails keeps its `Failure` in place of a value, and gets an incident. Its episode is left out
    of training, or given `recovery.failed_score` if that is set (results.py). The step goes on.
 8. A prompt whose whole group keeps failing, while the reward works on other input, is set aside (data/loader.py).

@@ -1,6 +1,6 @@
 """DAPO (Yu et al., 2025): GRPO with dynamic sampling, and with a mask and a penalty for overlong completions.
 
-Its other two ideas, the higher upper clip and the mean over tokens, are the defaults of every GRPO preset.
+Its other two ideas, the higher upper clip and the mean over tokens, are already the defaults of `grpo`.
 """
 
 from __future__ import annotations

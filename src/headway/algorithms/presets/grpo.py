@@ -1,7 +1,8 @@
 """GRPO (Shao et al., 2024): a completion's advantage is its reward less the mean reward of its group.
 
-The loss is PPO's clipped loss. The defaults of the `algorithm` table are this preset's: the loss is averaged over
-tokens, the upper clip is 0.28, and advantages are not divided by the group's deviation unless `scale` asks for it.
+The loss is PPO's clipped loss. The defaults of the `algorithm` table are this preset's; three are not the paper's:
+advantages are not divided by the group's standard deviation unless `scale` asks for it, the loss is averaged over
+tokens, and the upper clip is 0.28.
 """
 
 from __future__ import annotations

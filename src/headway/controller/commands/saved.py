@@ -52,7 +52,7 @@ async def replay(context: Context) -> Outcome:
         while state.step < command.step:
             reporter.notice(f"Replaying step {state.step + 1} of {command.step} from the journal.")
             state, learned = await learn(await journalled(state.step + 1), state, advantages, updater)
-            state = replace(state, line=records.compare_replay(state.step, learned))
+            state = replace(state, metrics=records.compare_replay(state.step, learned))
         await saver.save(state, prune=False)
 
     tokens = command.record.get("prompt_tokens")  # the same plan for memory gives the same bits

@@ -7,7 +7,7 @@
 3. Zero the probabilities that top-k, and then top-p, rule out (`truncate`).
 4. Pick a token in proportion to what is left, by inverse CDF (`pick`).
 
-Greedy decoding takes the argmax after step 1 instead, and its temperature counts as 1.
+Greedy decoding takes the argmax after step 1 instead, and its log-prob is taken at temperature 1.
 
 The log-prob that is recorded is that of softmax(logits / temperature) over the whole vocabulary, without the penalty,
 top-k or top-p. That is what the learner computes, so the two can be compared.

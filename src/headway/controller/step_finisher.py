@@ -20,7 +20,7 @@ from headway.types import Group, RolloutBatch
 _SHOWN_CHARACTERS = 500  # of the prompt and the completion on the display
 
 
-class StepLog:
+class StepFinisher:
     """Records each step exactly once, however often it is replayed."""
 
     def __init__(
@@ -52,13 +52,13 @@ class StepLog:
         self._step_began = time.monotonic()
         self._save_seconds = 0.0
 
-    async def finish_step(self, batch: RolloutBatch, learned: Metrics) -> Metrics:
+    async def finish(self, batch: RolloutBatch, update_metrics: Metrics) -> Metrics:
         """Return the step's line. Raises GaveUpError if the run keeps failing."""
         step = batch.metadata.step
         line: Metrics = {"step": step, "seconds": time.monotonic() - self._step_began}
         line |= metrics.of_groups(batch.groups)
         line["lag"] = step - 1 - min(group.version for group in batch.groups)
-        line |= learned | dict(batch.metadata.metrics)
+        line |= update_metrics | dict(batch.metadata.metrics)
         line["save_seconds"] = self._save_seconds
 
         if step > self._records.last_step:
@@ -66,11 +66,11 @@ class StepLog:
             self._learner.progressed()
             await self._health.review(line, batch.groups, last=step == self._steps)
         else:  # it was finished before a restart
-            self._records.compare_replay(step, learned)
+            self._records.compare_replay(step, update_metrics)
         self._step_began = time.monotonic()
         return line
 
-    def note_saving(self, seconds: float) -> None:
+    def record_save_seconds(self, seconds: float) -> None:
         """A checkpoint is written after its step's line, so its time counts in the next step."""
         self._save_seconds = seconds
 
