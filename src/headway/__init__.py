@@ -29,8 +29,8 @@ if TYPE_CHECKING:
         UserCode,
     )
     from headway.config.trackers import Tracker
+    from headway.episode import Episode
     from headway.store.run import Run
-    from headway.types import Episode
 
 __version__ = "0.1.0"
 __all__ = [
@@ -69,7 +69,7 @@ __all__ = [
 ]
 
 # Every process of a run imports this package, so its names load only when they are first used.
-_MODULES = {"train": "api", "evaluate": "api", "export": "api", "Run": "store.run", "Episode": "types"}
+_MODULES = {"train": "api", "evaluate": "api", "export": "api", "Run": "store.run", "Episode": "episode"}
 
 
 def open_run(path: str | Path) -> Run:

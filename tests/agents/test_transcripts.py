@@ -14,6 +14,7 @@ from headway.agents.parsing import parse
 from headway.agents.transcript import LimitError, Transcript
 from headway.config import settings
 from headway.data.renderer import Renderer
+from headway.episode import episodes_of
 from headway.types import Group, Score, Task
 from headway.workers.calls import LoadedFunction
 from kit import local, models
@@ -53,7 +54,7 @@ def chat_for(name, **given):
     config = settings.load(None, {"model": "m", "data": ["x"], "rewards": ["length"]} | given)
     renderer = Renderer.__new__(Renderer)  # with no model to read its limits from
     vars(renderer).update(tokenizer=tokenizer, context=99_999, eos_ids={tokenizer.eos_token_id}, _config=config)
-    return Chat(renderer, config), config
+    return Chat(renderer, config.episodes), config
 
 
 class Scripted:
@@ -62,7 +63,7 @@ class Scripted:
     def __init__(self, name, **given):
         self.chat, config = chat_for(name, **given)
         self.transcript, self.turns, self.sampled = (
-            Transcript(0, 0, self.chat, config, self._sample, self._parse),
+            Transcript(0, 0, self.chat, config.sampling, self._sample, self._parse),
             [],
             [],
         )
@@ -85,7 +86,9 @@ class Scripted:
     def episode(self):
         task = Task(row=0, prompt=QUESTION, prompt_ids=self.turns[0].prompt_ids, columns={})
         replies = [self.transcript.completion(task.prompt_ids.tolist())]
-        (episode,) = Group(task=task, completions=replies, texts=[""], scores=[Score(total=0)], version=0).episodes(0)
+        (episode,) = episodes_of(
+            Group(task=task, completions=replies, texts=[""], scores=[Score(total=0)], version=0), 0
+        )
         assert [n for n, trained in zip(episode.token_ids, episode.trained, strict=True) if trained] == self.sampled
         for turn in self.turns:  # each turn is trained in the very context in which it was sampled
             context = [*turn.prompt_ids, *turn.earlier]

@@ -95,7 +95,7 @@ class Scoring:
         """Play episodes in which the model makes this one tool call and then says "done". Return their attempts."""
         source = locate(self.config.model, "model")
         renderer = Renderer(self.config, ModelRefs(policy=source, tokenizer=source))
-        chat = Chat(renderer, self.config)
+        chat = Chat(renderer, self.config.episodes)
 
         async def sample(turn):
             await asyncio.sleep(0.01)

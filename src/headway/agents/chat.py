@@ -9,7 +9,7 @@ import json
 import re
 
 from headway.agents.parsing import Call, Schema, parse
-from headway.config.config import Config
+from headway.config.agents import Episodes
 from headway.data.renderer import Renderer, TemplateError
 from headway.errors import InputError
 from headway.types import Message
@@ -60,19 +60,20 @@ def with_objects(message: Message) -> Message:
 class Chat:
     """Puts tools, their calls and their results into the messages that the renderer is given."""
 
-    def __init__(self, renderer: Renderer, config: Config) -> None:
+    def __init__(self, renderer: Renderer, settings: Episodes) -> None:
         self.renderer = renderer
         if not renderer.tokenizer.chat_template:
             raise InputError(
                 "Tools and agents need a chat template. Use an instruction-tuned model, or its `tokenizer`."
             )
-        self.limit = min(config.episodes.max_tokens or renderer.context, renderer.context)
+        self.max_turns = settings.max_turns
+        self.limit = min(settings.max_tokens or renderer.context, renderer.context)
         eos_texts = [renderer.decode([token]) for token in sorted(renderer.eos_ids)]
         self.ends = [text for text in eos_texts if text]
         special = [token.content for token in renderer.tokenizer.added_tokens_decoder.values() if token.special]
         longest_first = sorted(special, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")  # "(?!)" never matches
-        self.prompted = config.episodes.tool_format == "prompted" or not self._reads_own_format()
+        self.prompted = settings.tool_format == "prompted" or not self._reads_own_format()
 
     def plain(self, text: str) -> str:
         """Return the text without special tokens."""

@@ -11,7 +11,7 @@ from headway.agents import worker_calls
 from headway.agents.endpoint import Endpoint
 from headway.agents.outcome import EpisodeFailedError, EpisodeResult, own_reward
 from headway.agents.transcript import CompletedTurn, Transcript
-from headway.config.config import Config
+from headway.config.tables import Deadlines
 from headway.errors import InputError
 from headway.runtime.waiting import now
 from headway.types import Failure, Message, Task
@@ -27,9 +27,11 @@ _ADVICE = "The stack shows where it stood. Handle what the model may say; if it 
 class OwnAgent:
     """Plays episodes by calling the user's agent function, which reaches the policy through the `Endpoint`."""
 
-    def __init__(self, config: Config, workers: Pool, endpoint: Endpoint, signature: Signature, waits: Outages) -> None:
+    def __init__(
+        self, deadlines: Deadlines, workers: Pool, endpoint: Endpoint, signature: Signature, waits: Outages
+    ) -> None:
         self._outages = waits
-        self._seconds = config.deadlines.episode
+        self._seconds = deadlines.episode
         self._workers = workers
         self._endpoint = endpoint
         needs_other_arguments = bool(set(signature.required) - set(_ARGUMENTS))

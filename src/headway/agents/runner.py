@@ -96,7 +96,7 @@ class EpisodeRunner:
             from headway.agents.own_agent import OwnAgent
 
             self._player = OwnAgent(
-                config, self._workers, self._endpoint, signatures[worker_calls.AGENT], self._outages
+                config.deadlines, self._workers, self._endpoint, signatures[worker_calls.AGENT], self._outages
             )
         else:
             self._player = ToolLoop(config, self._workers, self._reporter, self._outages)
@@ -128,7 +128,7 @@ class EpisodeRunner:
             nonlocal timeouts
             group, seed = episodes[number]
             task = tasks[group]
-            transcript = Transcript(number, seed, chat, self._config, sample, self._parse)
+            transcript = Transcript(number, seed, chat, self._config.sampling, sample, self._parse)
             try:
                 ending = await self._player.play(task, chat.renderer.messages(task.prompt), transcript)
                 timeouts = 0

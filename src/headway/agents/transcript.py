@@ -13,7 +13,7 @@ import numpy as np
 
 from headway.agents.chat import Chat, assistant, calls_of
 from headway.agents.parsing import Parsed, Schema
-from headway.config.config import Config
+from headway.config.tables import Sampling
 from headway.data.loader import seed_of
 from headway.data.renderer import cut_at_stop
 from headway.protocol import GenerationRequest
@@ -56,11 +56,13 @@ class CompletedTurn:
 class Transcript:
     """Samples the turns of one episode, and joins them into the token sequences that are trained on."""
 
-    def __init__(self, number: int, seed: int, chat: Chat, config: Config, sample: TurnSampler, parse: Parser) -> None:
+    def __init__(
+        self, number: int, seed: int, chat: Chat, sampling: Sampling, sample: TurnSampler, parse: Parser
+    ) -> None:
         self.number = number
         self._seed = seed
         self._chat = chat
-        self._config = config
+        self._sampling = sampling
         self._sample = sample
         self._parse = parse
         self.turns: list[CompletedTurn] = []
@@ -72,7 +74,7 @@ class Transcript:
     ) -> CompletedTurn:
         """Sample the next message, of at most `most` tokens. Raises LimitError or TemplateError."""
         chat = self._chat
-        sampling = self._config.sampling
+        sampling = self._sampling
         text = chat.render(messages, tools)
         parent, context = self._context(messages, tools, text)
         self._check_limits(context)
@@ -158,7 +160,7 @@ class Transcript:
 
     def _check_limits(self, context: list[int]) -> None:
         """Mark the episode as cut off, and raise LimitError, if it has no room for a turn with this context."""
-        max_turns = self._config.episodes.max_turns
+        max_turns = self._chat.max_turns
         max_tokens = self._chat.limit
         if self._turns_begun >= max_turns:
             problem = f"The episode has had its {max_turns} turns (episodes.max_turns)."

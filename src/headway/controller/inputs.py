@@ -92,8 +92,8 @@ async def gather(
 
     def survey() -> Inputs:
         renderer = Renderer(config, sources)
-        loader = PromptLoader(rows, renderer, config, data.layout)
-        held_out_loader = PromptLoader(held_out, renderer, config) if held_out else None
+        loader = PromptLoader(rows, renderer, config.seed if config.shuffle else None, data.layout)
+        held_out_loader = PromptLoader(held_out, renderer, seed=None) if held_out else None
         if config.long_prompts == "error":
             _tokenize_all(loader, renderer, config)
         # A template that refuses one of the first rows is likely to refuse many, so a new run does not begin.
@@ -105,7 +105,7 @@ async def gather(
             sources=sources,
             reward_models=reward_models,
             renderer=renderer,
-            chat=Chat(renderer, config) if config.multi_turn else None,
+            chat=Chat(renderer, config.episodes) if config.multi_turn else None,
             loader=loader,
             data=data,
             held_out=held_out_loader.first(config.eval.limit) if held_out_loader and config.eval else [],

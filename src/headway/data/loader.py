@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from headway.config.config import Config
 from headway.data.renderer import Renderer, UnusablePromptError
 from headway.data.rows import Rows
 from headway.errors import GaveUpError, InputError
@@ -70,10 +69,11 @@ class EpochLayout:
 class PromptLoader:
     """Draws tokenized prompts in the run's order, skipping rows that are too long, unusable or set aside."""
 
-    def __init__(self, rows: Rows, renderer: Renderer, config: Config, layout: EpochLayout | None = None) -> None:
+    def __init__(self, rows: Rows, renderer: Renderer, seed: int | None, layout: EpochLayout | None = None) -> None:
+        """With no seed, the rows are drawn in their own order."""
         self.rows = rows
         self._renderer = renderer
-        self._config = config
+        self._seed = seed
         self._layout = layout or EpochLayout()
         self.first_skipped: int | None = None  # the first row found too long
         self._unusable: dict[int, str] = {}  # why each row that was skipped cannot be used
@@ -91,9 +91,8 @@ class PromptLoader:
         tasks: list[tuple[int, Task]] = []
         place = position.drawn
         skipped_in_a_row = 0
-        seed = self._config.seed if self._config.shuffle else None
         while len(tasks) < count:
-            row = self._layout.row(place, len(self.rows), seed)
+            row = self._layout.row(place, len(self.rows), self._seed)
             place += 1
             if row is None:
                 continue

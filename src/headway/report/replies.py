@@ -8,9 +8,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from headway.episode import Episode, episodes_of
 from headway.store.journal import DAMAGE, Journal
 from headway.store.run import Run
-from headway.types import Episode, Group, Message, as_messages
+from headway.types import Group, Message, as_messages
 from headway.utils.text import redact, summarize
 
 Json = dict[str, Any]
@@ -123,7 +124,7 @@ def _group(number: int, group: Group) -> Json:
         "row": group.task.row,
         "used": group.used,
         "prompt": _messages(as_messages(group.task.prompt)),
-        "episodes": [_episode(episode) for episode in group.episodes(number)],
+        "episodes": [_episode(episode) for episode in episodes_of(group, number)],
     }
 
 

@@ -11,7 +11,7 @@ from headway.store.folder import RunFolder
 from headway.utils.text import summarize
 
 if TYPE_CHECKING:
-    from headway.types import Episode
+    from headway.episode import Episode
 
 
 class Run:
@@ -100,6 +100,7 @@ class Run:
         Raises:
             InputError: the run has no episodes of that step, or their file is damaged.
         """
+        from headway.episode import episodes_of
         from headway.store.journal import DAMAGE, Journal
 
         journal = Journal(self.path)
@@ -112,4 +113,4 @@ class Run:
             groups = journal.groups(step, held_out)
         except DAMAGE as error:
             raise InputError(f"{journal.path(step, held_out)} is damaged: {summarize(error)}") from None
-        return [episode for number, group in enumerate(groups) for episode in group.episodes(number)]
+        return [episode for number, group in enumerate(groups) for episode in episodes_of(group, number)]

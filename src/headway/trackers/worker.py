@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from headway.config.trackers import CatchUp
+from headway.episode import episodes_of
 from headway.events import Metrics
 from headway.runtime.process import worker
 from headway.store import files, metrics
@@ -106,7 +107,7 @@ def _samples(run: Run, step: int) -> list[tuple[str, str, float | None]]:
         for number, group in Journal(run.path).excerpt(step).groups:
             if number == 0:
                 prompt = _text(as_messages(group.task.prompt))
-                return [(prompt, _text(episode.messages), episode.reward) for episode in group.episodes(number)]
+                return [(prompt, _text(episode.messages), episode.reward) for episode in episodes_of(group, number)]
     return []
 
 

@@ -57,7 +57,9 @@ class BuiltinSampler:
         """
         learner = self._learner
         config = self._config
-        queues = [TurnQueue(learner, rank, config, self._eos_ids, greedy=greedy) for rank in range(learner.count)]
+        queues = [
+            TurnQueue(learner, rank, config.sampling, self._eos_ids, greedy=greedy) for rank in range(learner.count)
+        ]
         # This many consecutive episodes go to one learner, and then as many to the next.
         run_length = max(1, min(config.group_size, config.episodes.concurrency // learner.count))
 

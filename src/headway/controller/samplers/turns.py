@@ -6,7 +6,7 @@ import asyncio
 import itertools
 from typing import Any
 
-from headway.config.config import Config
+from headway.config.tables import Sampling
 from headway.learner.client.client import LearnerClient
 from headway.protocol import GenerationRequest, Limits, SampleTurns
 from headway.runtime.waiting import follow, pause
@@ -17,11 +17,11 @@ class TurnQueue:
     """Collects the turns that episodes ask of one learner, sends them in batches, and gives each its completion."""
 
     def __init__(
-        self, learner: LearnerClient, rank: int, config: Config, eos_ids: frozenset[int], *, greedy: bool
+        self, learner: LearnerClient, rank: int, sampling: Sampling, eos_ids: frozenset[int], *, greedy: bool
     ) -> None:
         self._rank = rank
         self._learner = learner
-        self._config = config
+        self._sampling = sampling
         self._eos_ids = eos_ids
         self._greedy = greedy
         self._open: dict[int, tuple[GenerationRequest, asyncio.Future[Completion]]] = {}  # unfinished turns, by number
@@ -83,7 +83,7 @@ class TurnQueue:
             ended=ended,
             anew=anew,
             longest=max(turn.max_length for turn, _ in self._open.values()),
-            sampling=self._config.sampling,
+            sampling=self._sampling,
             eos_ids=self._eos_ids,
             limits=self._limits,
             greedy=self._greedy,

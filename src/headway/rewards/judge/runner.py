@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from headway.config import agents
 from headway.config.tables import Deadlines
+from headway.episode import episodes_of
 from headway.events import Incident
 from headway.rewards.judge import prompt
 from headway.rewards.judge.client import Client
@@ -38,7 +39,7 @@ class JudgeRunner:
         With `rivals`, a score is 1 for beating their completion of that prompt, 0.5 for a draw and 0 for a loss.
         """
         results = RewardResults()
-        rival_by_prompt = {_key(group.task): group.episodes(0)[0] for group in rivals or []}
+        rival_by_prompt = {_key(group.task): episodes_of(group, 0)[0] for group in rivals or []}
 
         async def judge(members: list[int]) -> None:
             first = rollouts[members[0]]
