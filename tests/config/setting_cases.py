@@ -165,7 +165,7 @@ CASES = {
     "rewards.tokenizer": Case("other", CLASSIFIER, when={"data": "chats.jsonl"}),
     "rewards.label": Case("bad", CLASSIFIER),
     "rewards.logit": Case(True, CLASSIFIER),
-    "rewards.batch_size": Case(1, CLASSIFIER),
+    "rewards.batch_size": Case(1, CLASSIFIER, shown_by="rewards/test_reward_model.py::test_batch_size_bounds_a_pass"),
     "tools.use": Case("parts.py:add", when=CALLER),
     "tools.retry": Case(True, {"tools": [{"use": "tools.py:add"}]}, when=CALLER),
     "mcp.command": Case(MCP_SERVER, when=CALLER),
@@ -312,7 +312,7 @@ CASES = {
         True, SHARDS, shown_by="distributed/test_learners.py::test_sequence_parallel_gradients_are_the_plain_ones"
     ),
     "features.chunked_logits": Case(False),
-    "features.fused_lora": Case(False),
+    "features.fused_lora": Case(False, when={"model": "adapter"}),
     "features.prefix_tree": Case(False),
     "features.flash_attention": Case(
         False, shown_by="gpu/test_learner.py::test_without_flash_attention_long_branches_need_no_square_mask"

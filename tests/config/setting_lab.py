@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import peft
 import transformers
 from setting_cases import PARTS
 
@@ -90,6 +91,7 @@ class Lab:
         self._clear(keep="run" * ("judge" in settings))
         given = self.resolved(settings)
         model = given.pop("model")
+        given.pop("checkpoint", None)  # `evaluate` has an argument of that name, which picks a step
         return self._watch(lambda: headway.evaluate("run" if "judge" in given else model, **given))
 
     def _watch(self, command):
@@ -102,6 +104,8 @@ class Lab:
                 seen["learner"].add(reply.feature)
             if isinstance(reply, protocol.Loaded):
                 seen["learner"].add(replace(reply.limits, kept_tokens=0))  # that goes by the memory free
+                seen["learner"].add(host._policy.dtype)  # greedy tokens may be the same in another precision
+                seen["learner"] |= {parameter.dtype for parameter in host._policy.model.parameters()}
             if isinstance(request, protocol.SampleTurns):
                 seen["learner"] |= {(*turn.prompt_ids, *turn.earlier) for turn in request.turns.values()}
             if isinstance(request, protocol.Sample):
@@ -150,6 +154,10 @@ class Lab:
             (folder / f"{name}.py").write_text(f"from parts import {function} as add\n")
 
         models.write(folder / "model")
+        adapter = peft.get_peft_model(
+            transformers.AutoModelForCausalLM.from_pretrained(folder / "model"), peft.LoraConfig()
+        )
+        adapter.save_pretrained(folder / "adapter")
         models.write(folder / "other", seed=1, template="{{ mood }}: " + models.TEMPLATE)
         for name, seed in (("classifier", 0), ("other-classifier", 1)):
             models.write(folder / name, head=classifier, seed=seed, id2label={0: "bad", 1: "good"})

@@ -120,7 +120,13 @@ def test_a_setting_changes_what_eval_does_unless_it_is_warned_of(lab, name):
 
 
 def test_what_eval_cannot_show_here_is_warned_of_or_shared_with_training():
-    shared = {"mcp.retry", "features.flash_attention", "features.cuda_graphs", "recovery.restarts"}
+    shared = {
+        "mcp.retry",
+        "rewards.batch_size",
+        "features.flash_attention",
+        "features.cuda_graphs",
+        "recovery.restarts",
+    }
     shared |= {f"deadlines.{name}" for name in ("judge", "outage", "stall", "startup", "ceiling")}
     assert {name for name, case in CASES.items() if case.shown_by and not idle_in_eval(name)} == shared
 

@@ -33,8 +33,8 @@ def read(case: Case, stream: IO[bytes], name: str, rank: int | None) -> None:
 
 def _as_utf8(stream: IO[bytes]) -> Iterator[bytes]:
     data = stream.read(_CHUNK)
-    encoding = detect(data[:_BLOCK])
-    # What is looked for is ASCII, which only UTF-16 writes otherwise.
+    # What is looked for is ASCII, which only UTF-16 writes otherwise: with zero bytes. Asking chardet costs 40 MB.
+    encoding = detect(data[:_BLOCK]) if b"\0" in data[:_BLOCK] else "utf-8"
     decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding.startswith("utf-16") else None
     while data:
         yield decoder.decode(data).encode() if decoder else data

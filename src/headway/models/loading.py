@@ -48,9 +48,6 @@ def load(
         if head is not None and not _is_tied(model):
             head.requires_grad_(False)
     adapters.leave_inputs_narrow(model)
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes would switch to a kernel with no gradient
-            module.support_avx512bf16_for_cpu = False
     for parameter in model.parameters():
         if parameter.requires_grad and dtype:
             parameter.data = parameter.data.float()
@@ -96,6 +93,9 @@ def _load_base(
             f"{model_ref.name} lacks {len(missing)} of a causal language model's weights, such as {missing[0]}. "
             "They would be random. Give a complete text-generation model."
         )
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes would switch to a kernel with no gradient
+            module.support_avx512bf16_for_cpu = False
     if dtype:
         detach_from_files(model)
     return model
