@@ -45,6 +45,7 @@ def test_smollm2_learns_sums_with_every_feature_on_and_has_the_cpus_gradient(
     on_cpu = shutil.copytree(project.out, project.folder / "cpu", ignore=shutil.ignore_patterns("checkpoints", "final"))
     stop = {"at": "headway.store.checkpoints:Checkpoints.prune", "do": runs.KILL, "after": True}
     plain = {"device": "cpu", "dtype": "float32", "fast_path": False, "recovery": {"restarts": 0}}
+    plain["steps"] = 7  # a finished run takes another dtype only if it is extended
     assert "plain path" in project.run(code=3, out="cpu", faults=[stop], env={"SIMCUDA": "0"}, **plain).output
     ours, theirs = first_gradient(project.out), first_gradient(on_cpu)
     error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
