@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
-# `make test` runs the simulator's tests beside the others, whose drills spend much of their time waiting for a deadline.
+# One worker more than the cores, since a drill spends much of its time waiting for a deadline.
+PARALLEL := --numprocesses $(shell echo $$(( $$(nproc) + 1 ))) --maxprocesses 9 --dist worksteal
+# `make test` runs the simulator's tests beside the others, with fewer workers.
 BESIDE := --numprocesses $(shell echo $$(( ($$(nproc) + 1) / 2 ))) --maxprocesses 4 --dist worksteal
 SIMULATED := SIMCUDA=1 PYTHONPATH=$(CURDIR)/tests/kit/hooks
 # `make test` forks its learners from a process that has imported torch. The drills start each afresh.

@@ -18,7 +18,7 @@ import transformers
 
 import headway
 from headway.algorithms.registry import presets
-from kit import models
+from kit import inline, models
 from kit.runs import PATIENCE, Project, history, until, weights
 
 
@@ -74,7 +74,7 @@ def test_a_killed_run_resumes_exactly(project, tmp_path, tiny, recipe):
         command.process.send_signal(signal.SIGKILL)
         command.finish(-signal.SIGKILL)
         assert headway.open_run(project.out).status()["state"] == "interrupted"
-    project.run()
+    project.here()
     assert history(project.out) == history(whole.out)
     assert weights(project.out) == weights(whole.out)
     if recipe == "ppo":
@@ -97,6 +97,7 @@ def test_a_moved_run_extends_but_refuses_what_would_corrupt_it(finished, unbroke
     assert json.loads((finished.out / "final" / "headway.json").read_text()) == {"step": 8}
 
 
+@inline.running()
 def test_the_python_entrance_with_chat_data_closures_and_evaluation(tiny, tmp_path):
     rows = [{"question": [{"role": "user", "content": f"Say {n}"}], "bonus": n} for n in range(4)]
     offset = 100
