@@ -19,6 +19,7 @@ from headway.utils.text import scrub, shorten
 Ids = NDArray[np.int32]
 Flags = NDArray[np.bool_]
 Floats = NDArray[np.floating[Any]]
+Address = tuple[str, int]  # a host and a port
 Message = dict[str, Any]
 Prompt = str | list[Message]
 Finish = Literal["eos", "stop", "length"]
@@ -113,7 +114,7 @@ class Failure:
     evidence: Mapping[str, str] = field(default_factory=dict)
     pid: int = 0
     remote: bool = False  # whether the prompt is excused: a server was down, or the code fails on good input too
-    address: tuple[str, int] | None = None  # that server's host and port, if the user's code always needs it
+    address: Address | None = None  # of the server that is down, if the user's code always needs it
     advice: str = ""  # if there is better than the usual for its kind
 
     def describe(self, who: str) -> str:

@@ -230,6 +230,6 @@ class Learner:
 
 def _by_sample(batch: MicroBatch, columns: dict[OutputName, Tensor]) -> list[ModelOutputs]:
     """Move a micro-batch's per-token outputs to the CPU, and split them into each sample's."""
-    ends = np.cumsum([sample.loss_mask.sum() for sample in batch], dtype=int)[:-1]
+    ends = np.cumsum([sample.trained_tokens for sample in batch], dtype=int)[:-1]
     pieces = {name: np.split(values.cpu().numpy(), ends) for name, values in columns.items()}
     return [{name: parts[number] for name, parts in pieces.items()} for number in range(len(batch))]

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from headway.types import Failure
 
 LARGEST_REWARD = 3e38  # anything larger is infinite in float32
-Address = tuple[str, int]  # a host and a port
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from headway.runtime import waiting
+from headway.types import Address
 from headway.utils.text import summarize
-from headway.workers.calls import Address, Functions, WorkerCall
+from headway.workers.calls import Functions, WorkerCall
 
 # Exceptions are known by name, since the user may have any HTTP client, or none.
 _UNREACHABLE = {"ConnectionError", "ConnectError", "ConnectTimeout", "ClientConnectorError", "gaierror"}
