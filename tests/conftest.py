@@ -62,10 +62,15 @@ def pytest_terminal_summary(terminalreporter):
 def tiny(tmp_path_factory):
     """tiny("llama") is the folder of a tiny random model."""
     from headway.models.loading import stay_quiet
-    from kit import models
+    from kit import models, vision
+
+    @functools.cache
+    def folder_of(kind="llama", **changes):
+        write = vision.write if kind in vision.FAMILIES else models.write
+        return write(tmp_path_factory.mktemp(kind), kind, **changes)
 
     stay_quiet()
-    return functools.cache(lambda kind="llama", **changes: models.write(tmp_path_factory.mktemp(kind), kind, **changes))
+    return folder_of
 
 
 @pytest.fixture(autouse=True)

@@ -21,6 +21,18 @@ _SHAPE = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 2048,
 }
+_HYBRID = _SHAPE | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_WINDOWS = {"head_dim": 8, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+IDS = {"vocab_size": VOCABULARY, "eos_token_id": 0, "pad_token_id": 0, "bos_token_id": None}
 SHAPES = {
     "llama": _SHAPE,
     "qwen2": _SHAPE,
@@ -31,30 +43,59 @@ SHAPES = {
     "mistral": _SHAPE | {"sliding_window": 5},
     "mixtral": _SHAPE | {"num_local_experts": 3},
     "gpt_oss": _SHAPE | {"head_dim": 8, "num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 6},
+    "qwen3_moe": _SHAPE | _EXPERTS | {"head_dim": 16},
+    "gemma3_text": _SHAPE | _WINDOWS,
+    "gemma4_text": _SHAPE
+    | _WINDOWS
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 16,
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "final_logit_softcapping": 30.0,
+    },
+    "qwen3_5_text": _HYBRID,
+    "qwen3_next": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 16},
+    "lfm2": _SHAPE
+    | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "block_auto_adjust_ff_dim": False},
+    "nemotron_h": {name: size for name, size in _SHAPE.items() if name != "num_hidden_layers"}
+    | {"hybrid_override_pattern": "ME*M-", "head_dim": 8, "n_routed_experts": 4}
+    | {"moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 8, "chunk_size": 16},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
 }
 
 
-def tokenizer(template=TEMPLATE):
+def tokenizer(template=TEMPLATE, **options):
     pieces = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, MERGES)]
     inner = Tokenizer(models.BPE({piece: number for number, piece in enumerate(pieces)}, MERGES))
     inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     inner.decoder = decoders.ByteLevel()
     inner.add_special_tokens(SPECIAL)
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=inner, eos_token=SPECIAL[0], pad_token=SPECIAL[0], chat_template=template
+        tokenizer_object=inner, eos_token=SPECIAL[0], pad_token=SPECIAL[0], chat_template=template, **options
     )
 
 
 def write(folder, kind="llama", *, head=transformers.AutoModelForCausalLM, template=TEMPLATE, seed=0, **changes):
     """Weights are large enough for attention to matter: a leak between replies must show."""
-    ids = {"vocab_size": VOCABULARY, "eos_token_id": 0, "pad_token_id": 0, "bos_token_id": None}
-    config = transformers.AutoConfig.for_model(kind, **ids | {"initializer_range": 0.2} | SHAPES[kind] | changes)
+    config = transformers.AutoConfig.for_model(kind, **IDS | {"initializer_range": 0.2} | SHAPES[kind] | changes)
     torch.manual_seed(seed)
-    head.from_config(config).save_pretrained(folder)
+    slow_to_forget(head.from_config(config)).save_pretrained(folder)
     tokenizer(template).save_pretrained(folder)
     return str(folder)
+
+
+def slow_to_forget(model):
+    """A new hybrid's state fades within a token or two, which would hide a state that was lost or leaked."""
+    if model.config.model_type != "mamba":
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):
+                parameter.data.uniform_(-5, -2)
+    return model
 
 
 def call(name, **arguments):

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from headway.config.config import Config
-from headway.models.policy import PolicyModel, blocks_of
+from headway.models.anatomy import blocks_of
+from headway.models.policy import PolicyModel
 
 _QUANTIZED_BYTES = 0.5625  # 4 bits, and a float32 scale for every 64
 

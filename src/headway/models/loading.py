@@ -16,8 +16,9 @@ from headway.config.config import Config
 from headway.errors import InputError
 from headway.model_ref import ModelRef
 from headway.models import adapters, hub_kernels
+from headway.models.anatomy import blocks_of
 from headway.models.devices import is_out_of_memory
-from headway.models.policy import PolicyModel, blocks_of
+from headway.models.policy import PolicyModel
 from headway.utils.text import summarize
 
 

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from headway.distributed.fsdp import Shards, local
 from headway.distributed.process_group import ProcessGroup
 from headway.models import adapters, attention, devices
+from headway.models.anatomy import blocks_of
 from headway.models.attention import KeysValues, LayerCounter, Layout
 from headway.models.head import Head
 from headway.models.kernels import paged
@@ -296,12 +297,6 @@ class PolicyModel:
         if not (self.activation_checkpointing and torch.is_grad_enabled()):
             return forward(*arguments, **options)
         return checkpoint(forward, *arguments, use_reentrant=False, preserve_rng_state=False, **options)
-
-
-def blocks_of(model: nn.Module) -> nn.ModuleList:
-    """Return the model's stack of layers: the list that holds the most parameters."""
-    lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
-    return max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()), default=nn.ModuleList())
 
 
 def _input_ids(sample: TrainingSample) -> Ids:

@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from headway.errors import InputError
 from headway.models import devices, hub_kernels, loading
-from headway.models.policy import blocks_of
+from headway.models.anatomy import blocks_of
 from headway.rewards.specs import RewardModelSpec
 from headway.types import as_messages
 from headway.utils.progress import tick

@@ -14,12 +14,13 @@ from headway.inference.builtin import weights
 from headway.learner.load_check import probes
 from headway.learner.load_check.reference import Reference
 from headway.models import adapters, norms
+from headway.models.anatomy import blocks_of
 from headway.models.attention import UnsupportedError
 from headway.models.head import Head
 from headway.models.kernels import paged
 from headway.models.kernels.cpu import native
 from headway.models.kernels.cuda import flash
-from headway.models.policy import PolicyModel, blocks_of
+from headway.models.policy import PolicyModel
 from headway.utils.text import summarize
 
 _WORTH_BUILDING = 10_000_000  # parameters; below that, the CPU's kernels would never repay their second of compiling

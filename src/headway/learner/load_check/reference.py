@@ -17,9 +17,10 @@ from torch.utils.checkpoint import checkpoint
 from headway.distributed.fsdp import local
 from headway.errors import InputError
 from headway.models import devices
+from headway.models.anatomy import blocks_of
 from headway.models.attention import UnsupportedError
 from headway.models.patching import replace_forward
-from headway.models.policy import PolicyModel, blocks_of
+from headway.models.policy import PolicyModel
 from headway.types import MicroBatch
 from headway.utils.text import summarize
 
