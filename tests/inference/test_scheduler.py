@@ -1,10 +1,11 @@
 """The scheduler, against a model of the cache in which each slot remembers what was written to it."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headway.inference.builtin.scheduler import SCRATCH_PAGE, Scheduler
+from headway.inference.builtin.scheduler import SCRATCH_PAGE, SCRATCH_STATE, Scheduler
 from headway.inference.builtin.sequence import Sequence
 
 PAGE = 4
@@ -13,8 +14,15 @@ PAGE = 4
 class Cache:
     """A slot holds the whole context of its token, since that is what real keys and values depend on."""
 
-    def __init__(self):
+    def __init__(self, recurrent):
         self.slots = {}
+        self.states = {} if recurrent else None
+
+    def advance(self, state, context, start):
+        """A state is all the tokens that went into it."""
+        if self.states is not None:
+            assert state != SCRATCH_STATE
+            self.states[state] = (self.states[state] if start else []) + context[start:]
 
     def write(self, page_table, context, positions):
         for position in positions:
@@ -25,13 +33,18 @@ class Cache:
         prompt, context = row.prompt, row.sequence.context
         if prompt.last is None:
             self.write(prompt.pages, context, range(len(prompt.ids)))
+            self.advance(prompt.state, prompt.ids.tolist(), 0)
             prompt.last = "prefilled"
+        if self.states is not None and not row.reused:
+            self.states[row.state] = self.states[prompt.state]
+        self.advance(row.state, context, len(prompt.ids) + row.reused)
         for offset in range(0 if row.reused else len(prompt.ids) % PAGE):
             self.slots[row.page_table[row.shared], offset] = self.slots[prompt.pages[-1], offset]
         self.write(row.page_table, context, range(len(prompt.ids) + row.reused, len(context)))
 
     def assert_holds(self, row):
         context = row.sequence.context
+        assert self.states is None or self.states[row.state] == context[:-1]
         for position in range(len(context) - 1):
             assert self.slots[row.page_table[position // PAGE], position % PAGE] == context[: position + 1]
 
@@ -39,10 +52,13 @@ class Cache:
 EPISODES = st.tuples(st.integers(1, 13), st.lists(st.integers(1, 14), min_size=1, max_size=3), st.booleans())
 
 
+@pytest.mark.parametrize("recurrent", [False, True])
 @given(st.lists(EPISODES, min_size=1, max_size=9), st.integers(0, 25), st.integers(1, 6), st.sampled_from([1, 5]))
-def test_every_row_reads_its_own_context_and_all_finish_in_any_cache(episodes, spare_pages, rows, burst):
+def test_every_row_reads_its_own_context_and_all_finish_in_any_cache(recurrent, episodes, spare_pages, rows, burst):
     """An episode is its prompt's length, its turns' lengths, and whether it rewrites its history between them."""
-    scheduler, cache, tokens = Scheduler(page_size=PAGE, max_rows=rows, prefill_tokens=20), Cache(), iter(range(9999))
+    scheduler = Scheduler(page_size=PAGE, max_rows=rows, prefill_tokens=20, recurrent=recurrent)
+    scheduler.grow_states(2 * rows + 1)
+    cache, tokens = Cache(recurrent), iter(range(9999))
     longest = max(prompt + sum(turns) + 2 * len(turns) for prompt, turns, _ in episodes)
     scheduler.grow(scheduler.pages_for(longest) + 2 + spare_pages)
     turns_left = [list(turns) for _, turns, _ in episodes]
@@ -63,6 +79,7 @@ def test_every_row_reads_its_own_context_and_all_finish_in_any_cache(episodes, s
         for row in [] if admitted else scheduler.make_room(burst):
             for _ in range(min(burst, row.sequence.remaining)):
                 cache.write(row.page_table, row.sequence.context, [row.sequence.length - 1])
+                cache.advance(row.state, row.sequence.context, row.sequence.length - 1)
                 row.sequence.ids.append(next(tokens))
         for row in scheduler.running:
             cache.assert_holds(row)
@@ -78,6 +95,7 @@ def test_every_row_reads_its_own_context_and_all_finish_in_any_cache(episodes, s
                 scheduler.forget(sequence.episode)
     assert not (scheduler.waiting or scheduler.running or any(turns_left))
     assert scheduler._available() == scheduler.pages - 1  # no page has leaked
+    assert len(scheduler._free_states) == 2 * rows - recurrent * len(scheduler._prompts)  # nor has a state
 
 
 def test_a_group_holds_one_copy_of_its_prompt():

@@ -1,6 +1,6 @@
 """Cases for any decode kernel, with attention worked out row by row in float64."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -16,6 +16,7 @@ class PagedCase:
     value_width: int | None = None
     window: int | None = None
     softcap: float | None = None
+    sinks: bool = False
     boost: float = 0  # added to queries and keys. 12 makes scores of several hundred that differ by a few
 
     def __str__(self):
@@ -40,7 +41,8 @@ class PagedCase:
                 newest[row] = torch.randn(newest.shape[1:]) + boost
         query = (torch.randn(len(lengths), self.heads, self.width) + self.boost).to(dtype)
         query[-1, -1, 0] = torch.nan
-        spec = AttentionSpec(self.width**-0.5, self.window, self.softcap)
+        sinks = 3 * torch.randn(self.heads) if self.sinks else None
+        spec = AttentionSpec(self.width**-0.5, self.window, self.softcap, sinks)
         expected = [self._row(query[n], tables[n], lengths[n], cache, [x[n] for x in new], spec) for n in range(6)]
 
         last_pages, offsets = [table[-1] for table in tables], [(length - 1) % page for length in lengths]
@@ -51,6 +53,7 @@ class PagedCase:
             write_offsets=torch.tensor(offsets).to(device),
         )
         cache = tuple(buffer.to(device) for buffer in cache)
+        spec = replace(spec, sinks=sinks.to(device)) if self.sinks else spec
         output = kernel(query.to(device), tuple(x.to(device) for x in new), cache, batch, spec).cpu()
         tolerance = max(2 * torch.finfo(dtype).eps, 1e-3 if self.boost else 1e-5)
         assert output.dtype == dtype
@@ -68,7 +71,9 @@ class PagedCase:
         )  # fmt: skip
         scores = query.double()[:, None] @ key.mT * spec.scale
         scores = self.softcap * (scores / self.softcap).tanh() if self.softcap else scores
-        return (scores.softmax(-1) @ value)[:, 0]
+        total = scores.logsumexp(-1, keepdim=True)
+        total = total.logaddexp(spec.sinks.double()[:, None, None]) if self.sinks else total
+        return ((scores - total).exp() @ value)[:, 0]
 
 
 PagedCase.ALL = [
@@ -81,6 +86,7 @@ PagedCase.ALL = [
     PagedCase(window=37),
     PagedCase(window=129),
     PagedCase(softcap=1.5),
+    PagedCase(sinks=True, window=37),
     PagedCase(boost=12),
     PagedCase(width=256, boost=3),
 ]

@@ -182,6 +182,11 @@ class Learner:
                 raise InputError(
                     "Sequence parallelism needs the fast path, which this model cannot use. Use shorter sequences."
                 )
+            if limits.sequence_parallel and model.mixers:
+                raise InputError(
+                    "Sequence parallelism cannot split a hybrid model, whose recurrent layers read their tokens in "
+                    "order. Set memory.sequence_parallel = false, and use shorter sequences if they do not fit."
+                )
 
     def _policy_share(self, batch: MicroBatch, request: Update) -> Tensor:
         """Return this micro-batch's share of the policy loss, plus the value loss if the policy has the value head."""

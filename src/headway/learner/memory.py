@@ -206,7 +206,7 @@ class Planner:
     def _with_sampling_limits(self, limits: Limits, may_merge: bool) -> Limits:
         """Fill in the limits for sampling, unless the user has set them. The KV cache gets all that is left."""
         given = self._config.memory
-        fitting_rows = self._room_for_cache(limits) // 8 // self._drawing_per_row()
+        fitting_rows = self._room_for_cache(limits) // (8 * self._drawing_per_row() + 4 * self._policy.state)
         rows = given.sampling_rows or max(1, min(_MOST_ROWS[self._device_type], fitting_rows))
         limits = replace(limits, sampling_rows=rows)
         room = self._room_for_cache(limits)
@@ -247,6 +247,7 @@ class Planner:
             "gathered weights": policy.whole if self._shards > 1 else 0,
             "merged weights": policy.merged if limits.merge else 0,
             "KV cache": cache_tokens * policy.cache_per_token,
+            "recurrent states": self._state_slots(limits) * policy.state,
             "prefill and drawing": max(prefill, drawing),
             "CUDA graphs": drawing if self._device_type == "cuda" else 0,
         }
@@ -262,6 +263,12 @@ class Planner:
 
     def _rows(self, limits: Limits) -> int:
         return min(limits.sampling_rows, self._config.prompts_per_step * self._config.group_size)
+
+    def _state_slots(self, limits: Limits) -> int:
+        """Return how many recurrent states sampling holds: each row's, and each prompt's also while it is prefilled."""
+        if self._config.multi_turn:
+            return 3 * limits.sampling_rows
+        return self._rows(limits) + 2 * min(limits.sampling_rows, self._config.prompts_per_step)
 
     def _fullest_cache(self, limits: Limits) -> int:
         """Return the tokens that a step would cache if every completion ran to its limit."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from headway.config.config import Config
-from headway.models.anatomy import blocks_of
+from headway.models.anatomy import LAYERS_WITHOUT_ATTENTION, blocks_of
 from headway.models.policy import PolicyModel
 
 _QUANTIZED_BYTES = 0.5625  # 4 bits, and a float32 scale for every 64
@@ -18,7 +19,8 @@ _QUANTIZED_BYTES = 0.5625  # 4 bits, and a float32 scale for every 64
 class ModelSize:
     """The memory that a model's weights, activations and KV cache take.
 
-    All is in bytes, apart from the two counts at the end. Activations are those of a Llama-like layer.
+    All is in bytes, apart from the two counts at the end. Activations are those of a Llama-like layer, or of a mixer as
+    transformers computes it in plain torch. Where layers differ, "a layer" is their average.
     """
 
     frozen: int
@@ -29,6 +31,7 @@ class ModelSize:
     trained_head: int  # the output layer in float32, if it is trained
     in_flight: int  # what FSDP has gathered at one time: two layers, and all that is outside the layers
     cache_per_token: int
+    state: int  # of one sequence, in a hybrid's recurrent layers
     layer_per_token: int  # activations that one layer keeps for the backward pass
     boundary_per_token: int  # what it keeps under activation checkpointing
     working_per_token: int  # what a layer needs only while it runs
@@ -44,6 +47,11 @@ class ModelSize:
         vocabulary = policy.config.vocab_size
         counts = _count_parameters(policy, config)
         widths = _widths_of(policy.config)
+
+        mixers = [_MixerSize.of(mixer, itemsize) for mixer in policy.mixers.modules]
+        kinds = getattr(policy.config, "layer_types", None) or ["attention"] * layers
+        attention_layers = sum(kind not in LAYERS_WITHOUT_ATTENTION for kind in kinds)
+        mixer_activations = sum(mixer.per_token for mixer in mixers) // max(1, layers)
 
         head = policy.model.get_output_embeddings()
         head_size = widths.hidden * vocabulary
@@ -66,10 +74,11 @@ class ModelSize:
             trained_matrices=itemsize * counts.trained_matrices if itemsize < 4 else 0,
             trained_head=4 * head_size if head_trained else 0,
             in_flight=itemsize * (outside_layers + two_layers),
-            cache_per_token=2 * layers * widths.keys * itemsize,
-            layer_per_token=_layer_bytes_per_token(policy, config, widths),
+            cache_per_token=2 * attention_layers * widths.keys * itemsize,
+            state=sum(mixer.state for mixer in mixers),
+            layer_per_token=_layer_bytes_per_token(policy, config, widths) + mixer_activations,
             boundary_per_token=(itemsize if policy.adapter else 4) * widths.hidden,
-            working_per_token=itemsize * (3 * widths.mlp + 4 * widths.hidden),
+            working_per_token=itemsize * (3 * widths.mlp + 4 * widths.hidden) + mixer_activations,
             attention_per_key=itemsize * (2 * widths.queries + 4 * widths.keys),
             trained_layers=config.train_layers or layers,
             vocabulary=vocabulary,
@@ -97,6 +106,28 @@ class _Widths:
     mlp: int
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _MixerSize:
+    state: int
+    per_token: int  # activations kept for the backward pass
+
+    @classmethod
+    def of(cls, mixer: Any, itemsize: int) -> _MixerSize:
+        """Estimate a convolution, with the gated DeltaNet or Mamba2 scan that may follow it in float32."""
+        convolution = next(child for child in mixer.children() if isinstance(child, nn.Conv1d))
+        state = itemsize * convolution.in_channels * convolution.kernel_size[0]
+        per_token = 5 * itemsize * convolution.in_channels
+        if hasattr(mixer, "head_v_dim"):
+            heads, keys, values, chunk = mixer.num_v_heads, mixer.head_k_dim, mixer.head_v_dim, 64
+        elif hasattr(mixer, "ssm_state_size") and hasattr(mixer, "head_dim"):
+            heads, keys, values, chunk = mixer.num_heads, mixer.ssm_state_size, mixer.head_dim, mixer.chunk_size
+        else:
+            return cls(state=state, per_token=per_token)
+        recurrent = 4 * heads * keys * values
+        scan = 4 * heads * (8 * keys + 8 * values + 4 * chunk) + 2 * recurrent // chunk
+        return cls(state=state + recurrent, per_token=per_token + scan)
+
+
 def _count_parameters(policy: PolicyModel, config: Config) -> _ParameterCounts:
     layer_parameters = {id(parameter) for parameter in blocks_of(policy.model).parameters()}
     counts = _ParameterCounts()
@@ -113,7 +144,7 @@ def _count_parameters(policy: PolicyModel, config: Config) -> _ParameterCounts:
         if parameter.requires_grad:
             if is_matrix:
                 counts.trained_matrices += count
-        elif config.quantize and is_matrix:
+        elif config.quantize and in_layer and parameter.ndim == 2:  # fused experts are not quantized
             weights = count if parameter.is_meta else 2 * count  # once loaded, two weights are packed in an element
             counts.frozen_bytes += weights * _QUANTIZED_BYTES
         else:
@@ -122,6 +153,15 @@ def _count_parameters(policy: PolicyModel, config: Config) -> _ParameterCounts:
 
 
 def _widths_of(model_config: Any) -> _Widths:
+    """Return the average layer's widths."""
+    if not getattr(model_config, "is_heterogeneous", False):
+        return _layer_widths(model_config)
+    layers = [astuple(_layer_widths(layer_config)) for layer_config in model_config.per_layer_config]
+    hidden, queries, keys, mlp = (sum(widths) // len(layers) for widths in zip(*layers, strict=True))
+    return _Widths(hidden=hidden, queries=queries, keys=keys, mlp=mlp)
+
+
+def _layer_widths(model_config: Any) -> _Widths:
     """Read a layer's widths from a transformers config, and guess those that it does not give."""
     hidden = getattr(model_config, "hidden_size", 1024)
     heads = getattr(model_config, "num_attention_heads", None) or 1
@@ -130,6 +170,9 @@ def _widths_of(model_config: Any) -> _Widths:
     mlp = getattr(model_config, "intermediate_size", None)
     if not isinstance(mlp, int):
         mlp = 4 * hidden
+    if experts := getattr(model_config, "num_experts_per_tok", None):  # each gets its own copy of the token too
+        mlp = experts * ((getattr(model_config, "moe_intermediate_size", None) or mlp) + hidden // 2)
+        mlp += getattr(model_config, "shared_expert_intermediate_size", None) or 0
     return _Widths(hidden=hidden, queries=heads * head_width, keys=key_heads * head_width, mlp=mlp)
 
 

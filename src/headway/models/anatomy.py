@@ -6,6 +6,10 @@ from typing import Any
 
 from torch import nn
 
+# What a config's `layer_types` may hold.
+LAYERS_WITH_ATTENTION = ("full_attention", "sliding_attention", "hybrid")
+LAYERS_WITHOUT_ATTENTION = ("linear_attention", "conv", "mlp", "moe")
+
 
 def is_multimodal(model: Any) -> bool:
     return model.config.get_text_config() is not model.config and model.get_decoder() is not model.base_model

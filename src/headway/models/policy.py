@@ -16,13 +16,14 @@ from torch.utils.checkpoint import checkpoint
 from headway.distributed.fsdp import Shards, local
 from headway.distributed.process_group import ProcessGroup
 from headway.models import adapters, attention, devices
-from headway.models.anatomy import blocks_of
-from headway.models.attention import KeysValues, LayerCounter, Layout
+from headway.models.anatomy import blocks_of, language_model_of
+from headway.models.attention import KeysValues, LayerCounter, Layout, State
 from headway.models.head import Head
 from headway.models.kernels import paged
 from headway.models.kernels.cpu.native import Native
-from headway.models.layouts import KeySource, TreeLayout
+from headway.models.layouts import Memory, TreeLayout
 from headway.models.prefix_tree import Branch, PrefixTree, within
+from headway.models.recurrence import Mixers
 from headway.protocol import LONG_PROMPT
 from headway.types import Ids, MicroBatch, TrainingSample
 from headway.utils.progress import tick
@@ -36,6 +37,7 @@ class FastPath:
     prefix_tree: bool = False
     flash_attention: bool = False
     paged_cache: bool = False
+    left_padding: bool = False  # whether, without the paged cache, contexts of different lengths may share a batch
     decode_kernel: paged.DecodeKernel = paged.attend
     native: Native | None = None  # the CPU's products for decoding
     merged_weights: bool = False
@@ -56,6 +58,7 @@ class Prefilled:
     """The pass over a prompt by itself."""
 
     layers: list[KeysValues]  # each [1, key heads, prompt tokens, width]
+    states: list[State]  # of a hybrid's recurrent layers, after its last token
     last: Features  # of its last token
 
 
@@ -74,7 +77,7 @@ class PolicyModel:
         self.device: torch.device = model.device
         self.trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         self.fast = FastPath()
-        self._own_attention = model.config._attn_implementation
+        self._own_attention = self.config._attn_implementation
         self.activation_checkpointing = False
         self.prompts_apart = False  # whether a long prompt gets a pass of its own, which sampling may have made
         self.prefilled: dict[bytes, Prefilled] = {}  # with their graphs; stale once the weights change
@@ -84,6 +87,7 @@ class PolicyModel:
         for module in model.modules():
             if hasattr(module, "warn_if_padding_and_no_attention_mask"):  # it reads the ids back from the device
                 module.warn_if_padding_and_no_attention_mask = lambda *_: None
+        self.mixers = Mixers(blocks_of(model))
         for block in blocks_of(model):
             block.forward = functools.partial(self._run_block, block.forward)
             for part in block.children():
@@ -113,9 +117,10 @@ class PolicyModel:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
 
     def use_tree_attention(self, on: bool) -> None:
-        """Switch between headway's attention and the model's own."""
+        """Switch between headway's attention and the model's own. A vision tower always keeps its own."""
         self.fast.prefix_tree = on
-        self.model.config._attn_implementation = attention.NAME if on else self._own_attention
+        for text_config in (self.config, language_model_of(self.model).config):
+            text_config._attn_implementation = attention.NAME if on else self._own_attention
 
     def features(self, batch: MicroBatch) -> Features:
         """Run a micro-batch, and return the positions that predict its trained tokens, in order."""
@@ -156,7 +161,7 @@ class PolicyModel:
         return inputs, self.tensor(np.concatenate(wanted))
 
     def prefill(self, prompt: Ids) -> Prefilled:
-        """Run a prompt by itself, and keep each layer's keys and values."""
+        """Run a prompt by itself, and keep each layer's keys and values, or its state."""
         layers: list[KeysValues] = []
 
         def keep(_layer: int, keys: Tensor, values: Tensor) -> KeysValues:
@@ -164,14 +169,16 @@ class PolicyModel:
             return keys, values
 
         tree = PrefixTree.of([prompt])
-        last = self.run_branches(tree.ids, tree.positions, tree.branches, self.tensor([len(prompt) - 1]), keep)
-        return Prefilled(layers, last)
+        end = len(prompt) - 1
+        memory = Memory(keys=keep, states_after={end: []})
+        last = self.run_branches(tree.ids, tree.positions, tree.branches, self.tensor([end]), memory)
+        return Prefilled(layers, memory.states_after[end], last)
 
     def run_branches(
-        self, ids: Any, positions: Any, branches: list[Branch], wanted: Tensor | slice, keys: KeySource | None = None
+        self, ids: Any, positions: Any, branches: list[Branch], wanted: Tensor | slice, memory: Memory | None = None
     ) -> Features:
         """Run a row that holds these branches' tokens, and return the wanted ones. ids, positions: arrays of [time]."""
-        layout = TreeLayout(branches, self.device, use_flash=self.fast.flash_attention, keys=keys)
+        layout = TreeLayout(branches, self.device, memory or Memory(), use_flash=self.fast.flash_attention)
         return self.run(self.tensor(ids)[None], self.tensor(positions)[None], layout, wanted)
 
     def run(self, ids: Tensor, positions: Tensor, layout: Layout, wanted: Tensor | slice) -> Features:
@@ -253,7 +260,8 @@ class PolicyModel:
             prompt_keys, prompt_values = known.layers[layer]
             return torch.cat([prompt_keys, keys], dim=2), torch.cat([prompt_values, values], dim=2)
 
-        rest = self.run_branches(tree.ids[start:], tree.positions[start:], tree.branches[1:], slice(None), with_prompt)
+        memory = Memory(keys=with_prompt, states_before={start - 1: known.states})
+        rest = self.run_branches(tree.ids[start:], tree.positions[start:], tree.branches[1:], slice(None), memory)
         return torch.cat([known.last.hidden, rest.hidden])
 
     def _split_between_ranks(self, tree: PrefixTree, ranks: ProcessGroup) -> Tensor:
@@ -269,7 +277,7 @@ class PolicyModel:
             return ranks.concatenate(keys, 2), ranks.concatenate(values, 2)
 
         branches = within([*tree.branches, padding], own)
-        features = self.run_branches(ids, positions, branches, slice(None), from_all_ranks)
+        features = self.run_branches(ids, positions, branches, slice(None), Memory(keys=from_all_ranks))
         return ranks.concatenate(features.hidden, 0)
 
     def _forward(self, wanted: Tensor | slice, **inputs: Any) -> Features:

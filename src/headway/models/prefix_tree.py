@@ -75,6 +75,14 @@ def within(branches: Sequence[Branch], stretch: range) -> list[Branch]:
     return parts
 
 
+def places_in_row(branches: Sequence[Branch]) -> Indices:
+    """Return where each token lies in a row that holds just the branches' own tokens, or −1 if it is only past."""
+    own = np.concatenate([np.arange(branch.own.start, branch.own.stop) for branch in branches])
+    places = np.full(own.max() + 1, -1)
+    places[own] = np.arange(len(own))
+    return places
+
+
 def runs(indices: Indices) -> tuple[range, ...]:
     """Return rising indices as ranges: [0, 1, 2, 5, 6] gives range(0, 3) and range(5, 7)."""
     breaks = np.flatnonzero(np.diff(indices) != 1) + 1

@@ -27,20 +27,30 @@ class Engine:
         page_size = PAGE_SIZE[policy.device.type]
         self._burst = BURST[policy.device.type]
         self._limits = limits
+        self._recurrent = bool(policy.mixers)
         self._scheduler = Scheduler(
-            page_size=page_size, max_rows=limits.sampling_rows, prefill_tokens=limits.micro_batch_tokens
+            page_size=page_size,
+            max_rows=limits.sampling_rows,
+            prefill_tokens=limits.micro_batch_tokens,
+            recurrent=self._recurrent,
         )
         cache = KVCache(page_size, policy.device, poisoned=poison_cache)
         self._runner = ModelRunner(policy, sampler, cache, page_size)
 
     def add(self, sequences: list[Sequence]) -> None:
         """Queue the sequences, and grow the cache if they call for a larger one."""
-        if sequences:
-            pages = cache_pages(self._scheduler, sequences, self._limits)
-            if pages > self._scheduler.pages:
-                self._runner.grow(pages)
-                self._scheduler.grow(pages)
-        self._scheduler.add(sequences)
+        if not sequences:
+            return
+        scheduler = self._scheduler
+        scheduler.add(sequences)
+        pages = cache_pages(scheduler, sequences, self._limits)
+        if pages > scheduler.pages:
+            self._runner.grow(pages)
+            scheduler.grow(pages)
+        states = state_slots(scheduler, self._limits) if self._recurrent else 0
+        if states > scheduler.states:
+            self._runner.grow_states(states)
+            scheduler.grow_states(states)
 
     def forget(self, episode: int) -> None:
         """Free the pages that were kept for this episode's next turn."""
@@ -66,6 +76,16 @@ def cache_pages(scheduler: Scheduler, sequences: list[Sequence], limits: Limits)
         pages = min(pages, _most_pages_in_use(scheduler, sequences, limits.sampling_rows) + _SPARE_PAGES)
     longest = max(sequence.max_length for sequence in sequences)
     return max(pages, scheduler.pages_for(longest) + _SPARE_PAGES)
+
+
+def state_slots(scheduler: Scheduler, limits: Limits) -> int:
+    """Return how many recurrent states may be in use: one for each row and each row's prompt, and the scratch one."""
+    sequences = [*scheduler.waiting, *(row.sequence for row in scheduler.running)]
+    rows = limits.sampling_rows
+    if any(sequence.episode is not None for sequence in sequences):  # what is spare then serves those between turns
+        return 2 * rows + 1
+    prompts = {sequence.prompt_key for sequence in sequences}
+    return min(rows, len(sequences)) + min(rows, len(prompts)) + 1
 
 
 def _most_pages_in_use(scheduler: Scheduler, sequences: list[Sequence], rows: int) -> int:

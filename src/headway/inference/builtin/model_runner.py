@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from headway.inference.builtin.kv_cache import KVCache
-from headway.inference.builtin.scheduler import SCRATCH_PAGE, CachedPrompt, Row
+from headway.inference.builtin.scheduler import SCRATCH_PAGE, SCRATCH_STATE, CachedPrompt, Row
+from headway.inference.builtin.state_cache import StateCache
 from headway.inference.builtin.token_sampler import Burst, TokenSampler
-from headway.models.attention import AttentionSpec, KeysValues
+from headway.models.attention import AttentionSpec, KeysValues, Mixer, State
 from headway.models.devices import upload
 from headway.models.kernels.cuda.graphs import GraphRunner
 from headway.models.kernels.paged import DecodeKernel, PagedBatch
+from headway.models.layouts import Memory
 from headway.models.policy import PolicyModel
 from headway.models.prefix_tree import Branch, PrefixTree
 
@@ -28,11 +30,18 @@ class PagedLayout:
     kernel: DecodeKernel
     cache: KVCache
     batch: PagedBatch
+    states: StateCache
+    state_slots: Tensor  # [rows]
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         """Map [rows, heads, 1, width] inputs to [rows, 1, heads, width]."""
         new = key[:, :, 0], value[:, :, 0]
         return self.kernel(query[:, :, 0], new, self.cache.layers[layer], self.batch, spec)[:, None]
+
+    def mix(self, layer: int, mixer: Mixer, hidden: Tensor) -> Tensor:
+        output, state = mixer(hidden, self.states.read(layer, self.state_slots))
+        self.states.write(layer, self.state_slots, state)
+        return output
 
 
 class ModelRunner:
@@ -42,14 +51,23 @@ class ModelRunner:
         self._policy = policy
         self._sampler = sampler
         self._cache = cache
+        self._states = StateCache(policy.device)
         self._page_size = page_size
         self._graphs: GraphRunner[tuple[Tensor, ...]] | None = None
         self._widest_table = 1
 
     def grow(self, pages: int) -> None:
-        """Make the cache this large. It moves, so any graphs are captured anew."""
-        self._graphs = GraphRunner(self._policy.device) if self._policy.fast.cuda_graphs else None
+        """Make the KV cache this large."""
+        self._forget_graphs()
         self._cache.grow(pages)
+
+    def grow_states(self, slots: int) -> None:
+        self._forget_graphs()
+        self._states.grow(slots)
+
+    def _forget_graphs(self) -> None:
+        """Have the graphs captured anew, since a cache is about to move."""
+        self._graphs = GraphRunner(self._policy.device) if self._policy.fast.cuda_graphs else None
 
     def prefill(self, rows: list[Row]) -> None:
         """Cache all that these rows hold so far, and draw a token for each."""
@@ -60,6 +78,9 @@ class ModelRunner:
         if need_copy:
             last_pages = [row.prompt.pages[-1] for row in need_copy]
             self._cache.copy_pages(last_pages, [row.page_table[row.shared] for row in need_copy])
+        from_prompt = [row for row in rows if not row.reused]
+        if self._policy.mixers and from_prompt:
+            self._states.copy([row.prompt.state for row in from_prompt], [row.state for row in from_prompt])
 
         fresh = [row for row in rows if row.sequence.length == len(row.prompt.ids)]
         continued = [row for row in rows if row.sequence.length > len(row.prompt.ids)]
@@ -78,10 +99,16 @@ class ModelRunner:
         sequences = [row.sequence for row in rows]
         size = padded_rows(len(rows)) if self._graphs else len(rows)
         burst = self._sampler.begin(sequences, [row.slot for row in rows], rows=size, steps=steps)
-        state: tuple[Tensor, ...] = (*self._upload_places(rows, size), *burst)
+        places = self._upload_places(rows, size)
+        state: tuple[Tensor, ...] = (*places, *burst)
+        required = size == _FEWEST_ROWS
+        if self._graphs and self._policy.mixers and not self._graphs.has_tried(state):
+            # A step that cannot be captured breaks off midway, with some states moved on. So try it on idle rows.
+            idle = self._sampler.begin([], [], rows=size, steps=steps)
+            self._graphs.repeat(self._step, (*(place.clone() for place in places), *idle), 1, required=required)
         steps = min(steps, max(sequence.remaining for sequence in sequences))
         if self._graphs:
-            state = self._graphs.repeat(self._step, state, steps, required=size == _FEWEST_ROWS)
+            state = self._graphs.repeat(self._step, state, steps, required=required)
         else:
             for _ in range(steps):
                 self._step(state)
@@ -90,12 +117,12 @@ class ModelRunner:
     def _step(self, state: tuple[Tensor, ...]) -> None:
         """Run each row's newest token and draw its next. The host may not read any value that is on the device.
 
-        state: the page table, the positions at the start of the burst, and then the fields of a `Burst`.
+        state: what `_upload_places` returns, and then the fields of a `Burst`.
         """
         page_table = state[0]
-        first_positions = state[1]
+        first_positions, state_slots = state[1]
         burst = Burst(*state[2:])
-        idle = burst.remaining == 0  # such a row attends to one token, and writes to the scratch page
+        idle = burst.remaining == 0  # such a row attends to one token, and writes to the scratch page and state
         positions = (first_positions + burst.step).masked_fill_(idle, 0)
         pages = page_table.gather(1, positions[:, None] // self._page_size)[:, 0].long()
         batch = PagedBatch(
@@ -104,12 +131,17 @@ class ModelRunner:
             write_pages=pages.masked_fill_(idle, SCRATCH_PAGE),
             write_offsets=positions % self._page_size,
         )
-        layout = PagedLayout(self._policy.fast.decode_kernel, self._cache, batch)
+        if self._policy.mixers:
+            state_slots = state_slots.masked_fill(idle, SCRATCH_STATE)
+        layout = PagedLayout(self._policy.fast.decode_kernel, self._cache, batch, self._states, state_slots)
         features = self._policy.run(burst.tokens[:, None], positions[:, None], layout, slice(None))
         self._sampler.draw(burst, self._policy.logits(features.head_input))
 
     def _upload_places(self, rows: list[Row], size: int) -> tuple[Tensor, Tensor]:
-        """Return the page table, [size, pages], and the newest tokens' positions, [size]. Extra rows are padding."""
+        """Return the page table, [size, pages], and two numbers for each row, [2, size]. Extra rows are padding.
+
+        Those are its newest token's position, and its state slot.
+        """
         width = max(len(row.page_table) for row in rows)
         if self._graphs:  # each new width would take new graphs
             longest = max(row.sequence.max_length for row in rows)
@@ -117,11 +149,11 @@ class ModelRunner:
             self._widest_table = max(self._widest_table, power_of_two)
             width = self._widest_table
         page_table = np.full((size, width), SCRATCH_PAGE, np.int32)
-        positions = np.zeros(size, np.int64)
+        numbers = np.zeros((2, size), np.int64)
         for number, row in enumerate(rows):
             page_table[number, : len(row.page_table)] = row.page_table
-            positions[number] = row.sequence.length - 1
-        return upload(page_table, self._policy.device), upload(positions, self._policy.device)
+            numbers[:, number] = row.sequence.length - 1, row.state
+        return upload(page_table, self._policy.device), upload(numbers, self._policy.device)
 
     def _prefill_prompts(self, prompts: list[CachedPrompt]) -> None:
         """Run the prompts as one prefix tree, so that a system prompt is computed once for all of them."""
@@ -133,21 +165,28 @@ class ModelRunner:
                 prompt_places = cache.places([(prompt.pages, range(len(prompt.ids)))])
                 for layer, (keys, values) in enumerate(known.layers):
                     cache.write(layer, prompt_places, keys, values)
+                self._store_states([prompt.state], [known.states])
         prompts = [prompt for prompt in prompts if prompt.last is None]
         if not prompts:
             return
         tree = PrefixTree.of([prompt.ids for prompt in prompts])
         places = cache.places([(prompt.pages, range(len(prompt.ids))) for prompt in prompts])
         tokens = policy.tensor(np.concatenate(tree.paths))
-        ends = policy.tensor([path[-1] for path in tree.paths])
+        ends = [int(path[-1]) for path in tree.paths]
 
         def store(layer: int, keys: Tensor, values: Tensor) -> KeysValues:
             cache.write(layer, places, keys.index_select(2, tokens), values.index_select(2, tokens))
             return keys, values
 
-        features = policy.run_branches(tree.ids, tree.positions, tree.branches, ends, store)
+        memory = Memory(keys=store, states_after={end: [] for end in ends})
+        features = policy.run_branches(tree.ids, tree.positions, tree.branches, policy.tensor(ends), memory)
+        self._store_states([prompt.state for prompt in prompts], [memory.states_after[end] for end in ends])
         for prompt, last in zip(prompts, features.head_input, strict=True):
             prompt.last = last
+
+    def _store_states(self, slots: list[int], states: list[list[State]]) -> None:
+        if self._policy.mixers:
+            self._states.store(slots, states)
 
     def _logits_after_prompts(self, rows: list[Row]) -> Tensor:
         """Return the logits of each row's first token, [rows, vocabulary]. They are computed once for each prompt."""
@@ -178,7 +217,10 @@ class ModelRunner:
 
         ids = np.concatenate([row.sequence.after_prompt[row.reused :] for row in rows])
         ends = policy.tensor(np.cumsum([len(own) for own in new]) - 1)
-        features = policy.run_branches(ids, np.concatenate(new), branches, ends, through_cache)
+        before = {b.own.start - 1: self._states.states_of(row.state) for b, row in zip(branches, rows, strict=True)}
+        memory = Memory(keys=through_cache, states_before=before, states_after={b.own[-1]: [] for b in branches})
+        features = policy.run_branches(ids, np.concatenate(new), branches, ends, memory)
+        self._store_states([row.state for row in rows], list(memory.states_after.values()))
         return policy.logits(features.head_input)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
@@ -15,7 +16,7 @@ from headway.protocol import Limits
 
 
 class PlainSampler:
-    """Stands in for `Engine` when the model cannot use the paged KV cache. It runs one context at a time."""
+    """Stands in for `Engine` when the model cannot use the paged KV cache. A batch runs until its last row ends."""
 
     def __init__(self, policy: PolicyModel, sampler: TokenSampler, limits: Limits) -> None:
         self._policy = policy
@@ -30,13 +31,16 @@ class PlainSampler:
         """Nothing is kept between turns."""
 
     def step(self) -> None:
-        """Finish the first sequence, and others that have the same context and so need no padding."""
+        """Finish the longest sequence, and as many of those nearest to it in length as fit in a batch."""
+        self._waiting.sort(key=lambda sequence: -sequence.length)
         first = self._waiting[0]
-        context = first.context
         rows_that_fit = self._limits.cache_tokens // first.max_length
         rows = max(1, min(self._limits.sampling_rows, rows_that_fit))
-        same_context = [sequence for sequence in self._waiting if sequence.context == context]
-        self._generate(same_context[:rows])
+        # Every row runs for as long as any, so with more tokens to go, one could take another past the model's context.
+        batch = [sequence for sequence in self._waiting if sequence.remaining == first.remaining]
+        if not self._policy.fast.left_padding:
+            batch = [sequence for sequence in batch if sequence.length == first.length]
+        self._generate(batch[:rows])
         self._waiting = [sequence for sequence in self._waiting if not sequence.finish]
 
     def _generate(self, sequences: list[Sequence]) -> None:
@@ -56,7 +60,9 @@ class PlainSampler:
             return torch.full((len(sequences),), all(sequence.finish for sequence in sequences), device=ids.device)
 
         self._sampler.assign_slots(sequences, list(range(len(sequences))))
-        ids = policy.tensor(sequences[0].context).repeat(len(sequences), 1)
+        width = sequences[0].length
+        ids = np.stack([np.pad(sequence.context, (width - sequence.length, 0)) for sequence in sequences])
+        mask = np.arange(width) >= np.array([[width - sequence.length] for sequence in sequences])
         tree_attention = policy.fast.prefix_tree
         own_settings = model.generation_config
         model.generation_config = GenerationConfig()  # or the model's settings would fill in those that we leave out
@@ -64,9 +70,9 @@ class PlainSampler:
         try:
             with policy.autocast():
                 model.generate(
-                    ids,
-                    attention_mask=torch.ones_like(ids),
-                    max_new_tokens=max(sequence.max_new_tokens for sequence in sequences),
+                    policy.tensor(ids),
+                    attention_mask=policy.tensor(mask),
+                    max_new_tokens=sequences[0].remaining,
                     do_sample=False,
                     logits_processor=LogitsProcessorList([choose]),
                     stopping_criteria=StoppingCriteriaList([done]),

@@ -4,6 +4,10 @@ A group shares the full pages of its prompt. Each completion has its own pages f
 the prompt's last, partly filled one. A completion takes pages as it grows, so short ones leave room for more rows. When
 pages run out the newest row is preempted. It is parked, like an episode between its turns: it keeps its pages until
 others need them, and later computes again only what it has lost.
+
+A hybrid model also has a recurrent state, which sums up all of a sequence's tokens. Each prompt and each row holds one
+in a state slot, and a row starts from a copy of its prompt's. A state cannot be wound back, so a parked one serves only
+if all the tokens in it are still wanted.
 """
 
 from __future__ import annotations
@@ -18,6 +22,7 @@ from headway.inference.builtin.sequence import Sequence
 from headway.types import Ids, common_length
 
 SCRATCH_PAGE = 0  # where rows that only pad a batch write; it is never handed out
+SCRATCH_STATE = 0  # likewise for recurrent states. Without any, every row has this one
 _HEADROOM = 2  # pages left for each running row to grow into, so that one just admitted is not preempted at once
 _READ_COST = 8  # this many cached tokens take as much of a prefill's memory as one new token
 
@@ -29,6 +34,7 @@ class CachedPrompt:
     key: bytes
     ids: Ids
     pages: list[int]
+    state: int  # the slot of its recurrent state
     rows: int = 0  # how many are running on it
     last: Any = None  # the output layer's input at its last token, [width]; None until it is prefilled
 
@@ -43,6 +49,7 @@ class Row:
     shared: int  # how many of those are the prompt's
     reused: int  # tokens after the prompt that were still cached when it was admitted
     slot: int  # indexes state that is kept by row and not by token, such as the tokens seen so far
+    state: int  # the slot of its recurrent state
 
 
 @dataclass(slots=True)
@@ -52,15 +59,19 @@ class _Parked:
     prompt_key: bytes
     ids: list[int]  # the tokens after the prompt that were cached; only those that `pages` still reaches count
     pages: list[int]
+    state: int
 
 
 class Scheduler:
     """Moves sequences from `waiting` to `running`, and hands out the pages of the KV cache."""
 
-    def __init__(self, *, page_size: int, max_rows: int, prefill_tokens: int) -> None:
+    def __init__(self, *, page_size: int, max_rows: int, prefill_tokens: int, recurrent: bool = False) -> None:
         self.page_size = page_size
         self._prefill_tokens = prefill_tokens
         self.pages = SCRATCH_PAGE + 1
+        self._recurrent = recurrent
+        self.states = SCRATCH_STATE + 1
+        self._free_states: list[int] = []  # a heap
         self.waiting: deque[Sequence] = deque()
         self.running: list[Row] = []  # oldest first
         self._free_pages: list[int] = []  # a heap: with low pages first, a CPU never touches the rest
@@ -73,6 +84,12 @@ class Scheduler:
         self._free(range(self.pages, pages))
         self.pages = pages
 
+    def grow_states(self, states: int) -> None:
+        """Raise the total to this many state slots. They must serve the running rows, their prompts and the scratch."""
+        for state in range(self.states, states):
+            self._free_state(state)
+        self.states = states
+
     def add(self, sequences: list[Sequence]) -> None:
         """Queue the sequences. A later turn goes first, so that episodes end and their pages are freed."""
         self.waiting.extendleft(sequence for sequence in reversed(sequences) if sequence.earlier)
@@ -80,8 +97,7 @@ class Scheduler:
 
     def forget(self, episode: int) -> None:
         """Free the pages that are parked for this episode's next turn."""
-        if parked := self._parked.pop(episode, None):
-            self._free(parked.pages)
+        self._unpark(episode)
 
     def admit(self) -> list[Row]:
         """Start as many waiting sequences as there are pages for, and one prefill can take."""
@@ -123,7 +139,8 @@ class Scheduler:
         """Drop the rows that have finished. An episode is parked for its next turn."""
         for row in self.running:
             if row.sequence.finish:
-                self._stop(row, park=row.sequence.episode is not None)
+                overshot = self._recurrent and row.sequence.finish == "stop"  # a burst may have run on past the string
+                self._stop(row, park=row.sequence.episode is not None and not overshot)
         self.running = [row for row in self.running if not row.sequence.finish]
 
     def pages_for(self, tokens: int) -> int:
@@ -159,25 +176,32 @@ class Scheduler:
             return 0
         prompt_tail = len(sequence.prompt_ids) % self.page_size  # these tokens fill the start of its first own page
         reached = len(parked.pages) * self.page_size - prompt_tail
-        return common_length(parked.ids[:reached], sequence.after_prompt[:-1])
+        common = common_length(parked.ids[:reached], sequence.after_prompt[:-1])
+        return 0 if self._recurrent and common < len(parked.ids) else common
 
     def _start(self, sequence: Sequence, reused: int) -> Row:
         """Give the sequence its pages and a slot, and add it to the running rows."""
         shared = self._shared_pages(sequence)
         own: list[int] = []
-        if parked := self._parked.pop(_owner(sequence), None):
-            kept = self.pages_for(len(sequence.prompt_ids) + reused) - shared if reused else 0
+        state = None
+        if reused:
+            parked = self._parked.pop(_owner(sequence))
+            kept = self.pages_for(len(sequence.prompt_ids) + reused) - shared
             own = parked.pages[:kept]
+            state = parked.state
             self._free(parked.pages[kept:])
+        else:
+            self._unpark(_owner(sequence))
         prompt = self._prompts.get(sequence.prompt_key)
         if prompt is None:
             pages = self._take(self.pages_for(len(sequence.prompt_ids)))
-            prompt = CachedPrompt(sequence.prompt_key, sequence.prompt_ids, pages)
+            prompt = CachedPrompt(sequence.prompt_key, sequence.prompt_ids, pages, self._take_state())
             self._prompts[sequence.prompt_key] = prompt
         prompt.rows += 1
         own += self._take(self.pages_for(sequence.length) - shared - len(own))
         page_table = prompt.pages[:shared] + own
-        row = Row(sequence, prompt, page_table, shared, reused, slot=self._free_slots.pop())
+        state = self._take_state() if state is None else state
+        row = Row(sequence, prompt, page_table, shared, reused, slot=self._free_slots.pop(), state=state)
         self.running.append(row)
         return row
 
@@ -188,11 +212,17 @@ class Scheduler:
         row.prompt.rows -= 1
         self._free_slots.append(row.slot)
         if park and own:
-            if stale := self._parked.pop(_owner(sequence), None):  # an agent may take two turns at once
-                self._free(stale.pages)
-            self._parked[_owner(sequence)] = _Parked(sequence.prompt_key, sequence.after_prompt[:-1], own)
+            self._unpark(_owner(sequence))  # an agent may take two turns at once
+            self._parked[_owner(sequence)] = _Parked(sequence.prompt_key, sequence.after_prompt[:-1], own, row.state)
         else:
             self._free(own)
+            self._free_state(row.state)
+
+    def _unpark(self, owner: Hashable) -> None:
+        """Free whatever is parked for this owner."""
+        if parked := self._parked.pop(owner, None):
+            self._free(parked.pages)
+            self._free_state(parked.state)
 
     def _available(self) -> int:
         """Return the number of pages that no running row uses."""
@@ -205,18 +235,31 @@ class Scheduler:
             self._evict()
         return [heapq.heappop(self._free_pages) for _ in range(count)]
 
+    def _take_state(self) -> int:
+        if not self._recurrent:
+            return SCRATCH_STATE
+        while not self._free_states:
+            self._evict()
+        return heapq.heappop(self._free_states)
+
     def _evict(self) -> None:
         """Free a prompt that nobody runs on or is parked on, or else the last page of whoever was parked first."""
         awaited = {parked.prompt_key for parked in self._parked.values()}
         idle = (key for key, prompt in self._prompts.items() if not prompt.rows and key not in awaited)
         key = next(idle, None)
         if key is not None:
-            self._free(self._prompts.pop(key).pages)
+            prompt = self._prompts.pop(key)
+            self._free(prompt.pages)
+            self._free_state(prompt.state)
             return
         owner, parked = next(iter(self._parked.items()))
         self._free([parked.pages.pop()])
-        if not parked.pages:
-            del self._parked[owner]
+        if self._recurrent or not parked.pages:  # a state is of no use without all its pages
+            self._unpark(owner)
+
+    def _free_state(self, state: int) -> None:
+        if state != SCRATCH_STATE:
+            heapq.heappush(self._free_states, state)
 
     def _free(self, pages: Iterable[int]) -> None:
         for page in pages:

@@ -101,7 +101,7 @@ class LoadCheck:
     def _why_unwanted(self, name: str) -> str | None:
         feature = FEATURES[name]
         config = self._config
-        if not getattr(config.features, name):
+        if not getattr(config.features, name, True):
             return f"features.{name} is false"
         if name == "prefix_tree" and not config.fast_path:
             return "fast_path is false"

@@ -14,7 +14,7 @@ from headway.inference.builtin import weights
 from headway.learner.load_check import probes
 from headway.learner.load_check.reference import Reference
 from headway.models import adapters, norms
-from headway.models.anatomy import blocks_of
+from headway.models.anatomy import LAYERS_WITH_ATTENTION, LAYERS_WITHOUT_ATTENTION, blocks_of
 from headway.models.attention import UnsupportedError
 from headway.models.head import Head
 from headway.models.kernels import paged
@@ -95,8 +95,11 @@ def _prefix_tree(subject: Subject, undo: ExitStack) -> None:
     windows = _windows(policy.config, len(blocks_of(policy.model)))
     undo.callback(policy.use_tree_attention, False)
     policy.use_tree_attention(True)
-    subject.layers = probes.layer_shapes(policy)
-    if len(subject.layers) < len(windows):
+    recorder = probes.Recorder(policy)
+    subject.layers = recorder.attention
+    if recorder.mixers < len(policy.mixers):
+        raise UnsupportedError("the model does not pass keyword arguments down to its recurrent layers")
+    if not subject.layers or len(subject.layers) < len(windows):
         raise UnsupportedError("not all the model's layers use transformers' attention interface")
     if any(windows) and [layer.spec.window for layer in subject.layers] != windows:
         raise UnsupportedError("the model applies its sliding window through a mask alone")
@@ -106,9 +109,9 @@ def _prefix_tree(subject: Subject, undo: ExitStack) -> None:
 
 
 def _windows(config: Any, layers: int) -> list[int | None]:
-    """Return each layer's window, or raise for what a short input would never show."""
+    """Return each attention layer's window, or raise for what a short input would never show."""
     kinds = getattr(config, "layer_types", None)
-    if others := set(kinds or ()) - {"full_attention", "sliding_attention"}:
+    if others := set(kinds or ()) - {*LAYERS_WITH_ATTENTION, *LAYERS_WITHOUT_ATTENTION}:
         raise ArchitectureError(f"the model has layers of the kind {', '.join(sorted(others))}")
     if getattr(config, "attention_chunk_size", None):
         raise ArchitectureError("the model attends in chunks")
@@ -117,7 +120,7 @@ def _windows(config: Any, layers: int) -> list[int | None]:
     window = getattr(config, "sliding_window", None) or None
     if not kinds:
         return [window] * layers
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+    return [window if kind == "sliding_attention" else None for kind in kinds if kind in LAYERS_WITH_ATTENTION]
 
 
 def _flash_attention(subject: Subject, undo: ExitStack) -> None:
@@ -142,6 +145,12 @@ def _fused_norms(subject: Subject, undo: ExitStack) -> None:
 
 def _paged_cache(subject: Subject, undo: ExitStack) -> None:
     _set(subject, undo, paged_cache=True)
+
+
+def _left_padding(subject: Subject, undo: ExitStack) -> None:
+    if subject.policy.fast.paged_cache:
+        raise NotApplicableError("paged_cache needs no padding")
+    _set(subject, undo, left_padding=True)
 
 
 def _decode_kernel(subject: Subject, undo: ExitStack) -> None:
@@ -202,6 +211,7 @@ FEATURES = {
     "flash_attention": Feature(_flash_attention, needs="prefix_tree"),
     "fused_norms": Feature(_fused_norms, needs="prefix_tree"),
     "paged_cache": Feature(_paged_cache, needs="prefix_tree", decodes=True),
+    "left_padding": Feature(_left_padding, decodes=True),
     "decode_kernel": Feature(_decode_kernel, needs="paged_cache", decodes=True),
     "merged_weights": Feature(_merged_weights, decodes=True),
     "fused_projections": Feature(_fused_projections, needs="merged_weights", decodes=True),

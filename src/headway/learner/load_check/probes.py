@@ -11,12 +11,13 @@ from torch import Tensor
 from headway.config.tables import Sampling
 from headway.inference.builtin import session
 from headway.inference.builtin.engine import PAGE_SIZE
-from headway.models.attention import AttentionSpec
+from headway.models.attention import AttentionSpec, Mixer
 from headway.models.kernels import paged
 from headway.models.kernels.blockwise import BlockwiseAttention
 from headway.models.kernels.cuda.flash import FlashAttention
 from headway.models.policy import PolicyModel
 from headway.models.prefix_tree import PrefixTree
+from headway.models.state_forks import WORTH_A_FORK
 from headway.protocol import GenerationRequest, Limits, Sample
 from headway.types import Ids, MicroBatch, TrainingSample
 
@@ -37,6 +38,12 @@ class LayerShape:
     key_width: int
     value_width: int
     spec: AttentionSpec
+    has_sinks: bool = False
+
+    def spec_on(self, device: torch.device, window: int) -> AttentionSpec:
+        """Return the spec with made-up sinks if the layer has any, and this window if it has one."""
+        sinks = (3 * torch.arange(self.heads).cos()).to(device) if self.has_sinks else None
+        return replace(self.spec, window=window if self.spec.window else None, sinks=sinks)
 
 
 def learning_batch(policy: PolicyModel) -> MicroBatch:
@@ -44,23 +51,31 @@ def learning_batch(policy: PolicyModel) -> MicroBatch:
     random = np.random.default_rng(0)
     batch = []
     for group, (length, completions) in enumerate(_GROUPS[policy.device.type]):
+        if policy.mixers and group == 0:  # so that its state is handed on, and not computed for each completion
+            length = max(length, WORTH_A_FORK)
         prompt = _tokens(policy, length, random)
         batch += [_sample(group, prompt, _tokens(policy, count, random)) for count in completions]
     return batch
 
 
-def layer_shapes(policy: PolicyModel) -> list[LayerShape]:
-    """Return what each layer gives headway's attention."""
-    shapes: list[LayerShape] = []
+class Recorder:
+    """A Layout that notes what each layer gives it, and computes nothing."""
 
-    class Recorder:
-        def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-            shapes.append(LayerShape(query.shape[1], key.shape[1], key.shape[3], value.shape[3], spec))
-            return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
+    def __init__(self, policy: PolicyModel) -> None:
+        self.attention: list[LayerShape] = []
+        self.mixers = 0
+        with torch.no_grad():
+            policy.run(policy.tensor([[0, 0]]), policy.tensor([[0, 1]]), self, slice(None))
 
-    with torch.no_grad():
-        policy.run(policy.tensor([[0, 0]]), policy.tensor([[0, 1]]), Recorder(), slice(None))
-    return shapes
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        widths = key.shape[3], value.shape[3]
+        has_sinks = spec.sinks is not None
+        self.attention.append(LayerShape(query.shape[1], key.shape[1], *widths, replace(spec, sinks=None), has_sinks))
+        return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
+
+    def mix(self, layer: int, mixer: Mixer, hidden: Tensor) -> Tensor:
+        self.mixers += 1
+        return torch.zeros_like(hidden)
 
 
 @torch.no_grad()
@@ -121,7 +136,7 @@ def kernel_error(kernel: paged.DecodeKernel, shape: LayerShape, dtype: torch.dty
     lengths = torch.tensor([1, page, page + 1, 6 * page - 3, page + 2, 3 * page])
     rows = len(lengths)
     pages_per_row = 6
-    spec = replace(shape.spec, window=2 * page + 5) if shape.spec.window else shape.spec
+    spec = shape.spec
     page_table = torch.randperm(rows * pages_per_row, generator=generator).view(rows, pages_per_row)
     unwritten = (torch.arange(pages_per_row * page) >= lengths[:, None] - 1).view(rows, pages_per_row, 1, page, 1)
 
@@ -147,7 +162,7 @@ def kernel_error(kernel: paged.DecodeKernel, shape: LayerShape, dtype: torch.dty
             write_pages=page_table[torch.arange(rows), (lengths - 1) // page].to(on),
             write_offsets=((lengths - 1) % page).to(on),
         )
-        return attend(q, (key, value), (keys, values), batch, spec).cpu()
+        return attend(q, (key, value), (keys, values), batch, shape.spec_on(on, window=2 * page + 5)).cpu()
 
     found = run(kernel, device, dtype)
     truth = run(paged.attend, torch.device("cpu"), torch.float32)
@@ -161,19 +176,18 @@ def flash_window_error(shape: LayerShape, batch: MicroBatch, dtype: torch.dtype,
     """
     tree = PrefixTree.of([np.concatenate([sample.prompt_ids, sample.ids]) for sample in batch])
     generator = torch.Generator().manual_seed(0)
-    spec = replace(shape.spec, window=_SHORT_WINDOW)
 
     def random_states(heads: int) -> Tensor:
         return torch.randn(1, heads, len(tree.ids), shape.key_width, generator=generator)
 
     inputs = [random_states(shape.heads), random_states(shape.key_heads), random_states(shape.key_heads)]  # q, k, v
     upstream = random_states(shape.heads)  # the output's gradient
-    inputs[0] /= spec.scale * shape.key_width**0.5
+    inputs[0] /= shape.spec.scale * shape.key_width**0.5
 
     def run(attention: FlashAttention | BlockwiseAttention, on: torch.device, precision: torch.dtype) -> list[Tensor]:
         query, key, value = (x.to(dtype).to(on, precision).requires_grad_() for x in inputs)
         with torch.enable_grad():
-            output = attention.attend(query, key, value, spec)
+            output = attention.attend(query, key, value, shape.spec_on(on, _SHORT_WINDOW))
         gradients = torch.autograd.grad(output, (query, key, value), upstream.transpose(1, 2).to(on, precision))
         return [tensor.detach().cpu() for tensor in (output, *gradients)]
 

@@ -101,7 +101,7 @@ class BlockwiseAttention:
             return self._in_blocks(query, key, value, spec, recompute=False)
         windowed = spec.window and spec.window < length
         mask_too_large = count < length and count * length > _LARGEST_MASK
-        if windowed or spec.softcap or mask_too_large:
+        if windowed or not spec.is_plain_softmax or mask_too_large:
             return self._in_blocks(query, key, value, spec, recompute=True)
         mask = None if count == length else self._causal_mask(query, length, None)
         return _fused(query, key, value, spec, mask)
@@ -116,7 +116,7 @@ class BlockwiseAttention:
             mask = self._causal_mask(block, keys.shape[2], spec.window, keep=not recompute)
             return _masked(block, keys, values, spec, mask)
 
-        size = _GPU_BLOCK if query.is_cuda and not spec.softcap else _BLOCK
+        size = _GPU_BLOCK if query.is_cuda and spec.is_plain_softmax else _BLOCK
         outputs = []
         end = key.shape[2] - query.shape[2]
         block_count = -(-query.shape[2] // size)  # rounded up
@@ -176,7 +176,7 @@ def _plain_is_faster(query: Tensor, length: int) -> bool:
 
 def _masked(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, mask: Tensor) -> Tensor:
     """Attend under an additive mask of [queries, keys]. The other tensors are [1, heads, time, width]."""
-    if spec.softcap or _plain_is_faster(query, key.shape[2]):
+    if not spec.is_plain_softmax or _plain_is_faster(query, key.shape[2]):
         return _explicit(query, key, value, spec, mask)
     return _fused(query, key, value, spec, mask)
 
@@ -189,7 +189,7 @@ def _explicit(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, ma
         grouped_query = (query.float() * spec.scale).reshape(1, key_heads, -1, width)  # by the key head that they share
         scores = spec.capped(grouped_query @ key.float().mT)
         scores.detach().view(heads, count, length).add_(mask)  # a constant term leaves the gradient as it is
-        weights = scores.softmax(-1).to(value.dtype)
+        weights = spec.weights(scores.view(heads, count, length)).to(value.dtype).reshape(scores.shape)
         return (weights @ value).view(1, heads, count, -1)
 
 

@@ -71,6 +71,7 @@ def _attend_rows(query: Tensor, page_table: Tensor, lengths: Tensor, cache: Keys
         masked = masked | (distance >= spec.window)
     grouped_query = (query.float() * spec.scale).reshape(rows, key_heads, -1, width)  # by the key head that they share
     scores = spec.capped(grouped_query @ keys.mT)
-    weights = scores.masked_fill_(masked[:, None, None], -torch.inf).softmax(-1)
+    scores.masked_fill_(masked[:, None, None], -torch.inf)
+    weights = spec.weights(scores.view(rows, heads, 1, -1)).reshape(scores.shape)
     values.masked_fill_(masked[:, None, :, None], 0)  # a weight of 0 would not cancel a NaN
     return (weights @ values).view(rows, heads, -1).to(query.dtype)

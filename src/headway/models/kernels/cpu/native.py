@@ -83,7 +83,7 @@ class Native:
         rows, heads, width = new[0].shape
         fits = width == new[1].shape[2] == target.width and query.shape == (rows, heads * target.repeats, width)
         same_dtype = query.dtype == cache[0].dtype == target.dtype
-        if spec.softcap or not fits or not same_dtype:
+        if not (spec.is_plain_softmax and fits and same_dtype):
             return paged.attend(query, new, cache, batch, spec)
         output = query.new_empty(query.shape)
         places = batch.page_table, batch.lengths, batch.write_pages, batch.write_offsets

@@ -46,7 +46,8 @@ class FlashAttention:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         """Map [1, heads, time, width] inputs to [1, time, heads, width]."""
         q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-        output: Tensor = _TreeAttention.apply(q.contiguous(), k.contiguous(), v.contiguous(), self, spec)  # type: ignore[no-untyped-call]
+        inputs = q.contiguous(), k.contiguous(), v.contiguous(), spec.sinks
+        output: Tensor = _TreeAttention.apply(*inputs, self, spec)  # type: ignore[no-untyped-call]
         return output[None]
 
 
@@ -54,10 +55,21 @@ class _TreeAttention(torch.autograd.Function):
     """The flash kernel with its backward pass, on tensors of [time, heads, width].
 
     Each branch gets its own copy of the prompt's keys. They are gathered again for the gradient, and not kept.
+
+    A sink only adds to the softmax's denominator. The backward kernel reads that from the log-sum-exp, so with the sink
+    in there and in the output, it gives the right gradients unchanged.
     """
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tree: FlashAttention, spec: AttentionSpec) -> Any:
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        tree: FlashAttention,
+        spec: AttentionSpec,
+    ) -> Any:
         ctx.tree = tree
         ctx.options = {"scale": spec.scale}
         if spec.window:
@@ -69,12 +81,16 @@ class _TreeAttention(torch.autograd.Function):
         output, logsumexp, rng_state, unused, _ = torch.ops.aten._flash_attention_forward(
             query, keys, values, *tree.sequences, dropout, causal, debug, **ctx.options
         )
-        ctx.save_for_backward(query, key, value, output, logsumexp, rng_state, unused)
+        if sinks is not None:
+            with_sinks = torch.logaddexp(logsumexp, sinks.float()[:, None])  # [heads, time]
+            output = (output * (logsumexp - with_sinks).exp().T[:, :, None]).to(output.dtype).contiguous()
+            logsumexp = with_sinks
+        ctx.save_for_backward(query, key, value, sinks, output, logsumexp, rng_state, unused)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, logsumexp, rng_state, unused = ctx.saved_tensors
+        query, key, value, sinks, output, logsumexp, rng_state, unused = ctx.saved_tensors
         index = ctx.tree.key_index
         dropout = 0.0
         causal = True
@@ -86,4 +102,8 @@ class _TreeAttention(torch.autograd.Function):
             torch.zeros_like(key, dtype=torch.float32).index_add_(0, index, copies.float()).to(key.dtype)
             for copies in gathered
         )
-        return grad_query, grad_key, grad_value, None, None
+        grad_sinks = None
+        if ctx.needs_input_grad[3]:
+            sink_weights = (sinks.float()[:, None] - logsumexp).exp()
+            grad_sinks = -(sink_weights * (grad_output.float() * output).sum(-1).T).sum(1).to(sinks.dtype)
+        return grad_query, grad_key, grad_value, grad_sinks, None, None

@@ -32,13 +32,17 @@ class GraphRunner(Generic[State]):
         self._graphs: dict[tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, State]] = {}
         self._uncapturable: set[tuple[torch.Size, ...]] = set()
 
+    def has_tried(self, state: State) -> bool:
+        """Return whether a step on tensors of these shapes has been captured, or has failed to be."""
+        return _shapes(state) in self._graphs or _shapes(state) in self._uncapturable
+
     def repeat(self, step: Callable[[State], None], state: State, times: int, *, required: bool) -> State:
         """Take the step so many times, and return the tensors that then hold the state.
 
         A model may read from the device only at some sizes, as a mixture of experts does. Unless a graph is `required`,
         such a size runs without one. So the step must not have changed the state by the time that it reads.
         """
-        shapes = tuple(tensor.shape for tensor in state)
+        shapes = _shapes(state)
         if shapes in self._graphs:
             _, captured_state = self._graphs[shapes]
             for target, source in zip(captured_state, state, strict=True):
@@ -85,6 +89,10 @@ class GraphRunner(Generic[State]):
         finally:
             main.wait_stream(self._stream)
         return graph
+
+
+def _shapes(state: tuple[Tensor, ...]) -> tuple[torch.Size, ...]:
+    return tuple(tensor.shape for tensor in state)
 
 
 @functools.cache

@@ -43,6 +43,8 @@ def attend(query: Tensor, new: KeysValues, cache: KeysValues, batch: paged.Paged
         spec.scale, batch.page_table.stride(0), spec.window or _NO_WINDOW, **shape, **LAUNCH_OPTIONS,
     )  # fmt: skip
     join_splits[(rows * heads,)](partials, logsumexps, output, splits, value_width, shape["VALUE_TILE"], MAX_SPLITS)
+    if spec.sinks is not None:  # a sink's share of the softmax goes to no value
+        output *= (logsumexps.logsumexp(-1) - spec.sinks.float()).sigmoid()[:, :, None]
     return output
 
 
