@@ -64,7 +64,8 @@ class Chat:
         self.renderer = renderer
         if not renderer.tokenizer.chat_template:
             raise InputError(
-                "Tools and agents need a chat template. Use an instruction-tuned model, or its `tokenizer`."
+                "Tools and agents need a chat template. "
+                "Use an instruction-tuned model or its `tokenizer`, or set `chat_template`."
             )
         self.max_turns = settings.max_turns
         self.limit = min(settings.max_tokens or renderer.context, renderer.context)

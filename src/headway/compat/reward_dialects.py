@@ -45,6 +45,7 @@ class DialectSpec(Spec):
     dialect: str
     args: Mapping[str, Any]
     tokenizer: ModelRef
+    chat_template: str | None
     trust_remote_code: bool
 
     def load(self, name: str) -> LoadedFunction:
@@ -100,7 +101,10 @@ class DialectReward:
     def _tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        return self._spec.tokenizer.load(AutoTokenizer, trust_remote_code=self._spec.trust_remote_code)
+        tokenizer = self._spec.tokenizer.load(AutoTokenizer, trust_remote_code=self._spec.trust_remote_code)
+        if self._spec.chat_template:
+            tokenizer.chat_template = self._spec.chat_template
+        return tokenizer
 
     def _call(self, offered: Mapping[str, Any], *arguments: Any) -> Any:
         """Call the function with those of the offered keywords that it takes."""

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from headway.algorithms import registry
+from headway.config import chat_template as templates
 from headway.config.agents import Episodes, Judge, Mcp, Tool
 from headway.config.algorithm import KL, Algorithm, Critic
 from headway.config.functions import Function
@@ -79,6 +80,8 @@ class Config(Table):
     """Put before every prompt that has no system message of its own."""
     chat: bool | None = None
     """Treat text prompts as a user's message, and apply the chat template. Default: if `system_prompt` is set."""
+    chat_template: Annotated[str | None, BeforeValidator(templates.read)] = None
+    """Your own chat template, as Jinja text or the path of a file. Default: the tokenizer's."""
     chat_template_args: dict[str, Any] = {}
     """Variables for the chat template, such as `enable_thinking`."""
     max_prompt_tokens: Count | None = None
@@ -140,6 +143,8 @@ class Config(Table):
             raise ValueError("trackers names one tracker twice. Remove one")
         if self.steps and self.epochs:
             raise ValueError("steps and epochs both set the run's length. Remove one")
+        if self.chat_template and "chat_template" in self.chat_template_args:
+            raise ValueError("chat_template and chat_template_args both give the template. Remove the latter's")
         self._check_algorithm()
         self._check_weights()
         return self

@@ -15,7 +15,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from headway.config import documents
+from headway.config import chat_template, documents
 from headway.config.config import Config
 from headway.config.tables import BUILTIN_REWARDS
 from headway.errors import InputError, did_you_mean
@@ -168,6 +168,8 @@ def _anchor_string(value: str, base: Path, key: str) -> str:
     """Make a string absolute if, as the value of the setting `key`, it is a path or a "file.py:name"."""
     if not value or value.startswith(("<", "hf:")):
         return value
+    if key == "chat_template" and not chat_template.is_jinja(value):
+        return _absolute(value, base)
     source, _, name = value.rpartition(":")
     if key in _CODE and source.endswith(".py"):
         return f"{_absolute(source, base)}:{name}"

@@ -63,6 +63,8 @@ def changes(before: dict[str, Any], after: dict[str, Any]) -> Changes:
         if by_identity or may_be_same(was, now):
             continue
         change = f"{name} was {_shown(was)} and is now {_shown(now)}"
+        if name == "chat_template" and was and now:  # two long templates are likely to begin alike
+            change = "chat_template is not the one in the run's config.toml"
         if not _among(name, FREE):
             found.refused.append(change)
         elif _among(name, _OPERATIONAL):

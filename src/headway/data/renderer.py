@@ -43,6 +43,9 @@ class Renderer:
         self._vocabulary = getattr(model_config, "vocab_size", None) or len(self.tokenizer)
         if not _has_vocabulary(self.tokenizer):
             raise InputError(f"{models.tokenizer.name} has no tokenizer files. Name one with `tokenizer`.")
+        if config.chat_template:
+            self.tokenizer.chat_template = config.chat_template
+            self._check_own_template()
         if models.critic:
             self._check_critic_vocabulary(models.critic.root)
 
@@ -64,6 +67,24 @@ class Renderer:
             self._chat = bool(config.system_prompt) and bool(self.tokenizer.chat_template)
         else:
             self._chat = config.chat
+
+    def _check_own_template(self) -> None:
+        """Raise InputError if the user's template is not valid Jinja, or leaves out what the user says."""
+        import jinja2
+
+        trial = [{"role": "user", "content": "A trial"}]
+        try:
+            self.tokenizer.apply_chat_template(trial, tokenize=False)
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(f"chat_template is not valid Jinja. Fix its line {error.lineno}: {error.message}") from None
+        except Exception:  # it may need other messages, and the data's first rows will show whether it gets them
+            return
+        with contextlib.suppress(TemplateError):
+            if "A trial" not in self.apply_template(trial, add_generation_prompt=True):
+                raise InputError(
+                    "chat_template leaves out the user's message, so the model would never see a prompt. "
+                    "Have it write the `content` of each of `messages`."
+                )
 
     def _check_critic_vocabulary(self, critic: ModelRef) -> None:
         """Raise InputError if the critic has a tokenizer that gives any of the policy's tokens another id."""
@@ -159,15 +180,19 @@ class Renderer:
         return as_messages(self._with_system(as_messages(prompt)))
 
     def unread_arguments(self, *, any_messages: bool) -> list[str]:
-        """Return a warning for each of `chat_template_args` that has no effect."""
+        """Return a warning for `chat_template`, and for each of `chat_template_args`, if it has no effect."""
         import jinja2
 
         given = self._config.chat_template_args
         templates = self.tokenizer.chat_template
+        if not (templates and (any_messages or self._chat or self._config.multi_turn)):
+            return [
+                f"{name} has no effect, since text prompts get no chat template. Set chat = true."
+                for name in ("chat_template", "chat_template_args")
+                if getattr(self._config, name)
+            ]
         if not given:
             return []
-        if not (templates and (any_messages or self._chat or self._config.multi_turn)):
-            return ["chat_template_args has no effect, since text prompts get no chat template. Set chat = true."]
         source = "".join(templates.values()) if isinstance(templates, dict) else templates
         source = given.get("chat_template") or source
         try:
@@ -210,7 +235,7 @@ class Renderer:
         if not self.tokenizer.chat_template:
             raise UnusablePromptError(
                 f"{where} is a chat prompt, but the tokenizer has no chat template. "
-                "Use text prompts, an instruction-tuned model, or a `tokenizer` that has one."
+                "Use text prompts, an instruction-tuned model or a `tokenizer` that has one, or set `chat_template`."
             )
         prefilled = messages[-1]["role"] == "assistant"  # the model is to go on from these words
         options = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}

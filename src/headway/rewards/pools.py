@@ -77,6 +77,7 @@ def _function_spec(reward: Reward, tokenizer: ModelRef, config: Config) -> Spec:
         dialect=reward.dialect,
         args=reward.args,
         tokenizer=tokenizer,
+        chat_template=config.chat_template,
         trust_remote_code=config.trust_remote_code,
     )
 

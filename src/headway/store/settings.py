@@ -17,7 +17,8 @@ from headway.utils.text import REDACTED, credentials_in, redact
 _OBJECT = "<an object from Python>"
 _NONE = "<None>"
 _FREE_FORM = ("args", "chat_template_args")  # where None is a value, and not a setting left at its default
-_PROMPTS = ("system_prompt", "rubric", "chat_template_args", "stop")  # a model reads these, so they hold no secret
+# A model reads these, so they hold no secret.
+_PROMPTS = ("system_prompt", "rubric", "chat_template", "chat_template_args", "stop")
 _SECRET_NAME = re.compile(
     r"(?:(?:api|access|secret|private)_?(?:key|token)|(?:^|_)(?:auth|hf_token|auth_?token|bearer|cookie)"
     r"|authorization|secret|password|passwd|credentials?|webhook)$"
