@@ -7,7 +7,19 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from headway.types import Completion, Finish, Group, Message, Prompt, Score, Segment, Task, segment_spans
+from headway.types import (
+    Completion,
+    Finish,
+    Group,
+    Message,
+    Prompt,
+    Score,
+    Segment,
+    Task,
+    answer_of,
+    last_reply,
+    segment_spans,
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -54,6 +66,16 @@ class Episode:
     def messages(self) -> list[Message]:
         """The messages after the prompt, tool results included."""
         return self._completion.as_messages(self.text)
+
+    @property
+    def thought(self) -> str:
+        """What the model thought before its last answer, without the markers. Empty if it wrote no thought."""
+        return str(last_reply(self.messages).get("reasoning_content", ""))
+
+    @property
+    def answer(self) -> str:
+        """The last reply without its thought. Empty if it was cut off while thinking."""
+        return str(answer_of(last_reply(self.messages)))
 
     @property
     def token_ids(self) -> list[int]:

@@ -29,6 +29,28 @@ def as_messages(prompt: Prompt) -> list[Message]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
+def answer_of(message: Message) -> Any:
+    """Return a message's content without its thought."""
+    return message.get("answer_content", message.get("content"))
+
+
+def thought_apart(message: Message) -> Message:
+    """Return a message in the shape that the OpenAI API and chat templates know: only the answer is in `content`."""
+    if "answer_content" not in message:
+        return message
+    apart = message | {"content": answer_of(message)}
+    del apart["answer_content"]
+    if not apart.get("reasoning_content"):
+        apart.pop("reasoning_content", None)
+    return apart
+
+
+def last_reply(messages: Sequence[Message]) -> Message:
+    """Return the model's last message. An episode that failed before its first turn gets an empty one."""
+    replies = (message for message in reversed(messages) if message.get("role") == "assistant")
+    return next(replies, {"role": "assistant", "content": ""})
+
+
 def content_key(prompt_ids: Ids) -> bytes:
     """Return what identifies a prompt. Cached pages, kept prefills and the choice of a vLLM server all go by it."""
     return prompt_ids.tobytes()
@@ -53,6 +75,18 @@ class Task:
     prompt: Prompt
     prompt_ids: Ids
     columns: Mapping[str, Any]
+
+
+class Parts(NamedTuple):
+    """The thought and the answer of a completion that has a thought, each without markers or special tokens."""
+
+    thought: str
+    answer: str
+
+    @property
+    def fields(self) -> Message:
+        """What they add to a message. Its `content` is the completion's text, which may hold both."""
+        return {"reasoning_content": self.thought, "answer_content": self.answer}
 
 
 class Segment(NamedTuple):
@@ -80,6 +114,7 @@ class Completion:
     finish: Finish
     segments: tuple[Segment, ...] = ()  # given unless all of it is one sequence after the prompt
     messages: list[Message] | None = None  # of an episode with turns
+    parts: Parts | None = None  # of a completion without turns, once it is decoded, if it has a thought
 
     def __post_init__(self) -> None:
         ids, flags, logprobs = len(self.ids), len(self.sampled), len(self.logprobs)
@@ -94,7 +129,9 @@ class Completion:
 
     def as_messages(self, text: str) -> list[Message]:
         """Return the messages after the prompt. `text` is what a completion without turns decodes to."""
-        return [{"role": "assistant", "content": text}] if self.messages is None else self.messages
+        if self.messages is not None:
+            return self.messages
+        return [{"role": "assistant", "content": text, **(self.parts.fields if self.parts else {})}]
 
     @property
     def turns(self) -> list[int]:
@@ -133,6 +170,7 @@ class Rollout:
     text: str
     version: int = 0  # steps finished by the weights that sampled it
     raw_text: str = ""  # with special tokens and what the template wrote of it, if a reward wants that
+    tagged_text: str = ""  # if it has a thought: with that in <think> tags, whatever the model's own markers are
 
     # Only for an episode with turns:
     history: list[Message] | None = None  # the whole conversation, as its last turn left it

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headway.agents import worker_calls
-from headway.agents.chat import Chat, assistant, calls_of
+from headway.agents.chat import Chat
+from headway.agents.messages import assistant, calls_of
 from headway.agents.parsing import parse
 from headway.agents.transcript import LimitError, Transcript
 from headway.config import settings
@@ -79,8 +80,8 @@ class Scripted:
         self.sampled += self._next
         return local.reply(self._next)
 
-    async def _parse(self, text, tools):
-        return parse(text, tools)
+    async def _parse(self, text, tools, start):
+        return parse(text, tools, start)
 
     @property
     def episode(self):

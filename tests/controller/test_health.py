@@ -45,10 +45,11 @@ def test_only_a_raw_reward_sees_special_tokens_and_the_other_is_warned_about(pro
     tokenizer.add_special_tokens({"additional_special_tokens": ["</think>"]})
     tokenizer.chat_template = models.TEMPLATE.replace("assistant\n", "assistant\n<think>\n")
     tokenizer.save_pretrained(model)
-    thought = {"use": "format", "args": {"pattern": "<think>.*</think>.*"}}
+    project.reward("def low(completions): return [bool(re.match('(?s)<think>.*</think>', c)) for c in completions]")
+    thought = {"use": "rewards.py:low"}
     output = project.here(model=model, chat=True, rewards=[thought, thought | {"name": "raw", "raw": True}])
     assert output.count("so it teaches nothing") == 1
-    assert "The reward format has been 0.0 for every reply in 5 steps" in output
+    assert "The reward low has been 0.0 for every reply in 5 steps" in output
     closing = tokenizer.convert_tokens_to_ids("</think>")
     for episode in headway.open_run(project.out).episodes(1):
         assert episode.rewards["raw"] == (closing in episode.token_ids)

@@ -148,6 +148,13 @@ def test_the_models_words_are_shown_whole_and_as_written(edited, page):
     expect(page.locator(".control")).to_have_count(2)
 
 
+@pytest.mark.parametrize(("answer", "shown"), [("42", "answer\n42"), ("", "No answer.")])
+def test_a_thought_is_shown_once_as_text_and_apart_from_the_answer(edited, page, answer, shown):
+    parts = {"reasoning_content": "Is <b>it</b> 41?", "answer_content": answer}
+    edited(messages=[{"role": "assistant", "content": f"<think>Is <b>it</b> 41?</think>{answer}", **parts}])
+    assert page.locator(".messages:has(.thought)").inner_text() == f"thought\nIs <b>it</b> 41?\n{shown}"
+
+
 def test_rewards_are_shown_as_they_are(run, edited, page):
     write_metrics(run, [{"step": 1, "reward": 1803.0}, {"step": 2, "reward": 0.99999951}])
     edited(totals=[1803, 1804, 0.99951, 1803.0001])

@@ -2,59 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import itertools
 import json
-import re
 
-from headway.agents.parsing import Call, Schema, parse
+from headway.agents.messages import calls_of, with_json_text
+from headway.agents.parsing import Schema
+from headway.agents.template_traits import traits_of
 from headway.config.agents import Episodes
 from headway.data.renderer import Renderer, TemplateError
 from headway.errors import InputError
-from headway.types import Message
+from headway.types import Message, thought_apart
 from headway.utils.text import summarize
 
-_PROMPTED = """You can call these tools:
-{tools}
-To call one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call> and stop. The result will follow."""
-_TRIAL_TOOL: Schema = {
-    "type": "function",
-    "function": {
-        "name": "trial_tool",
-        "description": "A trial.",
-        "parameters": {"type": "object", "properties": {"n": {"type": "integer", "description": "A number."}}},
-    },
-}
-
-
-def assistant(content: str, calls: list[Call], turn: int) -> Message:
-    """Return an assistant message with these tool calls. Their ids are nine letters and digits, as Mistral demands."""
-    message: Message = {"role": "assistant", "content": content}
-    if calls:
-        message["tool_calls"] = [
-            {"id": f"c{turn:04}{number:04}", "type": "function", "function": {"name": name, "arguments": arguments}}
-            for number, (name, arguments) in enumerate(calls)
-        ]
-    return message
-
-
-def calls_of(message: Message) -> list[Call]:
-    """Return the name and arguments of each tool call in a message."""
-    functions = (call.get("function", call) for call in message.get("tool_calls") or [])
-    return [(function["name"], function["arguments"]) for function in functions]
-
-
-def with_objects(message: Message) -> Message:
-    """Return a copy of the message with its tool calls' arguments parsed.
-
-    The OpenAI API gives them as JSON text, and chat templates want an object.
-    """
-    message = copy.deepcopy(message)
-    for call in message.get("tool_calls") or []:
-        with contextlib.suppress(LookupError, TypeError, ValueError, RecursionError):
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-    return message
+_TOOLS = "You can call these tools:\n{tools}\nTo call one, write {how}The result will follow."
+_HERMES = '<tool_call>{"name": ..., "arguments": {...}}</tool_call> and stop. '
 
 
 class Chat:
@@ -71,33 +32,62 @@ class Chat:
         self.limit = min(settings.max_tokens or renderer.context, renderer.context)
         eos_texts = [renderer.decode([token]) for token in sorted(renderer.eos_ids)]
         self.ends = [text for text in eos_texts if text]
-        special = [token.content for token in renderer.tokenizer.added_tokens_decoder.values() if token.special]
-        longest_first = sorted(special, key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")  # "(?!)" never matches
-        self.prompted = settings.tool_format == "prompted" or not self._reads_own_format()
-
-    def plain(self, text: str) -> str:
-        """Return the text without special tokens."""
-        return self._special.sub("", text)
+        self._traits = traits_of(renderer, self.ends)
+        self.prompted = settings.tool_format == "prompted" or not self._traits.writes_calls
 
     def render(self, messages: list[Message], tools: list[Schema], *, add_generation_prompt: bool = True) -> str:
         """Return the text that the model reads. Raises TemplateError."""
         messages = [self._escaped(message) if message["role"] == "tool" else message for message in messages]
-        if not self.prompted:
-            return self._apply(messages, tools, add_generation_prompt)
         try:
-            messages = _as_text(messages, tools)
+            messages = _as_text(messages, tools) if self.prompted else self._in_own_format(messages, tools)
         except (LookupError, TypeError, AttributeError) as error:
             raise TemplateError(f"A message is not text, or its tool call is malformed. {summarize(error)}") from None
+        if not self.prompted:
+            return self._apply(messages, tools, add_generation_prompt)
         try:
             return self._apply(messages, [], add_generation_prompt)
         except TemplateError:  # it may know no system role
             messages = [message | {"role": "user"} if message["role"] == "system" else message for message in messages]
             return self._apply(_joined(messages), [], add_generation_prompt)
 
+    def _in_own_format(self, messages: list[Message], tools: list[Schema]) -> list[Message]:
+        """Return the messages in the shape that this template needs in order to show all that is in them."""
+        traits = self._traits
+        shaped = []
+        after_call = False
+        for message in messages:
+            if message["role"] == "assistant":
+                after_call = bool(message.get("tool_calls"))
+                shaped.append(self._shaped_reply(message))
+            elif message["role"] == "tool" and not (after_call or traits.shows_result_without_call):
+                shaped.append({"role": "user", "content": message["content"]})  # the error after a broken call
+            else:
+                shaped.append(message)
+        if tools and traits.example_call:
+            return _with_tools(
+                shaped, tools, f"its name and arguments as in this example, and stop: {traits.example_call}\n"
+            )
+        return shaped
+
+    def _shaped_reply(self, message: Message) -> Message:
+        """Return one of the model's messages, with its thought and its calls as the template reads them."""
+        traits = self._traits
+        if traits.arguments_as_text:
+            return with_json_text(thought_apart(message))
+        if not traits.thought_key:
+            return message
+        message = thought_apart(message)
+        thought = message.get("reasoning_content") or message.get(traits.thought_key)
+        if message.get("tool_calls") and message.get("content") and not traits.shows_text_before_call:
+            thought = "\n\n".join(filter(None, [thought, message["content"]]))
+            message = message | {"content": ""}
+        return message | {traits.thought_key: thought} if thought else message
+
     def _escaped(self, message: Message) -> Message:
         """Break up special tokens, so that a tool's output cannot end a turn or start one."""
-        content = self._special.sub(lambda token: f"{token[0][0]} {token[0][1:]}", str(message["content"]))
+        content = self.renderer.special_token.sub(
+            lambda token: f"{token[0][0]} {token[0][1:]}", str(message["content"])
+        )
         return message | {"content": content}
 
     def _apply(self, messages: list[Message], tools: list[Schema], add_generation_prompt: bool) -> str:
@@ -107,21 +97,6 @@ class Chat:
             )
         except TemplateError as error:
             raise TemplateError(f"The chat template refused the messages. {error}") from None
-
-    def _reads_own_format(self) -> bool:
-        """Return whether a tool call that the chat template writes can be parsed back."""
-        call: Call = ("trial_tool", {"n": 7})
-        messages = [{"role": "user", "content": "Try it."}, assistant("", [call], 0)]
-        try:
-            before = self._apply(messages[:1], [_TRIAL_TOOL], add_generation_prompt=True)
-            after = self._apply(messages, [_TRIAL_TOOL], add_generation_prompt=False)
-        except TemplateError:
-            return False
-        written = after.removeprefix(before) if after.startswith(before) else after.partition("Try it.")[2]
-        last_end = max((written.rfind(end) for end in self.ends), default=-1)
-        if last_end > 0:
-            written = written[:last_end]
-        return call[0] in before and parse(written, [_TRIAL_TOOL]).calls == [call]
 
 
 def _as_text(messages: list[Message], tools: list[Schema]) -> list[Message]:
@@ -137,10 +112,16 @@ def _as_text(messages: list[Message], tools: list[Schema]) -> list[Message]:
         else:
             plain.append({"role": message["role"], "content": content})
     if tools:
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        position = 1 if plain[0]["role"] == "system" else 0
-        plain.insert(position, {"role": "system", "content": _PROMPTED.format(tools=listed)})
+        plain = _with_tools(plain, tools, _HERMES)
     return _joined(plain)
+
+
+def _with_tools(messages: list[Message], tools: list[Schema], how: str) -> list[Message]:
+    """Add a system message that lists the tools, and says `how` to call one."""
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    described = {"role": "system", "content": _TOOLS.format(tools=listed, how=how)}
+    position = 1 if messages[0]["role"] == "system" else 0
+    return [*messages[:position], described, *messages[position:]]
 
 
 def _joined(messages: list[Message]) -> list[Message]:

@@ -12,13 +12,13 @@ from typing import Any, Literal
 from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
-from headway.agents.chat import with_objects
+from headway.agents.messages import with_objects
 from headway.agents.transcript import CompletedTurn, LimitError
 from headway.data.renderer import TemplateError
 from headway.errors import InputError
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import together, wait
-from headway.types import Message
+from headway.types import Message, thought_apart
 
 MODEL = "policy"
 Speak = Callable[..., Awaitable[CompletedTurn]]  # as Transcript.speak
@@ -43,6 +43,7 @@ class _Text(BaseModel):
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_Text] | None = None
+    reasoning_content: str | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
 
@@ -160,6 +161,8 @@ def _messages(given: list[_Message]) -> list[Message]:
     for one in given:
         content = "".join(part.text for part in one.content) if isinstance(one.content, list) else one.content
         message: Message = {"role": "system" if one.role == "developer" else one.role, "content": content or ""}
+        if one.reasoning_content and one.role == "assistant":
+            message["reasoning_content"] = one.reasoning_content
         if one.tool_calls:
             message["tool_calls"] = [{"type": "function"} | call.model_dump() for call in one.tool_calls]
         if one.role == "tool":
@@ -206,10 +209,10 @@ def _choice(index: int, turn: CompletedTurn, *, stream: bool) -> dict[str, Any]:
         if stream:
             sent["index"] = number
         calls.append(sent)
+    message = thought_apart(turn.message)
     if calls:
-        message = turn.message | {"tool_calls": calls, "content": turn.message["content"] or None}
+        message = message | {"tool_calls": calls, "content": message["content"] or None}
         reason = "tool_calls"
     else:
-        message = turn.message
         reason = "length" if turn.completion.finish == "length" else "stop"
     return {"index": index, "message": message, "finish_reason": reason}

@@ -1,5 +1,7 @@
 """Read tool calls out of a completion, in the formats of the common chat templates. Runs in the killable pool."""
 
+# ruff: noqa: RUF001  (DeepSeek's markers have full-width bars)
+
 from __future__ import annotations
 
 import ast
@@ -13,6 +15,10 @@ from typing import Any
 Schema = dict[str, Any]  # a tool, as the OpenAI API and chat templates describe one
 Call = tuple[str, dict[str, Any]]
 
+END_OF_CALL = "</tool_call>"
+_UNFINISHED = "it is unfinished"
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
 
 @dataclass(frozen=True, slots=True)
 class Parsed:
@@ -23,9 +29,13 @@ class Parsed:
     error: str | None = None  # why something that set out to be a call is not one
 
 
-def parse(text: str, tools: list[Schema]) -> Parsed:
-    """Return a completion's text and tool calls, in the first format that finds any. Calls in thinking are ignored."""
-    thought, mark, rest = text.rpartition("</think>")
+def parse(text: str, tools: list[Schema], start: int = 0) -> Parsed:
+    """Return a completion's text and tool calls, in the first format that finds any.
+
+    `start` is where the model's thought ends. Calls before that, or in any <think> tags after it, are only text.
+    """
+    rest = text[start:].rpartition("</think>")[2]
+    thought = text.removesuffix(rest)
     if "<think>" in rest:
         return Parsed(text)
     for pattern, read in _FORMATS:
@@ -38,7 +48,7 @@ def parse(text: str, tools: list[Schema]) -> Parsed:
         except (ValueError, LookupError, TypeError, AttributeError, SyntaxError, RecursionError) as error:
             return Parsed(text, error=f"The tool call could not be read: {str(error)[:200]}")
         if calls:
-            content = thought + mark + pattern.sub("", rest)
+            content = thought + pattern.sub("", rest)
             return Parsed(content.strip(), calls)
     return Parsed(text)
 
@@ -61,16 +71,28 @@ def _from_json(text: str) -> Iterator[Call]:
 def _tagged(block: re.Match[str], tools: list[Schema]) -> Iterator[Call]:
     """JSON (Hermes, Qwen2.5, Qwen3), XML (Qwen3-Coder, Nemotron), or keys and values (GLM)."""
     body = block[1].strip()
+    closed = block[0].endswith(END_OF_CALL)
     if xml := re.match(r"<function=([^>]+)>", body):
         name = xml[1]
-        pairs = re.findall(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", body, re.S)
+        closed = closed or body.endswith("</function>")
+        pairs = _arguments(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", body, "<parameter", closed=closed)
     elif glm := re.match(r"([\w.-]+)\s*(?=<arg_key>|$)", body):
         name = glm[1]
-        pairs = re.findall(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>", body, re.S)
+        pairs = _arguments(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>", body, "<arg_", closed=closed)
     else:
         yield from _from_json(body)
         return
     yield name, {key: _typed(value, name, key, tools) for key, value in pairs}
+
+
+def _arguments(pattern: str, body: str, opening: str, *, closed: bool) -> list[Any]:
+    """Return the groups of each argument in a call. Raises ValueError unless the call and all of them are whole.
+
+    JSON that is cut off does not parse, but a series of tags does, with its last arguments missing.
+    """
+    if not closed or opening in re.sub(pattern, "", body, flags=re.S):
+        raise ValueError(_UNFINISHED)
+    return re.findall(pattern, body, re.S)
 
 
 def _typed(value: str, name: str, key: str, tools: list[Schema]) -> Any:
@@ -78,11 +100,73 @@ def _typed(value: str, name: str, key: str, tools: list[Schema]) -> Any:
     function: Schema = next((tool["function"] for tool in tools if tool["function"]["name"] == name), {})
     parameters = function.get("parameters") or {}
     wanted = parameters.get("properties", {}).get(key, {})
-    may_be_string = any("string" in option.get("type", "") for option in wanted.get("anyOf", [wanted]))
-    if not may_be_string:
-        with contextlib.suppress(ValueError):
-            return json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    for option in _options(wanted, parameters, set()):
+        if "string" in option.get("type", "") or value in option.get("enum", [option.get("const")]):
+            return value
+    with contextlib.suppress(ValueError):
+        return json.loads(_PYTHON_WORDS.get(value, value))
     return value
+
+
+def _options(schema: object, root: Schema, followed: set[str]) -> Iterator[Schema]:
+    """Yield a JSON schema, and each one that it combines or refers to within `root`."""
+    if not isinstance(schema, dict):
+        return
+    yield schema
+    for keyword in ("anyOf", "oneOf", "allOf"):
+        for inner in schema.get(keyword, []):
+            yield from _options(inner, root, followed)
+    reference = schema.get("$ref", "")
+    if reference.startswith("#/") and reference not in followed:
+        followed.add(reference)
+        target: object = root
+        for step in reference.split("/")[1:]:
+            target = target.get(step) if isinstance(target, dict) else None
+        yield from _options(target, root, followed)
+
+
+def _gemma(block: re.Match[str], _: list[Schema]) -> Iterator[Call]:
+    """Gemma 4: `call:name{...}`, which is JSON but for its bare keys and the token that quotes its strings."""
+    call = re.fullmatch(r"call:([^{]+)(\{.*\})", block[1].strip(), re.S)
+    if not call:
+        raise ValueError("write call:name{argument:value}")
+    pieces = call[2].split('<|"|>')
+    if len(pieces) % 2 == 0:
+        raise ValueError(_UNFINISHED)
+    as_json = []
+    for number, piece in enumerate(pieces):
+        if number % 2:
+            as_json.append(json.dumps(piece))
+        else:
+            keyed = re.sub(r'(?<=[{,])([^{}\[\],:"]+):', lambda key: f"{json.dumps(key[1].strip())}:", piece)
+            as_json.append(re.sub(r"\b(True|False|None)(?=\s*[,\]}])", lambda word: _PYTHON_WORDS[word[0]], keyed))
+    yield call[1].strip(), json.loads("".join(as_json))
+
+
+def _deepseek(block: re.Match[str], _: list[Schema]) -> Iterator[Call]:
+    """DeepSeek: a name and JSON (V3.1), or "function", a name and fenced JSON (V3, R1)."""
+    calls = block[1].split("<｜tool▁call▁begin｜>")[1:]
+    if not calls:
+        raise ValueError(_UNFINISHED)
+    for call in calls:
+        name, _separator, arguments = call.partition("<｜tool▁call▁end｜>")[0].partition("<｜tool▁sep｜>")
+        if name == "function" and not arguments.lstrip().startswith("{"):
+            name, _fence, arguments = arguments.partition("```json")
+        yield name.strip(), json.loads(arguments.strip().removesuffix("```"))
+
+
+def _dsml(block: re.Match[str], _: list[Schema]) -> Iterator[Call]:
+    """DeepSeek's XML (V3.2, V4), in which each argument says whether it is a string or JSON."""
+    calls = re.split(r"<｜DSML｜ ?invoke", block[1])[1:]
+    if not calls:
+        raise ValueError(_UNFINISHED)
+    argument = r'<｜DSML｜ ?parameter name="([^"]+)" string="(true|false)">(.*?)</｜DSML｜ ?parameter>'
+    for call in calls:
+        whole = re.match(r' name="([^"]+)">(.*)</｜DSML｜ ?invoke>', call, re.S)
+        if not whole:
+            raise ValueError(_UNFINISHED)
+        found = _arguments(argument, whole[2], "<｜DSML｜", closed=True)
+        yield whole[1], {key: value if is_string == "true" else json.loads(value) for key, is_string, value in found}
 
 
 def _mistral(block: re.Match[str], _: list[Schema]) -> Iterator[Call]:
@@ -115,6 +199,9 @@ def _bare(block: re.Match[str], _: list[Schema]) -> Iterator[Call]:
 
 
 _FORMATS: list[tuple[re.Pattern[str], Callable[[re.Match[str], list[Schema]], Iterator[Call]]]] = [
+    (re.compile(r"<\|tool_call>(.*?)(?:<tool_call\|>|\Z)", re.S), _gemma),
+    (re.compile(r"<｜tool▁calls▁begin｜>(.*?)(?:<｜tool▁calls▁end｜>|\Z)", re.S), _deepseek),
+    (re.compile(r"<｜DSML｜ ?\w*calls>(.*?)(?:</｜DSML｜ ?\w*calls>|\Z)", re.S), _dsml),
     (re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.S), _tagged),
     (re.compile(r"\[TOOL_CALLS\](.*?)(?=\[TOOL_CALLS\]|\Z)", re.S), _mistral),
     (
@@ -123,6 +210,6 @@ _FORMATS: list[tuple[re.Pattern[str], Callable[[re.Match[str], list[Schema]], It
         ),
         _python,
     ),
-    (re.compile(r"to=functions\.([\w.-]+).*?<\|message\|>(.*?)(?:<\|call\|>|\Z)", re.S), _harmony),
+    (re.compile(r"to=functions\.([\w.-]++)(?:(?!<\|end\|>).)*?<\|message\|>(.*?)(?:<\|call\|>|\Z)", re.S), _harmony),
     (re.compile(r'\A\s*(?:<\|python_tag\|>)?\s*(\{\s*"(?:name|type)".*"(?:parameters|arguments)".*)', re.S), _bare),
 ]

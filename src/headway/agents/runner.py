@@ -156,12 +156,12 @@ class EpisodeRunner:
             groups.append(_rollouts(group, task, members))
         return groups
 
-    async def _parse(self, text: str, tools: list[Schema]) -> Parsed:
+    async def _parse(self, text: str, tools: list[Schema], start: int) -> Parsed:
         """Parse a completion's tool calls in a worker, with two tries.
 
         A text that hangs or crashes the parser is the model's doing, so the model is shown an error.
         """
-        call = worker_calls.ParseToolCalls(text, tools)
+        call = worker_calls.ParseToolCalls(text, tools, start)
         for _ in range(2):
             async with self._parsers.lease("the parser") as child:
                 answer = await self._parsers.ask(child, call, what=call.name, seconds=self._config.deadlines.tool)
@@ -203,6 +203,7 @@ def _rollouts(group: int, task: Task, played: list[_Played]) -> list[Rollout]:
             task=task,
             completion=transcript.completion(prompt),
             text=transcript.turns[-1].message["content"] if transcript.turns else "",
+            tagged_text=transcript.turns[-1].tagged_text if transcript.turns else "",
             history=transcript.conversation,
             own_reward=ending.reward if isinstance(ending, EpisodeResult) else None,
             environment=ending.environment if isinstance(ending, EpisodeResult) else None,

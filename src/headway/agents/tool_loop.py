@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from headway.agents import worker_calls
-from headway.agents.chat import calls_of, with_objects
 from headway.agents.mcp_client import McpClient
+from headway.agents.messages import calls_of, with_objects
 from headway.agents.outcome import EpisodeFailedError, EpisodeResult, own_reward
 from headway.agents.parsing import Schema
 from headway.agents.transcript import LimitError, Transcript

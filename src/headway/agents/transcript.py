@@ -11,16 +11,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headway.agents.chat import Chat, assistant, calls_of
-from headway.agents.parsing import Parsed, Schema
+from headway.agents.chat import Chat
+from headway.agents.messages import assistant, calls_of
+from headway.agents.parsing import END_OF_CALL, Parsed, Schema
 from headway.config.tables import Sampling
 from headway.data.loader import seed_of
-from headway.data.renderer import cut_at_stop
+from headway.data.renderer import Decoded, cut_at_stop
 from headway.protocol import GenerationRequest
-from headway.types import Completion, Finish, Message, Segment, common_length
+from headway.types import Completion, Finish, Message, Segment, answer_of, common_length
 
 TurnSampler = Callable[[GenerationRequest], Awaitable[Completion]]
-Parser = Callable[[str, list[Schema]], Awaitable[Parsed]]
+Parser = Callable[[str, list[Schema], int], Awaitable[Parsed]]  # as parsing.parse
 
 
 class LimitError(Exception):
@@ -38,6 +39,7 @@ class CompletedTurn:
     parent: CompletedTurn | None  # the turn whose tokens the context begins with
     completion: Completion
     message: Message
+    tagged_text: str  # see `Rollout`
     error: str | None  # if it made a call that could not be read
 
     @property
@@ -75,6 +77,7 @@ class Transcript:
         """Sample the next message, of at most `most` tokens. Raises LimitError or TemplateError."""
         chat = self._chat
         sampling = self._sampling
+        messages = self._with_thoughts(messages)
         text = chat.render(messages, tools)
         parent, context = self._context(messages, tools, text)
         self._check_limits(context)
@@ -92,16 +95,19 @@ class Transcript:
         )
         completion = await self._sample(request)
 
-        written = cut_at_stop(chat.renderer.decode(completion.ids_without_eos.tolist()), request.stop)
-        parsed = await self._parse(written, tools) if tools else Parsed(written)
+        parsed, decoded = await self._read(completion, text, tools, request.stop)
+        message = assistant(decoded.text, parsed.calls, number)
+        if decoded.parts:
+            message |= decoded.parts.fields
         turn = CompletedTurn(
-            messages=list(messages),
+            messages=messages,
             tools=tools,
             context_text=text,
             context=context,
             parent=parent,
             completion=completion,
-            message=assistant(chat.plain(parsed.content), parsed.calls, number),
+            message=message,
+            tagged_text=decoded.tagged_text,
             error=parsed.error,
         )
         self.turns.append(turn)
@@ -146,6 +152,41 @@ class Transcript:
             segments=tuple(segments),
             messages=messages,
         )
+
+    async def _read(
+        self, completion: Completion, context_text: str, tools: list[Schema], stops: Sequence[str]
+    ) -> tuple[Parsed, Decoded]:
+        """Return a turn's tool calls, and the text that is left without them."""
+        renderer = self._chat.renderer
+        whole = renderer.decode(completion.ids_without_eos.tolist())
+        written = cut_at_stop(whole, stops)
+        parsed = Parsed(written)
+        if tools:
+            split = renderer.thought_format.split(written, context_text)
+            # A stop string that ends a call leaves it whole, and the parser must be able to tell.
+            ending = END_OF_CALL if whole.startswith(END_OF_CALL, len(written)) else ""
+            parsed = await self._parse(written + ending, tools, split.thought_end if split else 0)
+        content = parsed.content if parsed.calls else written
+        split = renderer.thought_format.split(content, context_text)
+        return parsed, renderer.with_parts(renderer.plain(content), split)
+
+    def _with_thoughts(self, messages: list[Message]) -> list[Message]:
+        """Return the messages, with its thought put back into each that repeats a turn of this episode.
+
+        Most agents send back only `content` and `tool_calls`. The model is still to read the tokens that it sampled.
+        """
+        restored: list[Message] = []
+        for message in messages:
+            repeated = [
+                turn for turn in self.turns if len(turn.messages) == len(restored) and _same(message, turn.message)
+            ]
+            same_history = [turn for turn in repeated if turn.messages == restored]
+            own = (same_history or repeated)[-1].message if repeated else {}
+            if "answer_content" in own:
+                restored.append(message | {key: own[key] for key in ("content", "reasoning_content", "answer_content")})
+            else:
+                restored.append(message)
+        return restored
 
     def _chains(self) -> list[list[CompletedTurn]]:
         """Group the turns into sequences, in which each turn continues the tokens of the one before."""
@@ -211,7 +252,9 @@ class Transcript:
         up_to_turn = chat.render(messages[: index + 1], tools, add_generation_prompt=False)
         eos_start, eos = max(((up_to_turn.rfind(end), end) for end in chat.ends), default=(-1, ""))
         eos_end = eos_start + len(eos)
-        words_kept = _without_space(turn.message["content"]) in _without_space(up_to_turn[start:])
+        rendered = _without_space(up_to_turn[start:])
+        said = (turn.message.get("reasoning_content", ""), answer_of(turn.message))
+        words_kept = all(_without_space(part) in rendered for part in said)
         if turn.completion.finish == "stop" or eos_start < start:
             return None
         if not words_kept or not text.startswith(up_to_turn[:eos_end]):
@@ -225,5 +268,11 @@ def _without_space(text: str) -> str:
     return "".join(text.split())
 
 
-def _same(a: Message, b: Message) -> bool:
-    return a["role"] == b["role"] and str(a["content"]).strip() == b["content"].strip() and calls_of(a) == calls_of(b)
+def _same(given: Message, own: Message) -> bool:
+    """Return whether a message repeats one of the model's own, with its thought or without any."""
+    if given["role"] != own["role"] or calls_of(given) != calls_of(own):
+        return False
+    thought = str(given.get("reasoning_content") or "").strip()
+    if thought and thought != own.get("reasoning_content"):
+        return False
+    return str(given.get("content") or "").strip() in (own["content"].strip(), answer_of(own).strip())

@@ -51,10 +51,11 @@ class ParseToolCalls(WorkerCall):
 
     text: str
     tools: list[Schema]
+    start: int
     name = "the parser of tool calls"
 
     def run(self, functions: Functions) -> parsing.Parsed:
-        return parsing.parse(self.text, self.tools)
+        return parsing.parse(self.text, self.tools, self.start)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 from headway.utils.text import shorten, summarize
 
@@ -31,7 +32,7 @@ def read(value: object) -> object:
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise ValueError("it is larger than 1 MB")
-        text = path.read_text(encoding="utf-8-sig")
+        text: Any = path.read_text(encoding="utf-8-sig")
         if path.suffix == ".json":  # a tokenizer_config.json or a chat_template.json
             found = json.loads(text)
             text = found.get("chat_template") if isinstance(found, dict) else ""

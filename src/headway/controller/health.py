@@ -127,7 +127,8 @@ class HealthMonitor:
                     f"{noun}, so it teaches nothing.",
                     action="Carrying on.",
                     advice="Read a few replies to see whether it can be earned. If it looks for a tag such as <think>, "
-                    "which may be a special token or part of the template, set its raw = true.",
+                    "which may be a special token or part of the template, set its raw = true. If a thought is in its "
+                    "way, have it take answer_content, or give a built-in args = { answer_only = true }.",
                     step=step,
                 )
                 await self._reporter.incident(incident, advise=True)

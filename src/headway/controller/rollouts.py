@@ -99,7 +99,9 @@ class RolloutCollector:
         """Decode a rollout. An episode with turns has its text already: that of its last message."""
         renderer = self._inputs.renderer
         if not self._config.multi_turn:
-            rollout = replace(rollout, text=renderer.text(rollout.completion))
+            decoded = renderer.read(rollout.task, rollout.completion)
+            completion = replace(rollout.completion, parts=decoded.parts)
+            rollout = replace(rollout, completion=completion, text=decoded.text, tagged_text=decoded.tagged_text)
         if any(reward.raw for reward in self._config.rewards):
             rollout = replace(rollout, raw_text=renderer.raw_text(rollout.task, rollout.completion))
         return rollout

@@ -6,21 +6,23 @@ import contextlib
 import functools
 import inspect
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from headway.config.config import Config
+from headway.data import thoughts
 from headway.data.rows import Rows
 from headway.errors import InputError, did_you_mean
 from headway.model_ref import ModelRef, ModelRefs
-from headway.types import Completion, Message, Prompt, Task, as_messages
+from headway.types import Completion, Message, Parts, Prompt, Task, as_messages
 from headway.utils.progress import tick
 from headway.utils.text import summarize
 
 _OPENED_THOUGHT = re.compile(r"[<\[][\w:|]*think\w*\|?[>\]]\s*\Z", re.I)  # <think>, <seed:think>, [THINK]
-_LONGEST_OPENING = 16  # tokens
+_TAGS = ("<think>", "</think>")
+_LONGEST_OPENING = 32  # tokens
 
 
 class TemplateError(Exception):
@@ -29,6 +31,14 @@ class TemplateError(Exception):
 
 class UnusablePromptError(InputError):
     """One row cannot be turned into tokens. Others may be fine."""
+
+
+class Decoded(NamedTuple):
+    """A completion as text. `Rollout` and `Completion` say what each field is for."""
+
+    text: str
+    parts: Parts | None = None
+    tagged_text: str = ""
 
 
 class Renderer:
@@ -76,7 +86,9 @@ class Renderer:
         try:
             self.tokenizer.apply_chat_template(trial, tokenize=False)
         except jinja2.TemplateSyntaxError as error:
-            raise InputError(f"chat_template is not valid Jinja. Fix its line {error.lineno}: {error.message}") from None
+            raise InputError(
+                f"chat_template is not valid Jinja. Fix its line {error.lineno}: {error.message}"
+            ) from None
         except Exception:  # it may need other messages, and the data's first rows will show whether it gets them
             return
         with contextlib.suppress(TemplateError):
@@ -146,6 +158,33 @@ class Renderer:
         tick()
         text = self.decode(completion.ids_without_eos.tolist(), special_tokens=False)
         return cut_at_stop(text, self._config.sampling.stop)
+
+    def read(self, task: Task, completion: Completion) -> Decoded:
+        """Return a completion's text, and its thought and answer if it has a thought."""
+        written = cut_at_stop(self.decode(completion.ids_without_eos.tolist()), self._config.sampling.stop)
+        last = as_messages(task.prompt)[-1]
+        if last["role"] == "assistant":
+            split = self.thought_format.split(written, last.get("content") or "", prefilled=True)
+        else:
+            split = self.thought_format.split(written, self.decode(task.prompt_ids[-_LONGEST_OPENING:].tolist()))
+        return self.with_parts(self.text(completion), split)
+
+    def with_parts(self, text: str, split: thoughts.Split | None) -> Decoded:
+        """Return a completion's text, which has no special tokens, with the parts that it was split into.
+
+        Where the thought's markers are special tokens, nothing in that text would show where the thought ends. So the
+        answer takes its place.
+        """
+        if split is None:
+            return Decoded(text)
+        parts = Parts(thought=self.plain(split.thought).strip(), answer=self.plain(split.answer).strip())
+        return Decoded(
+            parts.answer if self.thought_format.special else text, parts, self.plain(split.tagged, keep=_TAGS)
+        )
+
+    def plain(self, text: str, keep: Collection[str] = ()) -> str:
+        """Return the text without special tokens, apart from those to keep."""
+        return self.special_token.sub(lambda token: token[0] if token[0] in keep else "", text)
 
     def raw_text(self, task: Task, completion: Completion) -> str:
         """Return the last turn with its special tokens, after any tag with which the template opened its thoughts."""
@@ -243,6 +282,17 @@ class Renderer:
             return self.apply_template(messages, **options | self._config.chat_template_args)
         except TemplateError as error:
             raise UnusablePromptError(f"{where}: the chat template refused this prompt ({error}).") from None
+
+    @functools.cached_property
+    def thought_format(self) -> thoughts.ThoughtFormat:
+        return thoughts.format_of(self.tokenizer)
+
+    @functools.cached_property
+    def special_token(self) -> re.Pattern[str]:
+        """Matches any special token."""
+        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        longest_first = sorted(special, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")  # "(?!)" never matches
 
     @functools.cached_property
     def _wants_parts(self) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from headway.episode import Episode, episodes_of
 from headway.store.journal import DAMAGE, Journal
 from headway.store.run import Run
-from headway.types import Group, Message, as_messages
+from headway.types import Group, Message, as_messages, thought_apart
 from headway.utils.text import redact, summarize
 
 Json = dict[str, Any]
@@ -144,7 +144,7 @@ def _messages(messages: list[Message]) -> list[Json]:
     """Return the messages with each tool's result named. What the model wrote is never cut."""
     views = []
     tools: dict[str, str] = {}  # the name of the tool, by the id of its call
-    for message in messages:
+    for message in map(thought_apart, messages):
         calls = []
         for call in message.get("tool_calls") or []:
             function = call.get("function", call) if isinstance(call, dict) else None

@@ -4,16 +4,37 @@ from __future__ import annotations
 
 import importlib.util
 import re
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from headway.errors import InputError
+from headway.types import Rollout, answer_of, last_reply
 
 _GOLD_COLUMNS = ("answer", "solution")
 _THINK_THEN_ANSWER = r"<think>.*?</think>\s*<answer>.*?</answer>"
 
 
-def math(completions: list[Any], column: str | None = None, **columns: Any) -> list[float | None]:
+class Reading(NamedTuple):
+    """The other ways to read a completion's last message, beside its text. A built-in gets one for each completion."""
+
+    thought: str
+    answer: str
+    tagged: str  # see `Rollout.tagged_text`
+
+    @classmethod
+    def of(cls, rollout: Rollout) -> Reading:
+        message = last_reply(rollout.messages)
+        return cls(message.get("reasoning_content", ""), answer_of(message), rollout.tagged_text)
+
+
+def math(
+    completions: list[Any],
+    column: str | None = None,
+    *,
+    answer_only: bool = False,
+    readings: Sequence[Reading] = (),
+    **columns: Any,
+) -> list[float | None]:
     """1 if the completion's final answer equals the row's, as mathematics. None if the row's cannot be read."""
     from math_verify import parse, verify
 
@@ -34,18 +55,43 @@ def math(completions: list[Any], column: str | None = None, **columns: Any) -> l
         readings = [read(marked[-1]), parse(marked[-1])] if marked else [parse(text)]
         return float(any(verify(expected, reading) for reading in readings))
 
-    return list(map(score, _texts(completions), _golds(column, columns)))
+    return list(map(score, _texts(completions, readings, answer_only), _golds(column, columns)))
 
 
-def exact(completions: list[Any], column: str | None = None, **columns: Any) -> list[float | None]:
+def exact(
+    completions: list[Any],
+    column: str | None = None,
+    *,
+    answer_only: bool = False,
+    readings: Sequence[Reading] = (),
+    **columns: Any,
+) -> list[float | None]:
     """1 if the completion is the row's answer, apart from white space at the ends."""
-    pairs = zip(_texts(completions), _golds(column, columns), strict=True)
+    pairs = zip(_texts(completions, readings, answer_only), _golds(column, columns), strict=True)
     return [None if gold is None else float(text.strip() == gold) for text, gold in pairs]
 
 
-def format(completions: list[Any], pattern: str = _THINK_THEN_ANSWER) -> list[float]:
-    """1 if the whole completion matches the pattern, apart from white space at the ends."""
-    return [float(re.fullmatch(pattern, text.strip(), re.S) is not None) for text in _texts(completions)]
+def format(
+    completions: list[Any],
+    pattern: str = _THINK_THEN_ANSWER,
+    *,
+    answer_only: bool = False,
+    readings: Sequence[Reading] = (),
+) -> list[float]:
+    """1 if the whole completion matches the pattern, apart from white space at the ends.
+
+    A pattern that names <think> may also match a thought that the template opened, or that has other markers.
+    """
+
+    def matches(text: str) -> bool:
+        return re.fullmatch(pattern, text.strip(), re.S) is not None
+
+    matched = [matches(text) for text in _texts(completions, readings, answer_only)]
+    if "<think>" in pattern and not answer_only:
+        for number, reading in enumerate(readings):
+            if reading.tagged and matches(reading.tagged):
+                matched[number] = True
+    return list(map(float, matched))
 
 
 def length(completion_ids: list[list[int]], target: int = 0, scale: float = 100) -> list[float]:
@@ -65,6 +111,8 @@ def check(name: str, args: Mapping[str, Any], columns: Collection[str], data: st
             f'The reward "{name}" needs a column "{wanted[0]}", and {data} has only: {", ".join(columns)}. '
             f'Name the right one, as in {{ use = "{name}", args = {{ column = "..." }} }}.'
         )
+    if not isinstance(args.get("answer_only", False), bool):
+        raise InputError(f'The answer_only of the reward "{name}" is {args["answer_only"]!r}. Give true or false.')
     if name == "format":
         try:
             re.compile(args.get("pattern", ""))
@@ -72,7 +120,9 @@ def check(name: str, args: Mapping[str, Any], columns: Collection[str], data: st
             raise InputError(f'The pattern of the reward "format" is not a regular expression: {error}.') from None
 
 
-def _texts(completions: list[Any]) -> list[str]:
+def _texts(completions: list[Any], readings: Sequence[Reading], answer_only: bool) -> list[str]:
+    if answer_only:
+        return [reading.answer for reading in readings]
     return [completion if isinstance(completion, str) else completion[-1]["content"] for completion in completions]
 
 

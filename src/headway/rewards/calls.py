@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from headway.compat.reward_dialects import DialectReward
+from headway.rewards import builtins
 from headway.runtime import waiting
 from headway.types import Failure
 from headway.utils.pickled_value import unwrap
@@ -20,6 +21,7 @@ from headway.workers.connections import contacts
 from headway.workers.values import values_of
 
 STANDARD_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+THOUGHT_ARGUMENTS = ("reasoning_content", "answer_content")  # a column of the same name takes the place of either
 _LONGEST_EXTRA = 10_000
 
 
@@ -40,6 +42,7 @@ class RewardCall(WorkerCall):
     name: str
     prompts: list[Any]
     completions: list[Any]
+    readings: list[builtins.Reading]  # empty if the reward cannot take them
     completion_ids: list[Any]  # arrays, which take an eighth of the room of lists
     prompt_ids: list[Any]
     finishes: list[str]
@@ -66,6 +69,8 @@ class RewardCall(WorkerCall):
             result = function(replace(self, args=args), columns, log)
         else:
             offered: dict[str, Any] = {
+                "reasoning_content": [reading.thought for reading in self.readings],
+                "answer_content": [reading.answer for reading in self.readings],
                 **columns,
                 "prompts": [copy.deepcopy(prompt) for prompt in self.prompts],
                 "completions": self.completions,
@@ -75,6 +80,8 @@ class RewardCall(WorkerCall):
                 "log_extra": log.extra,
                 **args,
             }
+            if getattr(function, "__module__", None) == builtins.__name__:
+                offered["readings"] = self.readings
             result = function(**{name: value for name, value in offered.items() if signature.takes(name)})
         values = values_of(waiting.settle(result), [len(ids) for ids in self.completion_ids])
         if isinstance(values, Failure):

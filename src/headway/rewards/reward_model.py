@@ -10,6 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from headway.errors import InputError
 from headway.models import devices, hub_kernels, loading
 from headway.models.policy import blocks_of
+from headway.rewards.calls import THOUGHT_ARGUMENTS
 from headway.rewards.specs import RewardModelSpec
 from headway.types import as_messages
 from headway.utils.progress import tick
@@ -70,6 +71,10 @@ class RewardModel:
         """Tokenize a prompt and its completion. Too long a text loses its beginning, so the completion is kept."""
         if not isinstance(completion, str):
             prompt = as_messages(prompt)
+            # A chat template would write a thought twice if it were in `content` and in a field of its own.
+            completion = [
+                {key: message[key] for key in message if key not in THOUGHT_ARGUMENTS} for message in completion
+            ]
         templated = isinstance(prompt, list) and bool(self._tokenizer.chat_template)
         if templated:
             text = self._tokenizer.apply_chat_template(prompt + completion, tokenize=False)

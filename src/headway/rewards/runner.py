@@ -40,7 +40,8 @@ from headway.config.tables import Reward
 from headway.errors import InputError, did_you_mean
 from headway.events import Incident
 from headway.rewards import arguments, builtins
-from headway.rewards.calls import RewardCall, TrainerState
+from headway.rewards.builtins import Reading
+from headway.rewards.calls import THOUGHT_ARGUMENTS, RewardCall, TrainerState
 from headway.rewards.results import RewardResults
 from headway.rewards.server_outages import RewardServer, suggests_outage
 from headway.runtime.reporter import Reporter
@@ -266,10 +267,12 @@ class RewardRunner:
         columns = {name: [row[name] for row in rows] for name in wanted}
         if self.wants_environments:
             columns["environments"] = [rollout.environment for rollout in rollouts]
+        wants_readings = any(map(self._signature.takes, (*THOUGHT_ARGUMENTS, "readings")))
         return RewardCall(
             name=self.reward.title,
             prompts=[rollout.task.prompt for rollout in rollouts],
             completions=[rollout.for_reward(raw=self.reward.raw) for rollout in rollouts],
+            readings=[Reading.of(rollout) for rollout in rollouts] if wants_readings else [],
             completion_ids=[rollout.completion.ids for rollout in rollouts],
             prompt_ids=[rollout.task.prompt_ids for rollout in rollouts],
             finishes=[rollout.completion.finish for rollout in rollouts],

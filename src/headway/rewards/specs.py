@@ -11,7 +11,7 @@ from typing import Any
 from headway.config.functions import Function
 from headway.errors import InputError
 from headway.model_ref import ModelRef
-from headway.rewards.calls import STANDARD_ARGUMENTS
+from headway.rewards.calls import STANDARD_ARGUMENTS, THOUGHT_ARGUMENTS
 from headway.utils.text import summarize
 from headway.workers.calls import LoadedFunction, Signature, Spec
 from headway.workers.signatures import signature_of, with_fingerprints
@@ -29,7 +29,8 @@ class RewardSpec(Spec):
         made = _made_by_factory(name, loaded, self.args)
         reward = loaded if made is None else made
         used_args = () if made is None else tuple(self.args)
-        signature = replace(signature_of(reward), supplied=STANDARD_ARGUMENTS, used_args=used_args)
+        supplied = (*STANDARD_ARGUMENTS, *THOUGHT_ARGUMENTS)
+        signature = replace(signature_of(reward), supplied=supplied, used_args=used_args)
         return LoadedFunction(reward, with_fingerprints(signature, self.function, loaded))
 
 
@@ -86,5 +87,7 @@ def _is_factory(signature: Signature, args: Mapping[str, Any]) -> bool:
         return False
     accepted = set(signature.accepted)
     if accepted & {*STANDARD_ARGUMENTS, "environments"}:
+        return False
+    if accepted & (set(THOUGHT_ARGUMENTS) - set(args)):
         return False
     return set(signature.required) <= set(args) <= accepted

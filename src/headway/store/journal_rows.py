@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from headway.types import Completion, Group, Score, Segment, Task
+from headway.types import Completion, Group, Parts, Score, Segment, Task
 from headway.utils.progress import tick
 from headway.utils.text import known_secrets, printable, redact
 
@@ -28,6 +28,9 @@ _EPISODE = pa.struct(
         ("messages", pa.string()),  # JSON, for an episode with turns
         ("redacted", pa.string()),  # JSON: the messages as they may be shown, if they hold a secret
         ("sequences", pa.list_(pa.struct([("length", pa.int32()), ("after_prompt", pa.bool_())]))),
+        # Null unless a completion without turns has a thought. Files of format 1 have neither field.
+        ("thought", pa.string()),
+        ("answer", pa.string()),
     ]
 )
 _SCHEMA = pa.schema(
@@ -76,6 +79,7 @@ def group_of(row: dict[str, Any]) -> Group:
                 finish=episode["finish"],
                 segments=tuple(Segment(**part) for part in episode["sequences"]),
                 messages=json.loads(episode["messages"] or "null"),
+                parts=None if episode.get("thought") is None else Parts(episode["thought"], episode["answer"]),
             )
             for episode in episodes
         ],
@@ -114,8 +118,10 @@ def _row(step: int, number: int, group: Group, secrets: list[str]) -> dict[str, 
             "failure": score.failure and printable(redact(score.failure)),
             "extras": _redacted_json(score.extras, secrets) or json.dumps(score.extras),
             "messages": None if completion.messages is None else json.dumps(completion.messages),
-            "redacted": _redacted_json(completion.messages or [{"role": "assistant", "content": text}], secrets),
+            "redacted": _redacted_json(completion.as_messages(text), secrets),
             "sequences": [part._asdict() for part in completion.segments],
+            "thought": completion.parts.thought if completion.parts else None,
+            "answer": completion.parts.answer if completion.parts else None,
         }
         for completion, text, score in zip(group.completions, group.texts, group.scores, strict=True)
     ]

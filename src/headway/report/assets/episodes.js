@@ -3,12 +3,14 @@
 function messageView(message, labelled) {
   const calls = message.calls.map((call) => verbatim("call", `${call.name}(${call.arguments})`));
   const role = message.tool ? `result of ${message.tool}` : message.role;
+  const empty = message.reasoning ? "No answer." : "Empty.";
   return make(
     "div", message.role === "tool" ? "tool" : "",
     labelled && make("div", "role", role),
-    message.reasoning && verbatim("dim", message.reasoning),
+    message.reasoning && make("div", "thought", make("div", "role", "thought"), verbatim("dim", message.reasoning)),
+    message.reasoning && message.text && make("div", "role", "answer"),
     message.text && verbatim("", message.text),
-    !message.text.trim() && !calls.length && make("div", "hint", message.text ? "Only white space." : "Empty."),
+    !message.text.trim() && !calls.length && make("div", "hint", message.text ? "Only white space." : empty),
     ...calls,
   );
 }

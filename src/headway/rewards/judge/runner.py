@@ -20,7 +20,7 @@ from headway.rewards.judge.prompt import Verdict, VerdictError
 from headway.rewards.results import RewardResults
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import each
-from headway.types import Failure, Group, Message, Rollout, Task, as_messages
+from headway.types import Failure, Group, Message, Rollout, Task, as_messages, thought_apart
 
 _EVEN = Verdict(0.5, "There was nothing different to compare it with.")
 
@@ -74,6 +74,7 @@ class JudgeRunner:
 
         Equal episodes are shown once. The order is shuffled, the same way for the same episodes.
         """
+        episodes = [list(map(thought_apart, episode)) for episode in episodes]
         keys = [json.dumps(episode, default=str) for episode in episodes]
         distinct = dict(zip(keys, episodes, strict=True))
         order = sorted(distinct)
