@@ -10,6 +10,7 @@ from typing import Generic, Literal, TypeVar
 from headway.config.config import Config
 from headway.config.tables import Sampling
 from headway.model_ref import ModelRef, ModelRefs
+from headway.picture import Pictures
 from headway.types import Completion, Floats, Ids, MicroBatch, content_key
 
 R = TypeVar("R", covariant=True)
@@ -78,6 +79,7 @@ class Load(Request[PendingFeatures]):
     search_path: list[str]
     user_files: Mapping[str, bytes] = field(default_factory=dict)  # as the run began with them, for a custom loss
     purpose: Literal["train", "check", "eval-checkpoint", "eval-model", "export"] = "train"
+    pictures: bool = False  # whether the data has any, or turns may bring some
     shard: bool = False
     device: str | None = None  # where it was placed; by default `config.device`
     reward_models: tuple[tuple[ModelRef, str], ...] = ()  # each with its device, for planning memory
@@ -175,10 +177,12 @@ class GenerationRequest:
     stop: list[str] = field(default_factory=list)
     episode: int | None = None  # given if another turn may follow this one
     earlier: Sequence[int] = ()  # that episode's tokens between the prompt and this turn
+    prompt_pictures: Pictures = ()
+    earlier_pictures: Pictures = ()  # counted from the start of `earlier`
 
     @property
     def prompt_key(self) -> bytes:
-        return content_key(self.prompt_ids)
+        return content_key(self.prompt_ids, self.prompt_pictures)
 
     @property
     def max_length(self) -> int:

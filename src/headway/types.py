@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from headway.picture import Pictures
 from headway.utils.pickled_value import PickledValue
 from headway.utils.text import scrub, shorten
 
@@ -51,9 +52,9 @@ def last_reply(messages: Sequence[Message]) -> Message:
     return next(replies, {"role": "assistant", "content": ""})
 
 
-def content_key(prompt_ids: Ids) -> bytes:
+def content_key(prompt_ids: Ids, pictures: Pictures = ()) -> bytes:
     """Return what identifies a prompt. Cached pages, kept prefills and the choice of a vLLM server all go by it."""
-    return prompt_ids.tobytes()
+    return prompt_ids.tobytes() + "".join(placed.picture.key for placed in pictures).encode()
 
 
 def common_length(a: Sequence[Any] | Ids, b: Sequence[Any] | Ids) -> int:
@@ -75,6 +76,7 @@ class Task:
     prompt: Prompt
     prompt_ids: Ids
     columns: Mapping[str, Any]
+    pictures: Pictures = ()  # among `prompt_ids`
 
 
 class Parts(NamedTuple):
@@ -114,6 +116,7 @@ class Completion:
     finish: Finish
     segments: tuple[Segment, ...] = ()  # given unless all of it is one sequence after the prompt
     messages: list[Message] | None = None  # of an episode with turns
+    pictures: Pictures = ()  # among `ids`, from tool results or an agent
     parts: Parts | None = None  # of a completion without turns, once it is decoded, if it has a thought
 
     def __post_init__(self) -> None:
@@ -269,6 +272,8 @@ class TrainingSample:
     prompt_ids: Ids
     ids: Ids
     loss_mask: Flags  # for each of `ids`, whether it is trained on
+    prompt_pictures: Pictures = ()
+    pictures: Pictures = ()  # among `ids`
     segments: tuple[Segment, ...] = ()  # the controller cuts these apart, so a learner sees none
     weight: float = 0.0  # of each token's policy loss, with the whole update's denominator already in it
 
@@ -290,7 +295,7 @@ class TrainingSample:
 
     @property
     def prompt_key(self) -> bytes:
-        return content_key(self.prompt_ids)
+        return content_key(self.prompt_ids, self.prompt_pictures)
 
 
 MicroBatch = list[TrainingSample]

@@ -12,6 +12,7 @@ from headway.config import chat_template as templates
 from headway.config.agents import Episodes, Judge, Mcp, Tool
 from headway.config.algorithm import KL, Algorithm, Critic
 from headway.config.functions import Function
+from headway.config.images import Images
 from headway.config.scale import Cluster, Sampler
 from headway.config.schema import Code, Count, Device, Encoding, Positive, Table, Text, Whole, listed
 from headway.config.tables import (
@@ -107,6 +108,7 @@ class Config(Table):
     kl: KL = KL.model_construct()
     critic: Critic | None = None
     sampling: Sampling = Sampling.model_construct()
+    images: Images = Images.model_construct()
     lora: Lora = Lora.model_construct()
     optimizer: Optimizer = Optimizer.model_construct()
     cluster: Cluster = Cluster.model_construct()
