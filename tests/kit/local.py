@@ -25,14 +25,16 @@ class Local:
 
     count, sharded = 1, False
 
-    def __init__(self, model, prompt_tokens=16, **given):
+    def __init__(self, model, prompt_tokens=16, pictures=False, **given):
         defaults = {"model": model, "data": ["x"], "rewards": ["length"], "dtype": "float32", "device": "cpu"}
         self.config = config = settings.load(None, defaults | given)
         source = locate(model, "model")
         critic = locate(config.critic.model, "critic") if config.critic and config.critic.model else None
         sources = ModelRefs(policy=source, tokenizer=source.with_tokenizer, critic=critic)
         self.host, self.requests = LearnerWorker(), []
-        load = protocol.Load(config=config, sources=sources, prompt_tokens=prompt_tokens, search_path=[])
+        load = protocol.Load(
+            config=config, sources=sources, prompt_tokens=prompt_tokens, search_path=[], pictures=pictures
+        )
         self.warnings = []
         trials = FeatureTrials(Reporter(None, lambda notice: self.warnings.append(notice.text)), seconds=1)
         self.verdicts = {found.feature: found for found in at_once(trials.run([self.answer(load)], self.ask))}

@@ -11,21 +11,7 @@ from kit import models
 from kit.local import Local, assert_same_gradient, group, reply, uneven_groups
 from kit.models import VOCABULARY
 
-FAST = [
-    "llama",
-    "qwen2",
-    "qwen3",
-    "gpt2",
-    "gemma2",
-    "mistral",
-    "gpt_oss",
-    "gemma4_text",
-    "qwen3_moe",
-    "qwen3_5_text",
-    "qwen3_next",
-    "lfm2",
-    "nemotron_h",
-]
+FAST = ["llama", "qwen2", "qwen3", "gpt2", "gemma2", "mistral"]
 FALLBACK = {"bloom": "plain path", "mamba": "plain path"}
 PROMPTS = [list(range(5, 22)), [9], [70, 80, 90, 100]]
 

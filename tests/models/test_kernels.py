@@ -43,7 +43,6 @@ def test_a_prefix_tree_holds_each_prefix_once_and_a_token_follows_just_its_own(s
         for sequence, path in zip(sequences, tree.paths, strict=True):
             assert tree.ids[path].tolist() == sequence
             for position, i in enumerate(path):
-                assert tree.positions[i] == position
                 assert pasts[i] == path[: position + 1].tolist()
 
 

@@ -47,6 +47,19 @@ def _rms_norm_backward(grad, x, shape, factor, weight, wanted):
     return for_x.to(x.dtype), (grad.float() * normed).flatten(0, -2).sum(0).to(weight.dtype)
 
 
+@cuda_only("convolution")
+def _convolution(x, weight, bias, *options):
+    """It adds up in float32, as cuDNN does."""
+    assert x.dtype == weight.dtype and (bias is None or bias.dtype == x.dtype)
+    return torch.convolution(x.float(), weight.float(), None if bias is None else bias.float(), *options).to(x.dtype)
+
+
+@cuda_only("convolution_backward")
+def _convolution_backward(grad, x, weight, *options):
+    found = torch.ops.aten.convolution_backward(grad.float(), x.float(), weight.float(), *options)
+    return tuple(None if part is None else part.to(x.dtype) for part in found)
+
+
 def _per_query_head(tensor, query):
     return tensor.float().repeat_interleave(query.shape[-3] // tensor.shape[-3], -3)
 

@@ -21,6 +21,7 @@ from headway.learner.tensors import LocalTensor
 from headway.models import devices
 from headway.models.head import ValueHead
 from headway.models.policy import PolicyModel
+from headway.models.tokens import Context
 from headway.protocol import (
     LONG_PROMPT,
     ComputeLogprobs,
@@ -83,12 +84,15 @@ class Learner:
         self._apply_limits(request.limits)
         can_keep = self.policy.prompts_apart and not request.greedy
         room = request.limits.kept_tokens if can_keep else 0
-        prompts = {generation.prompt_key: generation.prompt_ids for generation in request.generations}
+        prompts = {
+            generation.prompt_key: Context(generation.prompt_ids, generation.prompt_pictures)
+            for generation in request.generations
+        }
         for key, prompt in prompts.items():
-            if LONG_PROMPT <= len(prompt) <= room:
+            if LONG_PROMPT <= len(prompt.ids) <= room:
                 with torch.enable_grad():
                     self.policy.prefilled[key] = self.policy.prefill(prompt)
-                room -= len(prompt)
+                room -= len(prompt.ids)
 
     @torch.no_grad()
     def compute_logprobs(self, request: ComputeLogprobs) -> list[ModelOutputs]:

@@ -14,6 +14,7 @@ from headway.learner.learner import Learner
 from headway.learner.load_check.check import LoadCheck
 from headway.models import devices, loading
 from headway.models.policy import PolicyModel
+from headway.models.processor import Processor
 from headway.utils import user_files
 from headway.utils.progress import Pace, phase
 
@@ -72,6 +73,9 @@ class Startup:
         """End the load check, and return a report for the controller and, if the load is for training, the Learner."""
         load = self._load
         policy = self.policy
+        if load.pictures:
+            with phase("trying a picture", Pace.OPAQUE):
+                self.check.add_vision(self._load_processor)
         notices = self._notices + self.check.close()
         del self.check  # its gradients make room for the optimizer's state
         devices.release_memory()
@@ -97,6 +101,11 @@ class Startup:
         if load.shard:
             return assembly.load_models(load, dict.fromkeys(self.homes, torch.device("cpu")), None)
         return assembly.load_models(load, self.homes, dtype)
+
+    def _load_processor(self) -> Processor:
+        config = self._load.config
+        model = self._load.sources.policy.root
+        return Processor(model, self.tokenizer, config.images.processor, trust_remote_code=config.trust_remote_code)
 
     def _describe(self) -> str:
         load = self._load

@@ -33,3 +33,13 @@ def blocks_of(model: Any) -> nn.ModuleList:
     """Return the language model's stack of layers: its list that holds the most parameters."""
     lists = (module for module in language_model_of(model).modules() if isinstance(module, nn.ModuleList))
     return max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()), default=nn.ModuleList())
+
+
+def encoder_blocks(model: Any) -> list[nn.Module]:
+    """Return the layers of the vision tower, and of any other encoder."""
+    own = {id(parameter) for parameter in encoder_parameters(model).values()}
+    blocks: list[nn.Module] = []
+    for module in model.modules():
+        if isinstance(module, nn.ModuleList) and id(next(module.parameters(), None)) in own:
+            blocks += module
+    return blocks

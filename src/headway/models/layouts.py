@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from headway.models.attention import AttentionSpec, KeysValues, Mixer, State
-from headway.models.kernels.blockwise import BlockwiseAttention
+from headway.models.kernels.blockwise import BlockwiseAttention, TwoWayAttention
 from headway.models.kernels.cuda import flash
-from headway.models.prefix_tree import Branch
+from headway.models.prefix_tree import Branch, places_in_row
 from headway.models.state_forks import StateForks
 
 # Given a layer's number and the row's keys and values, [1, heads, time, width], return all that the branches index.
@@ -29,14 +29,25 @@ class Memory:
     states_after: Mapping[int, list[State]] = field(default_factory=dict)  # the pass fills these lists
 
 
+@dataclass(frozen=True, slots=True)
+class TwoWay:
+    """Stretches of a row whose tokens also attend to the later ones of the same stretch, as in Gemma's pictures."""
+
+    stretches: list[Branch]
+    in_full_layers: bool  # or else only in those with a sliding window
+
+
 class TreeLayout:
     """A row of branches. Each attends to itself and its past, so no [time, time] mask is built."""
 
-    def __init__(self, branches: list[Branch], device: torch.device, memory: Memory, *, use_flash: bool) -> None:
+    def __init__(
+        self, branches: list[Branch], device: torch.device, memory: Memory, two_way: TwoWay | None, *, use_flash: bool
+    ) -> None:
         """The row holds the branches' own tokens, in order."""
         self._branches = branches
         self._device = device
         self._memory = memory
+        self._two_way = two_way
         self._use_flash = use_flash
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
@@ -44,8 +55,12 @@ class TreeLayout:
         if self._memory.keys:
             key, value = self._memory.keys(layer, key, value)
         if self._use_flash and flash.obstacle(query.dtype, key.shape[-1], value.shape[-1], spec) is None:
-            return self._flash.attend(query, key, value, spec)
-        return self._blockwise.attend(query, key, value, spec)
+            output = self._flash.attend(query, key, value, spec)
+        else:
+            output = self._blockwise.attend(query, key, value, spec)
+        if self._two_way and self._two_way.stretches and (spec.window or self._two_way.in_full_layers):
+            return self._both_ways.replace(output, query, key, value, spec)
+        return output
 
     def mix(self, layer: int, mixer: Mixer, hidden: Tensor) -> Tensor:
         before = {token: states[layer] for token, states in self._memory.states_before.items()}
@@ -61,6 +76,11 @@ class TreeLayout:
     @functools.cached_property
     def _blockwise(self) -> BlockwiseAttention:
         return BlockwiseAttention(self._branches)
+
+    @functools.cached_property
+    def _both_ways(self) -> TwoWayAttention:
+        assert self._two_way
+        return TwoWayAttention(self._two_way.stretches, places_in_row(self._branches), self._device)
 
     @functools.cached_property
     def _forks(self) -> StateForks:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,17 +15,21 @@ from torch.utils.checkpoint import checkpoint
 
 from headway.distributed.fsdp import Shards, local
 from headway.distributed.process_group import ProcessGroup
+from headway.errors import InputError
 from headway.models import adapters, attention, devices
-from headway.models.anatomy import blocks_of, language_model_of
+from headway.models.anatomy import blocks_of, encoder_blocks, language_model_of
 from headway.models.attention import KeysValues, LayerCounter, Layout, State
 from headway.models.head import Head
 from headway.models.kernels import paged
 from headway.models.kernels.cpu.native import Native
-from headway.models.layouts import Memory, TreeLayout
-from headway.models.prefix_tree import Branch, PrefixTree, within
+from headway.models.layouts import Memory, TreeLayout, TwoWay
+from headway.models.prefix_tree import Branch, within
 from headway.models.recurrence import Mixers
+from headway.models.tokens import Context, Tokens, as_tree, picture_branches
+from headway.models.vision import Vision
+from headway.picture import shifted
 from headway.protocol import LONG_PROMPT
-from headway.types import Ids, MicroBatch, TrainingSample
+from headway.types import MicroBatch, TrainingSample
 from headway.utils.progress import tick
 
 
@@ -82,13 +86,15 @@ class PolicyModel:
         self.prompts_apart = False  # whether a long prompt gets a pass of its own, which sampling may have made
         self.prefilled: dict[bytes, Prefilled] = {}  # with their graphs; stale once the weights change
         self.split_between: ProcessGroup | None = None  # for sequence parallelism
+        self.vision: Vision | None = None  # the load check sets it, once it has seen the model read a picture
+        self.why_no_vision = "the run had none when it began"  # completes "because"
         self.shards: Shards | None = None
         self._frozen: dict[str, Tensor] | None = None  # the reference model's weights; see `keep_reference`
         for module in model.modules():
             if hasattr(module, "warn_if_padding_and_no_attention_mask"):  # it reads the ids back from the device
                 module.warn_if_padding_and_no_attention_mask = lambda *_: None
         self.mixers = Mixers(blocks_of(model))
-        for block in blocks_of(model):
+        for block in (*blocks_of(model), *encoder_blocks(model)):
             block.forward = functools.partial(self._run_block, block.forward)
             for part in block.children():
                 if next(part.parameters(), None) is not None:
@@ -122,45 +128,78 @@ class PolicyModel:
         for text_config in (self.config, language_model_of(self.model).config):
             text_config._attn_implementation = attention.NAME if on else self._own_attention
 
+    @contextlib.contextmanager
+    def own_attention(self) -> Iterator[None]:
+        """Use the model's own attention within the block."""
+        before = self.fast.prefix_tree
+        self.use_tree_attention(False)
+        try:
+            yield
+        finally:
+            self.use_tree_attention(before)
+
+    def tokens(self, contexts: Sequence[Context]) -> list[Tokens]:
+        """Return the inputs of sequences that are to share a pass. Raises InputError for a picture it cannot read."""
+        if not any(context.pictures for context in contexts):
+            return [Tokens(context.ids, np.arange(len(context.ids))) for context in contexts]
+        if not self.vision:
+            raise InputError(f"{self.model.name_or_path} cannot be given pictures, because {self.why_no_vision}.")
+        return self.vision.tokens(contexts)
+
     def features(self, batch: MicroBatch) -> Features:
         """Run a micro-batch, and return the positions that predict its trained tokens, in order."""
         if not self.fast.prefix_tree:
-            inputs, index = self.padded(batch)
-            return self._forward(index, **inputs)
-        sequences = [_input_ids(sample) for sample in batch]
-        prompt = batch[0].prompt_ids
+            tokens, mask, index = self.padded(batch)
+            with self.showing_pictures(tokens) as inputs:
+                return self._forward(index, attention_mask=mask, **inputs)
+        contexts = [_context(sample) for sample in batch]
+        prompt = Context(batch[0].prompt_ids, batch[0].prompt_pictures)
         apart = self._prompt_has_own_pass(batch)
-        tree = PrefixTree.of([*sequences, prompt] if apart else sequences)
+        tree, row = as_tree(self.tokens([*contexts, prompt] if apart else contexts))
         wanted = []
         for sample, path in zip(batch, tree.paths, strict=False):
             predicting_completion = path[len(sample.prompt_ids) - 1 :][: len(sample.ids)]
             wanted.append(predicting_completion[sample.loss_mask])
         index = self.tensor(np.concatenate(wanted))
         if apart:
-            hidden = self._after_prompt(tree, prompt, batch[0].prompt_key)[index - (len(prompt) - 1)]
+            known = self.prefilled.pop(batch[0].prompt_key, None) or self.prefill(prompt)
+            hidden = self._after_prompt(known, row, tree.branches)[index - (len(prompt.ids) - 1)]
         elif self.split_between:
-            hidden = self._split_between_ranks(tree, self.split_between)[index]
+            hidden = self._split_between_ranks(row, tree.branches, self.split_between)[index]
         else:
-            return self.run_branches(tree.ids, tree.positions, tree.branches, index)
+            return self.run_branches(row, tree.branches, index)
         return Features(hidden, hidden)
 
-    def padded(self, batch: MicroBatch) -> tuple[dict[str, Tensor], Tensor]:
-        """Return the plain path's inputs, [batch, time], and the flat indices at which trained tokens are predicted.
+    def padded(self, batch: MicroBatch) -> tuple[Tokens, Tensor, Tensor]:
+        """Return the plain path's tokens and mask, [batch, time], and the flat indices that predict trained tokens.
 
         Every completion has its own copy of the prompt, and is padded on the right.
         """
-        rows = [_input_ids(sample) for sample in batch]
-        width = max(map(len, rows))
-        ids = np.stack([np.pad(row, (0, width - len(row))) for row in rows])
-        mask = np.arange(width) < np.array([[len(row)] for row in rows])
+        rows = self.tokens([_context(sample) for sample in batch])
+        width = max(len(row.ids) for row in rows)
+        tokens = Tokens.stacked([row.padded(0, width - len(row.ids)) for row in rows])
+        mask = np.arange(width) < np.array([[len(row.ids)] for row in rows])
         wanted = []
         for number, sample in enumerate(batch):
             last_prompt_token = number * width + len(sample.prompt_ids) - 1
             wanted.append(last_prompt_token + np.flatnonzero(sample.loss_mask))
-        inputs = {"input_ids": self.tensor(ids), "attention_mask": self.tensor(mask)}
-        return inputs, self.tensor(np.concatenate(wanted))
+        return tokens, self.tensor(mask), self.tensor(np.concatenate(wanted))
 
-    def prefill(self, prompt: Ids) -> Prefilled:
+    @contextlib.contextmanager
+    def showing_pictures(self, tokens: Tokens) -> Iterator[dict[str, Tensor]]:
+        """Yield the model's arguments for a batch of tokens. Its next pass in the block gets their pictures."""
+        if not (self.vision and tokens.parts):
+            yield {"input_ids": self.tensor(tokens.ids)}
+            return
+        inputs = {"input_ids": self.tensor(np.where(tokens.in_picture, self.vision.processor.token_id, tokens.ids))}
+        if self.vision.has_grid_positions:
+            inputs["position_ids"] = self.tensor(np.moveaxis(tokens.positions, -1, 0).copy())
+        if self.vision.two_way_argument and not self.fast.prefix_tree:
+            inputs[self.vision.two_way_argument] = self.tensor(tokens.in_picture)
+        with self.vision.showing(tokens):
+            yield inputs
+
+    def prefill(self, prompt: Context) -> Prefilled:
         """Run a prompt by itself, and keep each layer's keys and values, or its state."""
         layers: list[KeysValues] = []
 
@@ -168,21 +207,26 @@ class PolicyModel:
             layers.append((keys, values))
             return keys, values
 
-        tree = PrefixTree.of([prompt])
-        end = len(prompt) - 1
+        tree, row = as_tree(self.tokens([prompt]))
+        end = len(prompt.ids) - 1
         memory = Memory(keys=keep, states_after={end: []})
-        last = self.run_branches(tree.ids, tree.positions, tree.branches, self.tensor([end]), memory)
+        last = self.run_branches(row, tree.branches, self.tensor([end]), memory)
         return Prefilled(layers, memory.states_after[end], last)
 
     def run_branches(
-        self, ids: Any, positions: Any, branches: list[Branch], wanted: Tensor | slice, memory: Memory | None = None
+        self, row: Tokens, branches: list[Branch], wanted: Tensor | slice, memory: Memory | None = None
     ) -> Features:
-        """Run a row that holds these branches' tokens, and return the wanted ones. ids, positions: arrays of [time]."""
-        layout = TreeLayout(branches, self.device, memory or Memory(), use_flash=self.fast.flash_attention)
-        return self.run(self.tensor(ids)[None], self.tensor(positions)[None], layout, wanted)
+        """Run a row that holds these branches' tokens, and return the wanted ones."""
+        two_way = None
+        if self.vision and self.vision.two_way_argument and row.parts:
+            two_way = TwoWay(picture_branches(row, branches), self.vision.two_way_in_full_layers)
+        layout = TreeLayout(branches, self.device, memory or Memory(), two_way, use_flash=self.fast.flash_attention)
+        with self.showing_pictures(Tokens.stacked([row])) as inputs:
+            positions = inputs["position_ids"] if "position_ids" in inputs else self.tensor(row.positions[None])
+            return self.run(inputs["input_ids"], positions, layout, wanted)
 
     def run(self, ids: Tensor, positions: Tensor, layout: Layout, wanted: Tensor | slice) -> Features:
-        """Run the fast path. ids, positions: [batch, time]. `wanted` indexes the flattened tokens."""
+        """Run the fast path. ids: [batch, time]. positions: the same, or [3, batch, time]. `wanted` is a flat index."""
         layers = {attention.KEYWORD: LayerCounter(layout)}
         return self._forward(wanted, input_ids=ids, position_ids=positions, **layers)
 
@@ -246,14 +290,13 @@ class PolicyModel:
             return False
         return len(batch[0].prompt_ids) >= LONG_PROMPT and len({sample.prompt_key for sample in batch}) == 1
 
-    def _after_prompt(self, tree: PrefixTree, prompt: Ids, key: bytes) -> Tensor:
-        """Return the hidden states from the prompt's last token on. The prompt, the first branch, has its own pass.
+    def _after_prompt(self, known: Prefilled, row: Tokens, branches: list[Branch]) -> Tensor:
+        """Return the hidden states from the prompt's last token on. The prompt, the first branch, has had its own pass.
 
         The arithmetic is the same whether or not the sampler kept that pass, so a replay gives the same bits.
         """
-        known = self.prefilled.pop(key, None) or self.prefill(prompt)
-        start = len(prompt)
-        if len(tree.ids) == start:
+        start = len(branches[0].own)
+        if len(branches) == 1:
             return known.last.hidden
 
         def with_prompt(layer: int, keys: Tensor, values: Tensor) -> KeysValues:
@@ -261,23 +304,28 @@ class PolicyModel:
             return torch.cat([prompt_keys, keys], dim=2), torch.cat([prompt_values, values], dim=2)
 
         memory = Memory(keys=with_prompt, states_before={start - 1: known.states})
-        rest = self.run_branches(tree.ids[start:], tree.positions[start:], tree.branches[1:], slice(None), memory)
+        rest = self.run_branches(row[start:], branches[1:], slice(None), memory)
         return torch.cat([known.last.hidden, rest.hidden])
 
-    def _split_between_ranks(self, tree: PrefixTree, ranks: ProcessGroup) -> Tensor:
+    def _split_between_ranks(self, row: Tokens, branches: list[Branch], ranks: ProcessGroup) -> Tensor:
         """Return all the hidden states, of which each rank computes an equal stretch. Only keys and values travel."""
-        size = len(tree.ids)
+        if self.vision and self.vision.two_way_argument and row.parts:
+            raise InputError(
+                "Sequence parallelism cannot split this model's pictures, whose tokens attend both ways. "
+                "Set memory.sequence_parallel = false."
+            )
+        size = len(row.ids)
         each = -(-size // ranks.size)  # rounded up
         padding = Branch(range(size, each * ranks.size), ())
         own = range(each * ranks.rank, each * (ranks.rank + 1))
-        ids = np.pad(tree.ids, (0, len(padding.own)))[own]
-        positions = np.pad(tree.positions, (0, len(padding.own)))[own]
 
         def from_all_ranks(_layer: int, keys: Tensor, values: Tensor) -> KeysValues:
             return ranks.concatenate(keys, 2), ranks.concatenate(values, 2)
 
-        branches = within([*tree.branches, padding], own)
-        features = self.run_branches(ids, positions, branches, slice(None), Memory(keys=from_all_ranks))
+        own_tokens = row.padded(0, len(padding.own))[own]
+        features = self.run_branches(
+            own_tokens, within([*branches, padding], own), slice(None), Memory(keys=from_all_ranks)
+        )
         return ranks.concatenate(features.hidden, 0)
 
     def _forward(self, wanted: Tensor | slice, **inputs: Any) -> Features:
@@ -307,9 +355,10 @@ class PolicyModel:
         return checkpoint(forward, *arguments, use_reentrant=False, preserve_rng_state=False, **options)
 
 
-def _input_ids(sample: TrainingSample) -> Ids:
+def _context(sample: TrainingSample) -> Context:
     """Return the prompt and the completion, without the last token, which predicts nothing."""
-    return np.concatenate([sample.prompt_ids, sample.ids[:-1]])
+    ids = np.concatenate([sample.prompt_ids, sample.ids[:-1]])
+    return Context(ids, sample.prompt_pictures + shifted(sample.pictures, len(sample.prompt_ids)))
 
 
 def _tick_both_ways(_module: nn.Module, _inputs: object, output: Any) -> None:

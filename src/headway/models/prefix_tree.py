@@ -35,7 +35,6 @@ class PrefixTree:
     """The sequences' prefix trees, depth first."""
 
     ids: Ids  # [time]: the row
-    positions: Indices  # [time]: each token's position in its own sequence
     branches: list[Branch]
     paths: list[Indices]  # for each sequence as given, where its tokens lie
 
@@ -44,7 +43,6 @@ class PrefixTree:
         """Build the tree. In lexicographic order, each sequence shares its longest prefix with the one before it."""
         room = sum(map(len, sequences))
         ids = np.zeros(room, np.int32)
-        positions = np.zeros(room, np.int64)
         branches = []
         paths = {}
         path = np.zeros(0, np.int64)  # of the sequence before
@@ -58,10 +56,9 @@ class PrefixTree:
             if size > start:
                 branches.append(Branch(range(start, size), runs(path[:common])))
                 ids[start:size] = sequence[common:]
-                positions[start:size] = np.arange(common, len(sequence))
             path = np.concatenate([path[:common], np.arange(start, size)])
             paths[number] = path
-        return cls(ids[:size], positions[:size], branches, [paths[n] for n in range(len(sequences))])
+        return cls(ids[:size], branches, [paths[n] for n in range(len(sequences))])
 
 
 def within(branches: Sequence[Branch], stretch: range) -> list[Branch]:

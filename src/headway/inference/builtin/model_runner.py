@@ -18,7 +18,8 @@ from headway.models.kernels.cuda.graphs import GraphRunner
 from headway.models.kernels.paged import DecodeKernel, PagedBatch
 from headway.models.layouts import Memory
 from headway.models.policy import PolicyModel
-from headway.models.prefix_tree import Branch, PrefixTree
+from headway.models.prefix_tree import Branch
+from headway.models.tokens import Context, Tokens, as_tree
 
 _FEWEST_ROWS = 8  # in a CUDA graph. This is the size that the load check tries
 
@@ -120,7 +121,7 @@ class ModelRunner:
         state: what `_upload_places` returns, and then the fields of a `Burst`.
         """
         page_table = state[0]
-        first_positions, state_slots = state[1]
+        first_positions, position_offsets, state_slots = state[1]
         burst = Burst(*state[2:])
         idle = burst.remaining == 0  # such a row attends to one token, and writes to the scratch page and state
         positions = (first_positions + burst.step).masked_fill_(idle, 0)
@@ -133,14 +134,16 @@ class ModelRunner:
         )
         if self._policy.mixers:
             state_slots = state_slots.masked_fill(idle, SCRATCH_STATE)
+        if self._policy.vision:
+            positions = positions + position_offsets
         layout = PagedLayout(self._policy.fast.decode_kernel, self._cache, batch, self._states, state_slots)
         features = self._policy.run(burst.tokens[:, None], positions[:, None], layout, slice(None))
         self._sampler.draw(burst, self._policy.logits(features.head_input))
 
     def _upload_places(self, rows: list[Row], size: int) -> tuple[Tensor, Tensor]:
-        """Return the page table, [size, pages], and two numbers for each row, [2, size]. Extra rows are padding.
+        """Return the page table, [size, pages], and three numbers for each row, [3, size]. Extra rows are padding.
 
-        Those are its newest token's position, and its state slot.
+        Those are its newest token's place, what its pictures add to that to give a position, and its state slot.
         """
         width = max(len(row.page_table) for row in rows)
         if self._graphs:  # each new width would take new graphs
@@ -148,11 +151,13 @@ class ModelRunner:
             power_of_two = 1 << (longest // self._page_size).bit_length()
             self._widest_table = max(self._widest_table, power_of_two)
             width = self._widest_table
+        vision = self._policy.vision
         page_table = np.full((size, width), SCRATCH_PAGE, np.int32)
-        numbers = np.zeros((2, size), np.int64)
+        numbers = np.zeros((3, size), np.int64)
         for number, row in enumerate(rows):
             page_table[number, : len(row.page_table)] = row.page_table
-            numbers[:, number] = row.sequence.length - 1, row.state
+            offset = vision.position_offset(row.sequence.pictures) if vision else 0
+            numbers[:, number] = row.sequence.length - 1, offset, row.state
         return upload(page_table, self._policy.device), upload(numbers, self._policy.device)
 
     def _prefill_prompts(self, prompts: list[CachedPrompt]) -> None:
@@ -169,7 +174,7 @@ class ModelRunner:
         prompts = [prompt for prompt in prompts if prompt.last is None]
         if not prompts:
             return
-        tree = PrefixTree.of([prompt.ids for prompt in prompts])
+        tree, row = as_tree(policy.tokens([Context(prompt.ids, prompt.pictures) for prompt in prompts]))
         places = cache.places([(prompt.pages, range(len(prompt.ids))) for prompt in prompts])
         tokens = policy.tensor(np.concatenate(tree.paths))
         ends = [int(path[-1]) for path in tree.paths]
@@ -179,7 +184,7 @@ class ModelRunner:
             return keys, values
 
         memory = Memory(keys=store, states_after={end: [] for end in ends})
-        features = policy.run_branches(tree.ids, tree.positions, tree.branches, policy.tensor(ends), memory)
+        features = policy.run_branches(row, tree.branches, policy.tensor(ends), memory)
         self._store_states([prompt.state for prompt in prompts], [memory.states_after[end] for end in ends])
         for prompt, last in zip(prompts, features.head_input, strict=True):
             prompt.last = last
@@ -215,11 +220,12 @@ class ModelRunner:
             cache.write(layer, written, keys, values)
             return cache.read(layer, everything)
 
-        ids = np.concatenate([row.sequence.after_prompt[row.reused :] for row in rows])
+        contexts = policy.tokens([row.sequence.with_pictures for row in rows])
+        new_tokens = Tokens.joined([context[own.start :] for context, own in zip(contexts, new, strict=True)])
         ends = policy.tensor(np.cumsum([len(own) for own in new]) - 1)
         before = {b.own.start - 1: self._states.states_of(row.state) for b, row in zip(branches, rows, strict=True)}
         memory = Memory(keys=through_cache, states_before=before, states_after={b.own[-1]: [] for b in branches})
-        features = policy.run_branches(ids, np.concatenate(new), branches, ends, memory)
+        features = policy.run_branches(new_tokens, branches, ends, memory)
         self._store_states([row.state for row in rows], list(memory.states_after.values()))
         return policy.logits(features.head_input)
 

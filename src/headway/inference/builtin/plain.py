@@ -12,6 +12,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from headway.inference.builtin.sequence import Sequence
 from headway.inference.builtin.token_sampler import TokenSampler
 from headway.models.policy import PolicyModel
+from headway.models.tokens import Tokens
 from headway.protocol import Limits
 
 
@@ -61,16 +62,15 @@ class PlainSampler:
 
         self._sampler.assign_slots(sequences, list(range(len(sequences))))
         width = sequences[0].length
-        ids = np.stack([np.pad(sequence.context, (width - sequence.length, 0)) for sequence in sequences])
+        contexts = policy.tokens([sequence.with_pictures for sequence in sequences])
+        tokens = Tokens.stacked([context.padded(width - len(context.ids), 0) for context in contexts])
         mask = np.arange(width) >= np.array([[width - sequence.length] for sequence in sequences])
-        tree_attention = policy.fast.prefix_tree
         own_settings = model.generation_config
         model.generation_config = GenerationConfig()  # or the model's settings would fill in those that we leave out
-        policy.use_tree_attention(False)
         try:
-            with policy.autocast():
+            with policy.own_attention(), policy.autocast(), policy.showing_pictures(tokens) as inputs:
                 model.generate(
-                    policy.tensor(ids),
+                    **inputs,
                     attention_mask=policy.tensor(mask),
                     max_new_tokens=sequences[0].remaining,
                     do_sample=False,
@@ -79,4 +79,3 @@ class PlainSampler:
                 )
         finally:
             model.generation_config = own_settings
-            policy.use_tree_attention(tree_attention)

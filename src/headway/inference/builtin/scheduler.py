@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from headway.inference.builtin.sequence import Sequence
+from headway.picture import Pictures
 from headway.types import Ids, common_length
 
 SCRATCH_PAGE = 0  # where rows that only pad a batch write; it is never handed out
@@ -33,6 +34,7 @@ class CachedPrompt:
 
     key: bytes
     ids: Ids
+    pictures: Pictures
     pages: list[int]
     state: int  # the slot of its recurrent state
     rows: int = 0  # how many are running on it
@@ -58,6 +60,7 @@ class _Parked:
 
     prompt_key: bytes
     ids: list[int]  # the tokens after the prompt that were cached; only those that `pages` still reaches count
+    pictures: Pictures  # among those
     pages: list[int]
     state: int
 
@@ -177,6 +180,9 @@ class Scheduler:
         prompt_tail = len(sequence.prompt_ids) % self.page_size  # these tokens fill the start of its first own page
         reached = len(parked.pages) * self.page_size - prompt_tail
         common = common_length(parked.ids[:reached], sequence.after_prompt[:-1])
+        for placed in (*sequence.earlier_pictures, *parked.pictures):  # only the same picture serves, and only whole
+            if placed.stop > common or (placed in parked.pictures) != (placed in sequence.earlier_pictures):
+                common = min(common, placed.start)
         return 0 if self._recurrent and common < len(parked.ids) else common
 
     def _start(self, sequence: Sequence, reused: int) -> Row:
@@ -195,7 +201,9 @@ class Scheduler:
         prompt = self._prompts.get(sequence.prompt_key)
         if prompt is None:
             pages = self._take(self.pages_for(len(sequence.prompt_ids)))
-            prompt = CachedPrompt(sequence.prompt_key, sequence.prompt_ids, pages, self._take_state())
+            prompt = CachedPrompt(
+                sequence.prompt_key, sequence.prompt_ids, sequence.prompt_pictures, pages, self._take_state()
+            )
             self._prompts[sequence.prompt_key] = prompt
         prompt.rows += 1
         own += self._take(self.pages_for(sequence.length) - shared - len(own))
@@ -213,7 +221,9 @@ class Scheduler:
         self._free_slots.append(row.slot)
         if park and own:
             self._unpark(_owner(sequence))  # an agent may take two turns at once
-            self._parked[_owner(sequence)] = _Parked(sequence.prompt_key, sequence.after_prompt[:-1], own, row.state)
+            cached = sequence.after_prompt[:-1]
+            parked = _Parked(sequence.prompt_key, cached, sequence.earlier_pictures, own, row.state)
+            self._parked[_owner(sequence)] = parked
         else:
             self._free(own)
             self._free_state(row.state)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from headway.models.tokens import Context
+from headway.picture import Pictures, shifted
 from headway.protocol import GenerationRequest
 from headway.types import Completion, Finish, Ids, content_key
 
@@ -20,19 +22,29 @@ class Sequence:
     stop: list[str] = field(default_factory=list)
     episode: int | None = None  # if another turn may follow this one
     earlier: list[int] = field(default_factory=list)  # the tokens between the prompt and this turn
+    prompt_pictures: Pictures = ()
+    earlier_pictures: Pictures = ()  # counted from the start of `earlier`
     ids: list[int] = field(default_factory=list)  # the tokens drawn in this turn
     logprobs: list[float] = field(default_factory=list)  # one for each of `ids`
     finish: Finish | None = None  # why it ended; None while it runs
 
     @classmethod
     def start(cls, request: GenerationRequest) -> Sequence:
-        earlier = list(request.earlier)
-        return cls(request.prompt_ids, request.seed, request.max_new_tokens, request.stop, request.episode, earlier)
+        return cls(
+            request.prompt_ids,
+            request.seed,
+            request.max_new_tokens,
+            request.stop,
+            request.episode,
+            list(request.earlier),
+            request.prompt_pictures,
+            request.earlier_pictures,
+        )
 
     @property
     def prompt_key(self) -> bytes:
         """A hash of the prompt. Sequences with the same key share their prompt's pages."""
-        return content_key(self.prompt_ids)
+        return content_key(self.prompt_ids, self.prompt_pictures)
 
     @property
     def after_prompt(self) -> list[int]:
@@ -42,6 +54,15 @@ class Sequence:
     def context(self) -> list[int]:
         """All its tokens so far: the prompt, earlier turns and this one."""
         return self.prompt_ids.tolist() + self.after_prompt  # type: ignore[no-any-return]
+
+    @property
+    def pictures(self) -> Pictures:
+        """All those in its context."""
+        return self.prompt_pictures + shifted(self.earlier_pictures, len(self.prompt_ids))
+
+    @property
+    def with_pictures(self) -> Context:
+        return Context(np.array(self.context, np.int32), self.pictures)
 
     @property
     def length(self) -> int:

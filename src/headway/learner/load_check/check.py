@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from headway.config.config import Config
 from headway.distributed.fsdp import local
-from headway.learner.load_check import probes
+from headway.errors import InputError
+from headway.learner.load_check import pictures, probes
 from headway.learner.load_check.features import FEATURES, ArchitectureError, NotApplicableError, Subject
 from headway.learner.load_check.reference import MismatchError, Reference
 from headway.models import adapters, devices
+from headway.models.anatomy import is_multimodal
 from headway.models.attention import UnsupportedError
 from headway.models.kernels.cuda.graphs import CaptureError
 from headway.models.policy import PolicyModel
+from headway.models.processor import Processor
+from headway.models.vision import Vision
 from headway.protocol import FeatureVerdict
 from headway.utils.text import summarize
 
@@ -93,6 +98,31 @@ class LoadCheck:
         if undo := self._on.pop(full_name, None):
             undo.close()
 
+    def add_vision(self, load_processor: Callable[[], Processor]) -> None:
+        """Let each model read pictures, if with the features that are on it reads one as transformers does.
+
+        One that does not is refused only when it is given a picture, which a run with turns may never do.
+        """
+        load_processor = functools.cache(load_processor)
+        for prefix, subject in self._subjects.items():
+            policy = subject.policy
+            if not is_multimodal(policy.model):
+                policy.why_no_vision = "it has no vision tower"
+                continue
+            try:
+                processor = load_processor()
+            except InputError as error:
+                policy.why_no_vision = f"its processor does not load ({error})"
+                continue
+            try:
+                policy.vision = Vision(policy.model, processor, policy.device)
+                subject.reference.check_logprobs(pictures.learner_gap(policy, processor))
+                if self._decodes and not prefix:
+                    subject.reference.check_logprobs(pictures.sampler_gap(policy, processor, self._config.sampling))
+            except Exception as error:
+                policy.vision = None
+                policy.why_no_vision = f"with a trial picture {_explain_or_refuse(error, policy)}"
+
     def close(self) -> list[str]:
         """Leave the weights as they were found, and return any notices."""
         self._restore.close()
@@ -128,6 +158,13 @@ def _explain(error: Exception, policy: PolicyModel) -> str:
         except RuntimeError:  # after an illegal access, say, every later call fails too
             raise UnsoundError(why) from error
     return why
+
+
+def _explain_or_refuse(error: Exception, policy: PolicyModel) -> str:
+    try:
+        return _explain(error, policy)
+    except UnsoundError as unsound:  # a new process would only meet the same
+        raise InputError(f"The model cannot be given pictures, because with a trial picture {unsound}.") from error
 
 
 @torch.no_grad()

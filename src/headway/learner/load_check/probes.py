@@ -91,7 +91,6 @@ def leak_between_completions(policy: PolicyModel, batch: MicroBatch) -> float:
     return _distance(before, after)
 
 
-@torch.no_grad()
 def sampler_gap(policy: PolicyModel, sampling: Sampling) -> float:
     """Sample, and return how far the sampler's log-probs are from the learner's.
 
@@ -107,6 +106,13 @@ def sampler_gap(policy: PolicyModel, sampling: Sampling) -> float:
         for prompt in prompts
         for seed in (1, 2)
     ]
+    return gap_in_sampling(policy, generations, sampling)
+
+
+@torch.no_grad()
+def gap_in_sampling(policy: PolicyModel, generations: list[GenerationRequest], sampling: Sampling) -> float:
+    """Sample these completions, and return how far their log-probs are from the learner's."""
+    page = PAGE_SIZE[policy.device.type]
     limits = Limits(
         micro_batch_tokens=_LONGEST, sampling_rows=4, cache_tokens=32 * page, activation_checkpointing=False, merge=True
     )
@@ -117,7 +123,8 @@ def sampler_gap(policy: PolicyModel, sampling: Sampling) -> float:
     completions = session.sample(policy, request, decode=str, poison_cache=True)
     policy.release()
     samples = [
-        _sample(number // 2, prompts[number // 2], completion.ids) for number, completion in enumerate(completions)
+        replace(_sample(0, generation.prompt_ids, completion.ids), prompt_pictures=generation.prompt_pictures)
+        for generation, completion in zip(generations, completions, strict=True)
     ]
     learned, _ = policy.logprobs(policy.features(samples), samples, temperature=1.0)
     policy.release()

@@ -114,8 +114,9 @@ class Reference:
             policy.model.zero_grad()
 
     def _plain_logprobs(self) -> Tensor:
-        inputs, wanted = self._policy.padded(self.batch)
-        logits = self._policy.model(**inputs, use_cache=False).logits.flatten(0, -2)[wanted].float()
+        tokens, mask, wanted = self._policy.padded(self.batch)
+        output = self._policy.model(input_ids=self._policy.tensor(tokens.ids), attention_mask=mask, use_cache=False)
+        logits = output.logits.flatten(0, -2)[wanted].float()
         self.mean_logit = float(logits.detach().mean(-1).abs().mean())
         targets = self._policy.tensor(np.concatenate([sample.ids for sample in self.batch]))
         return logits.log_softmax(-1).gather(1, targets[:, None])[:, 0]  # type: ignore[no-any-return]

@@ -143,6 +143,29 @@ class BlockwiseAttention:
         return mask
 
 
+class TwoWayAttention:
+    """Attention for stretches of a row in which a token sees the whole of its own stretch, and that one's past."""
+
+    def __init__(self, stretches: list[Branch], in_row: Indices, device: torch.device) -> None:
+        keys = [stretch.keys() for stretch in stretches]
+        self._query_counts = [len(stretch.own) for stretch in stretches]
+        self._key_counts = [len(own) for own in keys]
+        self._queries = upload(np.concatenate([in_row[stretch.own] for stretch in stretches]), device)
+        self._keys = upload(np.concatenate(keys), device)
+
+    def replace(self, output: Tensor, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        """Return causal attention's output, [1, time, heads, width], with that of these stretches computed anew."""
+        queries = query.index_select(2, self._queries).split(self._query_counts, dim=2)
+        keys = key.index_select(2, self._keys).split(self._key_counts, dim=2)
+        values = value.index_select(2, self._keys).split(self._key_counts, dim=2)
+        outputs = []
+        for q, k, v in zip(queries, keys, values, strict=True):
+            positions = torch.arange(k.shape[2], device=k.device)
+            distance = positions[-q.shape[2] :, None] - positions
+            outputs.append(_masked(q, k, v, spec, _additive(distance < (spec.window or k.shape[2]))))
+        return output.index_copy(1, self._queries, torch.cat(outputs, dim=2).transpose(1, 2))
+
+
 def _calls(branches: list[Branch]) -> list[_Call]:
     """Group the branches into calls.
 

@@ -1,0 +1,22 @@
+"""A tiny model of each family, in half precision on a GPU, against plain transformers in float32 on the CPU."""
+
+import pytest
+
+from kit import families
+
+# A mixture of experts may route a token elsewhere when it is rounded, which moves more than the rounding does.
+ALLOWED = {
+    "float16": {"logprob_error": 0.02, "gradient_error": 0.05},
+    "bfloat16": {"logprob_error": 0.1, "gradient_error": 0.25},
+}
+KERNELS = {"flash_attention": "flash attention", "decode_kernel": "Triton", "cuda_graphs": "CUDA graphs"}
+
+
+@pytest.mark.parametrize("family", families.FAMILIES)
+def test_logprobs_and_gradients_are_those_of_transformers(tiny, family):
+    for rank, dtype in ((0, "float16"), (4, "bfloat16")):
+        local = families.learner(tiny, families.FAMILIES[family], device="cuda", dtype=dtype, lora={"rank": rank})
+        print(dtype, local.warnings, local.loaded.notices)
+        families.assert_equals_transformers(local, **ALLOWED[dtype])
+    used = ", ".join(name for feature, name in KERNELS.items() if feature in local.features)
+    families.assert_in_the_manual(family, on_the_simulated_GPU=used or "plain")
