@@ -6,7 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from numpy.typing import NDArray
+from PIL import Image
 
+from headway import content
+from headway.errors import InputError
+from headway.picture import Picture, PlacedPicture, between
 from headway.types import (
     Completion,
     Finish,
@@ -16,6 +20,7 @@ from headway.types import (
     Score,
     Segment,
     Task,
+    VersionSpan,
     answer_of,
     last_reply,
     segment_spans,
@@ -35,7 +40,20 @@ class Episode:
 
     @property
     def prompt(self) -> Prompt:
-        return self._task.prompt
+        """The row's text or messages. An image part holds a PIL image."""
+        prompt: Prompt = content.replacing_pictures(self._task.prompt, _opened)
+        return prompt
+
+    @property
+    def images(self) -> list[Image.Image]:
+        """The pictures that the model saw, in the order of `token_ids`. Raises InputError if one has been lost."""
+        completion = self._completion
+        placed: list[PlacedPicture] = []
+        for span, after_prompt in segment_spans(completion.segments, len(completion.ids)):
+            if after_prompt:
+                placed += self._task.pictures
+            placed += between(completion.pictures, span.start, span.stop)
+        return [_opened(entry.picture) for entry in placed]
 
     @property
     def row(self) -> int:
@@ -64,18 +82,18 @@ class Episode:
 
     @property
     def messages(self) -> list[Message]:
-        """The messages after the prompt, tool results included."""
-        return self._completion.as_messages(self.text)
+        """The messages after the prompt, tool results included. An image part holds a PIL image."""
+        return list(content.replacing_pictures(self._completion.as_messages(self.text), _opened))
 
     @property
     def thought(self) -> str:
         """What the model thought before its last answer, without the markers. Empty if it wrote no thought."""
-        return str(last_reply(self.messages).get("reasoning_content", ""))
+        return str(self._last_reply.get("reasoning_content", ""))
 
     @property
     def answer(self) -> str:
         """The last reply without its thought. Empty if it was cut off while thinking."""
-        return str(answer_of(last_reply(self.messages)))
+        return str(answer_of(self._last_reply))
 
     @property
     def token_ids(self) -> list[int]:
@@ -102,9 +120,15 @@ class Episode:
                 sampled=completion.sampled[at],
                 logprobs=completion.logprobs[at],
                 segments=segments,
+                pictures=between(completion.pictures, at.start, at.stop),
+                versions=_versions_in(completion, at),
             )
             episodes.append(replace(self, _completion=own))
         return episodes
+
+    @property
+    def _last_reply(self) -> Message:
+        return last_reply(self._completion.as_messages(self.text))
 
     def _with_prompts(self, prompt: list[Any], values: NDArray[Any]) -> list[Any]:
         """Return the completion's per-token values, with the prompt's before each sequence that follows the prompt."""
@@ -114,6 +138,19 @@ class Episode:
                 joined += prompt
             joined += values[span].tolist()
         return joined
+
+
+def _opened(picture: Picture) -> Image.Image:
+    if not picture.data:
+        raise InputError(f"The run's episodes/pictures/{picture.key} is missing or damaged. Restore that file.")
+    return picture.open()
+
+
+def _versions_in(completion: Completion, stretch: slice) -> tuple[VersionSpan, ...]:
+    """Return the versions of a stretch of a completion, counted from its start."""
+    begun = [span for span in completion.versions if span.start <= stretch.start][-1:]
+    later = [span for span in completion.versions if stretch.start < span.start < stretch.stop]
+    return tuple(VersionSpan(max(start - stretch.start, 0), version) for start, version in begun + later)
 
 
 def episodes_of(group: Group, number: int) -> list[Episode]:

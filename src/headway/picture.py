@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
 import io
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
+
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow hands some others to outside programs
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,18 +20,43 @@ class Picture:
     """An image file's bytes. Two pictures have the same placeholder tokens, so whatever shares work goes by `key`."""
 
     key: str  # a hash of `data`
-    data: bytes = field(compare=False, repr=False)
+    data: bytes = field(compare=False, repr=False)  # empty if the journal has lost its file
 
     @classmethod
     def of(cls, data: bytes) -> Picture:
         return cls(hashlib.sha256(data).hexdigest()[:32], data)
 
+    def __str__(self) -> str:
+        return f"<picture {self.key}>"
+
     def open(self) -> Image.Image:
         """Return the picture upright and in RGB, with anything transparent on white."""
-        image = ImageOps.exif_transpose(Image.open(io.BytesIO(self.data)))
+        image = ImageOps.exif_transpose(Image.open(io.BytesIO(self.data), formats=FORMATS))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
+
+    def data_url(self) -> str:
+        """Return it as a PNG or JPEG in which any server sees the pixels that `open` gives."""
+        image = Image.open(io.BytesIO(self.data), formats=FORMATS)
+        plain = image.format in ("PNG", "JPEG") and image.mode == "RGB" and not image.has_transparency_data
+        if plain and image.getexif().get(ExifTags.Base.Orientation, 1) == 1:
+            return data_url(self.data, str(image.format))
+        return data_url(png_of(self.open()), "png")
+
+
+def data_url(data: bytes, kind: str) -> str:
+    return f"data:image/{kind.lower()};base64,{base64.b64encode(data).decode()}"
+
+
+def png_of(image: Image.Image) -> bytes:
+    """Return a PIL image as a file, upright and with no loss."""
+    upright = ImageOps.exif_transpose(image)
+    if upright.mode not in _PNG_MODES:
+        upright = upright.convert("RGBA" if upright.has_transparency_data else "RGB")
+    file = io.BytesIO()
+    upright.save(file, "PNG", compress_level=3, icc_profile=None)
+    return file.getvalue()
 
 
 class PlacedPicture(NamedTuple):

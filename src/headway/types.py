@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from headway import content
 from headway.picture import Pictures
 from headway.utils.pickled_value import PickledValue
 from headway.utils.text import scrub, shorten
@@ -28,6 +29,13 @@ Finish = Literal["eos", "stop", "length"]
 
 def as_messages(prompt: Prompt) -> list[Message]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def with_row_pictures(prompt: Prompt, row: Mapping[str, Any]) -> Prompt:
+    """Return a text prompt as a message with its row's pictures, if that has any. Messages hold theirs already."""
+    if isinstance(prompt, str) and (pictures := content.pictures_of_row(row)):
+        return [{"role": "user", "content": content.at_tags(prompt, pictures)}]
+    return prompt
 
 
 def answer_of(message: Message) -> Any:
@@ -77,6 +85,17 @@ class Task:
     prompt_ids: Ids
     columns: Mapping[str, Any]
     pictures: Pictures = ()  # among `prompt_ids`
+    place: int | None = None  # in the run's order of prompts, if it was drawn for training
+    inexact_columns: Sequence[str] = ()  # of a task from the journal: those that it could not keep as they were
+
+    @property
+    def shown(self) -> Prompt:
+        """The prompt with all its pictures in it."""
+        return with_row_pictures(self.prompt, self.columns)
+
+    @property
+    def messages(self) -> list[Message]:
+        return as_messages(self.shown)
 
 
 class Parts(NamedTuple):
@@ -98,6 +117,13 @@ class Segment(NamedTuple):
     after_prompt: bool  # or else it stands alone, with a prompt of its own at its start
 
 
+class VersionSpan(NamedTuple):
+    """From `start` up to the next span, a completion's tokens were sampled by the weights of this version."""
+
+    start: int
+    version: int  # steps finished by those weights
+
+
 def segment_spans(segments: Sequence[Segment], tokens: int) -> Iterator[tuple[slice, bool]]:
     """Yield where each sequence lies in a completion of this many tokens, and whether it follows the prompt."""
     start = 0
@@ -117,6 +143,7 @@ class Completion:
     segments: tuple[Segment, ...] = ()  # given unless all of it is one sequence after the prompt
     messages: list[Message] | None = None  # of an episode with turns
     pictures: Pictures = ()  # among `ids`, from tool results or an agent
+    versions: tuple[VersionSpan, ...] = ()  # empty until the controller has noted them
     parts: Parts | None = None  # of a completion without turns, once it is decoded, if it has a thought
 
     def __post_init__(self) -> None:
@@ -189,7 +216,7 @@ class Rollout:
     @property
     def conversation(self) -> list[Message]:
         """All the messages, the prompt's included."""
-        return self.history or as_messages(self.task.prompt) + self.messages
+        return self.history or self.task.messages + self.messages
 
     def for_reward(self, *, raw: bool) -> str | list[Message]:
         """Return the completion as a reward function gets it: text for a text prompt, and otherwise messages."""

@@ -54,14 +54,14 @@ def test_parts_are_read_as_text_whatever_the_template_expects(tiny, content):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, 'a part of type "image" in message 1'),
+        ({"prompt": [{"role": "user", "content": [{"type": "video"}]}]}, 'a part of type "video" in message 1'),
         ({"prompt": [{"role": "user", "content": [{"type": "text"}]}]}, "a part with no text"),
         ({"prompt": [{"role": "user", "content": "a", "images": ["cat.png"]}]}, '"images" in message 1'),
-        ({"prompt": "a", "image": "cat.JPG"}, 'a picture, video or sound in "image"'),
-        ({"prompt": "a", "images": [{"bytes": b"x", "path": None}]}, 'in "images"'),
+        ({"prompt": "a", "video": "cat.MP4"}, 'a video or sound in "video"'),
+        ({"prompt": "a", "audios": [{"bytes": b"x", "path": None}]}, 'in "audios"'),
     ],
 )
-def test_pictures_are_refused_with_their_row(row, message):
+def test_video_and_sound_are_refused_with_their_row(row, message):
     harmless = {"prompt": "a", "image": "python:3.11", "images": []}
     with pytest.raises(headway.InputError, match=rf"data\[1\].*{re.escape(message)}"):
         Rows([harmless, row], "prompt")

@@ -34,6 +34,7 @@ BOUNDED_ELSEWHERE = {
     "runtime/supervision/notify.py:send": "it is handed to `wait`",
     "inference/vllm/client.py:_stream": "it is handed to `wait`",
     "inference/vllm/server.py:start": "the server is timed by the tokens that it produces",
+    "data/pictures.py:_get": "it is handed to `wait`",
     "rewards/judge/client.py:_post": "it is handed to `wait`",
     "agents/own_agent.py:speak": "the agent's clock stops while the sampler's runs",
     **dict.fromkeys(

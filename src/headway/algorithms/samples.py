@@ -28,7 +28,9 @@ def training_samples(batch: RolloutBatch, settings: Algorithm) -> tuple[list[Tra
             sample = TrainingSample(
                 group=number,
                 prompt_ids=group.task.prompt_ids,
+                prompt_pictures=group.task.pictures,
                 ids=completion.ids,
+                pictures=completion.pictures,
                 loss_mask=loss_mask,
                 segments=completion.segments,
                 sampler_logprobs=None if batch.metadata.renormalised else completion.logprobs[loss_mask],

@@ -12,5 +12,7 @@ class Images(Table):
 
     processor: dict[str, Any] = {}
     """Options for the model's processor, such as `max_pixels` for Qwen or `do_image_splitting` for SmolVLM."""
+    urls: bool = False
+    """Download pictures that are given as http or https URLs. Each may take up to `deadlines.stall`."""
     train_encoder: bool = False
     """Train (or adapt) the vision tower and its projector too. A picture is then encoded anew in every pass."""

@@ -81,6 +81,12 @@ class BatchBuilder:
         inputs = self._inputs
         for incident in inputs.loader.new_incidents():
             await self._reporter.incident(incident)
+        if where := inputs.renderer.first_cropped:
+            self._reporter.warn_once(
+                "cropped",
+                f"Truncating to {inputs.renderer.limit} tokens drops a picture from some prompts, such as {where}. "
+                "Raise max_prompt_tokens, or give pictures fewer tokens with images.processor.",
+            )
         for source in (inputs.loader, inputs.held_out_loader):
             if source and source.first_skipped is not None:
                 example = source.rows.where(source.first_skipped)

@@ -52,7 +52,7 @@ def accept_edit(before: DataRecord, now: DataRecord, rows: Rows, run: Path) -> D
     stride = len(steps) // _STEPS_COMPARED + 1
     for step in steps[::stride]:
         with contextlib.suppress(OSError, ValueError):  # a damaged step is reported if it has to be replayed
-            prompts += [group.task.prompt for group in journal.groups(step)]
+            prompts += [group.task.shown for group in journal.groups(step)]
     if not prompts or 2 * sum(rows.holds(prompts)) < len(prompts):
         return now
     drawn = 0

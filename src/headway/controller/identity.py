@@ -28,6 +28,7 @@ def record_of(inputs: Inputs, code: str) -> dict[str, Any]:
         "steps": inputs.steps,
         "code": code,
         "prompt_tokens": inputs.prompt_tokens,
+        "pictures": inputs.pictures,
         "revisions": revisions,
         "data": inputs.data.stored(),
         "identity": {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -12,11 +12,12 @@ from headway import protocol
 from headway.agents.chat import Chat
 from headway.config.command import Command
 from headway.config.config import Config
-from headway.controller import data_edits
+from headway.controller import data_edits, torch_ban
 from headway.controller.data_edits import DataRecord
 from headway.controller.user_code import UserCode
 from headway.data import row_store
 from headway.data.loader import PromptLoader
+from headway.data.pictures import Urls
 from headway.data.renderer import Renderer
 from headway.data.rows import Rows
 from headway.model_ref import ModelRef, ModelRefs, locate
@@ -43,6 +44,8 @@ class Inputs:
     held_out: list[Task]
     held_out_loader: PromptLoader | None
     prompt_tokens: int  # the longest of those surveyed
+    picture_tokens: Sequence[int] = ()  # of each picture in those
+    pictures: bool = False  # whether the model may be shown any, in a step that is replayed too
     user_files: Mapping[str, bytes]  # the user's source files, as the run began with them
 
     @property
@@ -59,7 +62,7 @@ class Inputs:
     def load(self) -> protocol.Load:
         """The request that loads these models into a learner."""
         load = load_for(self.command, self.sources, self.reward_models, self.prompt_tokens)
-        return replace(load, user_files=self.user_files)
+        return replace(load, user_files=self.user_files, pictures=self.pictures)
 
 
 def load_for(
@@ -73,6 +76,7 @@ def load_for(
         sources=sources,
         prompt_tokens=prompt_tokens,
         search_path=command.search_path,
+        pictures=bool(command.record.get("pictures")),
         reward_models=tuple((reward_models[str(reward.model)], reward.device or "auto") for reward in beside),
     )
 
@@ -91,7 +95,12 @@ async def gather(
         return await offload(work, what=what, whom=whom, seconds=config.deadlines.startup)
 
     def survey() -> Inputs:
-        renderer = Renderer(config, sources)
+        with_pictures = rows.first_with_pictures or (held_out.first_with_pictures if held_out else None)
+        if with_pictures or config.multi_turn:
+            torch_ban.lift_for_pictures(sources.policy.root)
+        renderer = Renderer(config, sources, with_pictures)
+        if renderer.pictures_unread:
+            warnings.append(renderer.pictures_unread)
         loader = PromptLoader(rows, renderer, config.seed if config.shuffle else None, data.layout)
         held_out_loader = PromptLoader(held_out, renderer, seed=None) if held_out else None
         if config.long_prompts == "error":
@@ -111,6 +120,8 @@ async def gather(
             held_out=held_out_loader.first(config.eval.limit) if held_out_loader and config.eval else [],
             held_out_loader=held_out_loader,
             prompt_tokens=max(len(task.prompt_ids) for _, task in drawn),
+            picture_tokens=[tokens for _, task in drawn for tokens in renderer.picture_tokens(task)],
+            pictures=bool(renderer.processor or (earlier and earlier.get("pictures"))),
             user_files=user_code.code.files,
         )
 
@@ -140,8 +151,15 @@ def read_data(
     before = DataRecord.of(earlier) if earlier else None
 
     def read(data: Any, setting: str) -> Rows:
+        urls = Urls(config.images.urls, config.deadlines.stall)
         found = Rows(
-            data, config.prompt_column, setting, config.data_dialect, encoding=config.data_encoding, cache=cache
+            data,
+            config.prompt_column,
+            setting,
+            config.data_dialect,
+            encoding=config.data_encoding,
+            cache=cache,
+            urls=urls,
         )
         for warning in found.store.summary.warnings:
             warn(warning)
@@ -178,7 +196,7 @@ def _tokenize_all(loader: PromptLoader, renderer: Renderer, config: Config) -> N
     tokenizer = renderer.tokenizer
     store = loader.rows.store
     settings = [config.system_prompt, config.chat, config.chat_template_args, renderer.limit, loader.rows.digest]
-    settings += [tokenizer.name_or_path, tokenizer.chat_template]
+    settings += [tokenizer.name_or_path, tokenizer.chat_template, config.images.processor]
     key = hashlib.sha256(repr(settings).encode()).hexdigest()
     marker = store.path.with_suffix(f".fits-{key[:16]}") if store.path else None
     if marker and marker.exists():

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from headway.config.command import Command
-from headway.controller import debug_log
+from headway.controller import debug_log, torch_ban
 from headway.controller.commands import check, saved, train
 from headway.controller.commands.context import Context
 from headway.controller.user_code import UserCode
@@ -40,7 +40,7 @@ _NO_SCORING: dict[str, object] = {"rewards": [], "tools": []}
 
 
 def main(connection: socket.socket) -> None:
-    sys.modules["torch"] = None  # type: ignore[assignment]  # the tokenizer loads in a third of the time without it
+    torch_ban.impose()
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     waiting.run(_serve(connection))
 

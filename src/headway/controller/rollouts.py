@@ -16,7 +16,7 @@ from headway.controller.user_code import UserCode
 from headway.protocol import GenerationRequest
 from headway.rewards.calls import TrainerState
 from headway.runtime.waiting import offload
-from headway.types import Completion, Group, Rollout, Task
+from headway.types import Completion, Group, Rollout, Task, VersionSpan
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class RolloutCollector:
         await self.sampler.rest()
 
         def finished() -> list[list[Rollout]]:
-            return [[self._with_texts(replace(rollout, version=version)) for rollout in group] for group in groups]
+            return [[self._with_texts(_with_version(rollout, version)) for rollout in group] for group in groups]
 
         stall = self._config.deadlines.stall
         groups = await offload(finished, what="the replies' text", whom="the tokenizer", seconds=stall)
@@ -81,7 +81,11 @@ class RolloutCollector:
     async def _complete(self, prompts: Sequence[PromptToSample], what: str, greedy: bool) -> list[list[Rollout]]:
         sampling = self._config.sampling
         request = functools.partial(GenerationRequest, max_new_tokens=sampling.max_new_tokens, stop=sampling.stop)
-        requests = [request(prompt_ids=task.prompt_ids, seed=seed) for task, seeds in prompts for seed in seeds]
+        requests = [
+            request(prompt_ids=task.prompt_ids, prompt_pictures=task.pictures, seed=seed)
+            for task, seeds in prompts
+            for seed in seeds
+        ]
         completions = iter(await self.sampler.generate(requests, what, greedy=greedy))
         groups = []
         for number, (task, seeds) in enumerate(prompts):
@@ -105,6 +109,12 @@ class RolloutCollector:
         if any(reward.raw for reward in self._config.rewards):
             rollout = replace(rollout, raw_text=renderer.raw_text(rollout.task, rollout.completion))
         return rollout
+
+
+def _with_version(rollout: Rollout, version: int) -> Rollout:
+    """Note that one version of the weights sampled all of a rollout."""
+    completion = replace(rollout.completion, versions=(VersionSpan(0, version),))
+    return replace(rollout, version=version, completion=completion)
 
 
 def _add(measured: dict[str, float], new: dict[str, float]) -> None:

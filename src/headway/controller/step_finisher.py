@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 
+from headway import content
 from headway.controller import metrics
 from headway.controller.evaluation import Evaluator
 from headway.controller.health import HealthMonitor
@@ -81,8 +82,7 @@ class StepFinisher:
             groups = groups or held_out
         await self._records.write_line(line)
 
-        prompt = groups[0].task.prompt
-        prompt_text = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
+        prompt_text = content.text_of(groups[0].task.messages[-1].get("content"), content.SHOWN)
         reply = groups[0].texts[0][:_SHOWN_CHARACTERS]
         self._reporter.send(
             StepDone(metrics=line, steps=self._steps, prompt=prompt_text[-_SHOWN_CHARACTERS:], reply=reply)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import csv
 import glob
 import itertools
@@ -15,13 +16,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from headway.data import hub
+from headway.data import hub, messages
 from headway.errors import InputError, did_you_mean
 from headway.utils.encoding import read_lines
 from headway.utils.text import shorten, summarize
 
 LONGEST_ROW = 64 << 20
 LARGEST_ARRAY = 256 << 20  # a JSON array is read whole
+_BATCH_ROWS = 1024
+_BATCH_BYTES = 16 << 20  # of a Parquet file, read at once
 _TITLE_LINES = 20
 _ENCODING_FIX = 'name the encoding with data_encoding, as in data_encoding = "cp1250"'
 Numbered = Iterator[tuple[int, object]]
@@ -42,6 +45,11 @@ class DataSource:
     @property
     def is_text(self) -> bool:
         return self.dataset is None and self.suffix not in (".parquet", ".pq")
+
+    @property
+    def folder(self) -> Path:
+        """Where the relative paths in its rows begin."""
+        return Path() if self.name.startswith("hf:") else Path(self.name).parent
 
     @property
     def stamp(self) -> str | None:
@@ -110,14 +118,16 @@ def _source(name: str, weight: float) -> DataSource:
 def _parquet(path: Path) -> Numbered:
     import pyarrow.parquet as pq
 
-    file = pq.ParquetFile(path)
+    file = pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)  # or it would hold a whole row group
+    row_bytes = 1
     first = 1  # the number of a row group's first row
     for group in map(file.metadata.row_group, range(file.num_row_groups)):  # its size is known before it is read
         if group.total_byte_size > LONGEST_ROW * max(group.num_rows, 1):
             place = f"row {first}" if group.num_rows == 1 else f"one of the {group.num_rows} rows from row {first} on"
             raise InputError(f"{path}, {place}, is over {LONGEST_ROW >> 20} MB. Remove or shorten it.")
         first += group.num_rows
-    batches = file.iter_batches(1024, use_threads=False)
+        row_bytes = max(row_bytes, group.total_byte_size // max(group.num_rows, 1))
+    batches = file.iter_batches(min(_BATCH_ROWS, _BATCH_BYTES // row_bytes + 1), use_threads=False)
     yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
 
 
@@ -227,7 +237,8 @@ def _table(lines: Iterator[str], path: Path, prompt_columns: Collection[str], wa
         if missing:
             raise InputError(f'{path}, line {number}, has no cell for "{missing[0]}". Add one, even if it is empty.')
         row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
-        yield number, row | {name: _messages(row[name]) for name in row.keys() & prompt_columns}
+        pictures = {"images": _paths(row["images"])} if "images" in row else {}
+        yield number, row | pictures | {name: _messages(row[name]) for name in row.keys() & prompt_columns}
 
 
 class _Header(NamedTuple):
@@ -265,6 +276,16 @@ def _header(top: list[str], path: Path, prompt_columns: Collection[str]) -> _Hea
     if twice := next((name for name in names if name and names.count(name) > 1), None):
         raise InputError(f'{path}, line {header.number}, has two columns called "{twice}". Rename one.')
     return header
+
+
+def _paths(cell: str) -> object:
+    """Return the pictures that a cell lists, as JSON or as Python. Any other cell is text."""
+    if cell.lstrip().startswith("["):
+        with contextlib.suppress(SyntaxError, ValueError, MemoryError, RecursionError):
+            listed = json.loads(cell) if cell.lstrip("[ ").startswith('"') else ast.literal_eval(cell.strip())
+            if messages.is_media(listed):
+                return listed
+    return cell
 
 
 def _messages(cell: str) -> object:

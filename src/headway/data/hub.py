@@ -10,9 +10,11 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
+from headway.content import PICTURE_COLUMNS
 from headway.errors import InputError
 from headway.utils.text import summarize
 
+_PICTURES_AT_ONCE = 16
 _URL = re.compile(
     r"hf://datasets/(?P<name>[^/@]+/[^/@]+)(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?/?(?P<path>.*)"
 )
@@ -40,7 +42,26 @@ def open_dataset(name: str) -> Any:
 def rows_of(dataset: Any, name: str) -> Iterator[object]:
     """Yield a Dataset's rows. Raises InputError."""
     with _using_datasets(name, "Check that `datasets` itself can read every row."):
-        yield from dataset
+        columns = _picture_columns(dataset)
+        if not columns:
+            yield from dataset
+            return
+        # As Arrow, a picture is its file's bytes or its path. `datasets` would decode it, and download a URL.
+        batches = dataset.select_columns(columns).with_format("arrow").iter(_PICTURES_AT_ONCE)
+        pictures = (row for batch in batches for row in batch.to_pylist())
+        others = dataset.remove_columns(columns) if len(columns) < len(dataset.column_names) else [{}] * len(dataset)
+        for row, own in zip(others, pictures, strict=True):
+            yield row | own
+
+
+def _picture_columns(dataset: Any) -> list[str]:
+    """Return the columns with Image features that the model may see. A transform of the user's gets them decoded."""
+    if getattr(dataset, "format", {}).get("type") == "custom":
+        return []
+    features = {name: repr(feature) for name, feature in (getattr(dataset, "features", None) or {}).items()}
+    return [
+        name for name, text in features.items() if "Image(" in text and (name in PICTURE_COLUMNS or "'role'" in text)
+    ]
 
 
 def _arguments(name: str) -> dict[str, str | None]:

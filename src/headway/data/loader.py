@@ -99,7 +99,7 @@ class PromptLoader:
             set_aside = position.strikes.get(str(row), 0) >= STRIKES
             task = None if set_aside else self._task_if_usable(row, strict)
             if task:
-                tasks.append((place, task))
+                tasks.append((place, replace(task, place=place)))
                 skipped_in_a_row = 0
             else:
                 skipped_in_a_row += 1

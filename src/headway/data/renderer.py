@@ -6,17 +6,20 @@ import contextlib
 import functools
 import inspect
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from headway import content
 from headway.config.config import Config
 from headway.data import thoughts
 from headway.data.rows import Rows
 from headway.errors import InputError, did_you_mean
 from headway.model_ref import ModelRef, ModelRefs
-from headway.types import Completion, Message, Parts, Prompt, Task, as_messages
+from headway.models.processor import Processor, chat_template_of, reads_pictures
+from headway.picture import Picture, Pictures, between, shifted
+from headway.types import Completion, Message, Parts, Prompt, Task, as_messages, with_row_pictures
 from headway.utils.progress import tick
 from headway.utils.text import summarize
 
@@ -44,15 +47,29 @@ class Decoded(NamedTuple):
 class Renderer:
     """The tokenizer and its chat template, with the limits of the model that reads their tokens."""
 
-    def __init__(self, config: Config, models: ModelRefs) -> None:
-        """Load the tokenizer and read the model's limits. Raises InputError."""
+    def __init__(self, config: Config, models: ModelRefs, first_with_pictures: str | None = None) -> None:
+        """Load the tokenizer and read the model's limits. Raises InputError.
+
+        `first_with_pictures` names a row that has a picture, if any has.
+        """
         self._config = config
         policy = models.policy.root
-        model_config = _load("AutoConfig", policy, config).get_text_config()
+        whole_config = _load("AutoConfig", policy, config)
+        model_config = whole_config.get_text_config()
         self.tokenizer = _load("AutoTokenizer", models.tokenizer, config)
         self._vocabulary = getattr(model_config, "vocab_size", None) or len(self.tokenizer)
         if not _has_vocabulary(self.tokenizer):
             raise InputError(f"{models.tokenizer.name} has no tokenizer files. Name one with `tokenizer`.")
+        self.processor: Processor | None = None  # only if the model may be shown pictures
+        self.pictures_unread = ""  # why a multimodal model is shown none in its turns, if that is so
+        self.first_cropped: str | None = None  # the first row that lost a picture by being truncated
+        if reads_pictures(whole_config):
+            self._prepare_for_pictures(policy, in_data=bool(first_with_pictures))
+        elif first_with_pictures:
+            raise InputError(
+                f"{first_with_pictures} has a picture, and {policy.name} reads only text. Use a vision-language model, "
+                "or if the pictures are only for the rewards, give their column another name."
+            )
         if config.chat_template:
             self.tokenizer.chat_template = config.chat_template
             self._check_own_template()
@@ -77,6 +94,22 @@ class Renderer:
             self._chat = bool(config.system_prompt) and bool(self.tokenizer.chat_template)
         else:
             self._chat = config.chat
+
+    def _prepare_for_pictures(self, policy: ModelRef, *, in_data: bool) -> None:
+        """Load the processor if the data has pictures or turns may bring some, and choose the chat template."""
+        config = self._config
+        # The processor's template is the one that was made for pictures. The tokenizer's may be for text alone.
+        if not self.tokenizer.chat_template or (in_data and not config.tokenizer):
+            self.tokenizer.chat_template = chat_template_of(policy) or self.tokenizer.chat_template
+        if not (in_data or config.multi_turn):
+            return
+        try:
+            options = config.images.processor
+            self.processor = Processor(policy, self.tokenizer, options, trust_remote_code=config.trust_remote_code)
+        except InputError as error:
+            if in_data or config.images.processor:
+                raise
+            self.pictures_unread = f"{error} So the model is shown no pictures from tools or agents."
 
     def _check_own_template(self) -> None:
         """Raise InputError if the user's template is not valid Jinja, or leaves out what the user says."""
@@ -133,7 +166,7 @@ class Renderer:
         config = self._config
         columns = rows[index]
         prompt = self._with_system(columns[config.prompt_column])
-        ids = self._prompt_ids(prompt, rows.where(index))
+        ids, pictures = self._prompt_ids(prompt, columns, rows.where(index))
         if len(ids) > self.limit:
             if config.long_prompts == "skip":
                 return None
@@ -142,16 +175,32 @@ class Renderer:
                     f"{rows.where(index)} has {len(ids)} tokens, over the limit of {self.limit}. "
                     'Raise max_prompt_tokens, or set long_prompts to "skip" or "truncate".'
                 )
-            ids = self._truncated(ids)
+            had = len(pictures)
+            ids, pictures = self._truncated(ids, pictures)
+            if len(pictures) < had:
+                self.first_cropped = self.first_cropped or rows.where(index)
+            if not ids:
+                return None
         columns.pop("prompt", None)
         tick()
-        return Task(row=index, prompt=prompt, prompt_ids=np.array(ids, np.int32), columns=columns)
+        return Task(row=index, prompt=prompt, prompt_ids=np.array(ids, np.int32), columns=columns, pictures=pictures)
 
-    def _truncated(self, ids: list[int]) -> list[int]:
-        """Cut a prompt to the limit by dropping its beginning, apart from a BOS token."""
-        if ids[0] == self.tokenizer.bos_token_id and self.limit > 1:
-            return ids[:1] + ids[-(self.limit - 1) :]
-        return ids[-self.limit :]
+    def picture_tokens(self, task: Task) -> list[int]:
+        """Return how many tokens each of a task's pictures takes."""
+        return [len(self.processor.extent(placed)) for placed in task.pictures] if self.processor else []
+
+    def _truncated(self, ids: list[int], pictures: Pictures) -> tuple[list[int], Pictures]:
+        """Cut a prompt to the limit by dropping its beginning, apart from a BOS token. A picture goes whole."""
+        head = ids[:1] if ids[0] == self.tokenizer.bos_token_id and self.limit > 1 else []
+        cut = len(ids) - self.limit + len(head)
+        for placed in pictures:
+            assert self.processor
+            extent = self.processor.extent(placed)
+            if extent.start < cut < extent.stop:
+                cut = extent.stop
+        if cut >= len(ids):
+            return [], ()
+        return head + ids[cut:], shifted(between(pictures, cut, len(ids)), len(head))
 
     def text(self, completion: Completion) -> str:
         """Return a completion without its end token or special tokens, cut before any stop string."""
@@ -164,7 +213,7 @@ class Renderer:
         written = cut_at_stop(self.decode(completion.ids_without_eos.tolist()), self._config.sampling.stop)
         last = as_messages(task.prompt)[-1]
         if last["role"] == "assistant":
-            split = self.thought_format.split(written, last.get("content") or "", prefilled=True)
+            split = self.thought_format.split(written, content.text_of(last.get("content")), prefilled=True)
         else:
             split = self.thought_format.split(written, self.decode(task.prompt_ids[-_LONGEST_OPENING:].tolist()))
         return self.with_parts(self.text(completion), split)
@@ -200,19 +249,50 @@ class Renderer:
         text = text.encode(errors="replace").decode()  # half a surrogate pair is not text
         return list(self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
 
+    def encode_with(
+        self, text: str, pictures: Sequence[Picture], *, add_special_tokens: bool = False
+    ) -> tuple[list[int], Pictures]:
+        """Tokenize a text that has a placeholder for each picture, and say where they lie. Raises ValueError."""
+        if not pictures:
+            return self.encode(text, add_special_tokens=add_special_tokens), ()
+        assert self.processor
+        text = text.encode(errors="replace").decode()
+        return self.processor.encode(text, pictures, add_special_tokens=add_special_tokens)
+
     def decode(self, ids: list[int], *, special_tokens: bool = True) -> str:
         skip = not special_tokens
         return str(self.tokenizer.decode(ids, skip_special_tokens=skip, clean_up_tokenization_spaces=False))
 
     def apply_template(self, messages: list[Message], **options: Any) -> str:
         """Return the messages as text. `options` win over `chat_template_args`. Raises TemplateError."""
-        if self._wants_parts:
-            messages = [m | {"content": [{"type": "text", "text": m.get("content") or ""}]} for m in messages]
+        count = len(content.pictures_in(messages))
+        if not count:
+            return self._apply_template(messages, options)
+        assert self.processor
+        # Some templates take image parts only from the user, or from nobody. They are given the marker as text.
+        marker = self.processor.marker
+        as_text = content.as_text(messages, marker)
+        from_user = [own if own["role"] == "user" else text for own, text in zip(messages, as_text, strict=True)]
+        for shaped in (messages, from_user):
+            with contextlib.suppress(TemplateError):
+                text = self._apply_template(shaped, options)
+                if text.count(self.processor.placeholder) == count:
+                    return text
+        return self._apply_template(as_text, options)
+
+    def _apply_template(self, messages: list[Message], options: dict[str, Any]) -> str:
+        messages = [self._for_template(message) for message in messages]
         options = self._config.chat_template_args | options
         try:
             return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except Exception as error:
             raise TemplateError(summarize(error)) from None
+
+    def _for_template(self, message: Message) -> Message:
+        given = message.get("content")
+        if isinstance(given, list):
+            return message | {"content": [{"type": "image"} if part["type"] == "image" else part for part in given]}
+        return message | {"content": [{"type": "text", "text": given or ""}]} if self._wants_parts else message
 
     def messages(self, prompt: Prompt) -> list[Message]:
         """Return a prompt as chat messages, with `system_prompt` first unless it has a system message."""
@@ -251,24 +331,37 @@ class Renderer:
             return [{"role": "system", "content": system}, *prompt]
         return prompt
 
-    def _prompt_ids(self, prompt: Prompt, where: str) -> list[int]:
+    def _prompt_ids(self, prompt: Prompt, row: Mapping[str, Any], where: str) -> tuple[list[int], Pictures]:
         system = self._config.system_prompt
+        shown = with_row_pictures(prompt, row)
+        pictures = content.pictures_in(as_messages(shown))
+        bare = True
         if isinstance(prompt, str) and not self._chat:
             # A prompt that begins with BOS has been through a template, so it has its special tokens.
             bos = self.tokenizer.bos_token or ""
             begin = bos if prompt.startswith(bos) else ""
-            text = f"{begin}{system}\n\n{prompt.removeprefix(begin)}" if system else prompt
+            words = self._with_markers(prompt.removeprefix(begin), pictures)
+            text = f"{begin}{system}\n\n{words}" if system else begin + words
             bare = bool(begin) or self._config.data_dialect == "tinyzero"
-            ids = self.encode(text, add_special_tokens=not bare)
         else:
-            ids = self.encode(self._render(self.messages(prompt), where))
+            text = self._render(self.messages(shown), where)
+        try:
+            ids, placed = self.encode_with(text, pictures, add_special_tokens=not bare)
+        except ValueError as error:
+            raise UnusablePromptError(f"{where} cannot be used: {error}.") from None
         if not ids:
             raise UnusablePromptError(f"{where}: the prompt has no tokens.")
         if max(ids) >= self._vocabulary:
             raise UnusablePromptError(
                 f"{where} has token {max(ids)}, which the model lacks. Is `tokenizer` the right one?"
             )
-        return ids
+        return ids, placed
+
+    def _with_markers(self, text: str, pictures: list[Picture]) -> str:
+        """Return a text prompt with the model's marker for each picture, unless it has the model's own already."""
+        if not pictures or self.processor is None or self.processor.placeholder in text:
+            return text
+        return content.text_of(content.at_tags(text, pictures), self.processor.marker)
 
     def _render(self, messages: list[Message], where: str) -> str:
         if not self.tokenizer.chat_template:

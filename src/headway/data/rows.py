@@ -13,16 +13,18 @@ from typing import Any
 
 import numpy as np
 
+from headway import content
 from headway.config.settings import names_data
-from headway.data import files, hub, messages, row_shapes
+from headway.data import files, hub, messages, picture_rows, row_shapes
+from headway.data.pictures import PictureReader, Urls
 from headway.data.row_store import Row, RowStore
 from headway.errors import InputError, did_you_mean
-from headway.types import Prompt
+from headway.types import Prompt, with_row_pictures
 from headway.utils.progress import tick
 from headway.utils.text import shorten
 
 _DEEPEST = 100
-_CACHE_VERSION = 1  # raise it whenever the same file would give other rows, or be refused
+_CACHE_VERSION = 2  # raise it whenever the same file would give other rows, or be refused
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +47,7 @@ class Rows:
         *,
         encoding: str | None = None,
         cache: Path | None = None,
+        urls: Urls | None = None,
     ) -> None:
         """Read and check `data`, as the setting gives it. Raises InputError, naming the first bad row.
 
@@ -52,6 +55,7 @@ class Rows:
         """
         self._column = prompt_column
         self._dialect = dialect
+        self._pictures = PictureReader(urls or Urls())
         self.name = data if isinstance(data, str) else setting
         sources = files.find(data, setting) if isinstance(data, str | dict) else []
         stamps = [source.stamp for source in sources]
@@ -81,8 +85,14 @@ class Rows:
         """Return where a row came from, for messages: "train.jsonl, line 7"."""
         return self._place(self._order[index])
 
+    @property
+    def first_with_pictures(self) -> str | None:
+        """Where the first row that has a picture came from, or None if no row has one."""
+        stored = self.store.summary.first_with_pictures
+        return None if stored is None else self._place(stored)
+
     def holds(self, prompts: Sequence[Prompt]) -> list[bool]:
-        """Return, for each prompt, whether any row has it."""
+        """Return, for each prompt, whether any row has it with the same pictures."""
         wanted = np.array([_hash(_words(prompt)) for prompt in prompts], np.uint64)
         return list(np.isin(wanted, np.asarray(self.store.text_hashes)).tolist())
 
@@ -122,28 +132,49 @@ class Rows:
         store = self.store
         summary = store.summary
         digest = hashlib.sha256()
+        first_with_bare_tag = None
         for weight, raw in read:
             stored = len(store)
-            row, content = self._checked(raw, stored)
+            row, written = self._checked(raw, stored)
             prompt = row[self._column]
-            store.append(row | {self._column: messages.as_text(prompt)}, _hash(prompt), _hash(_words(prompt)))
-            new_columns = {name: value for name, value in row.items() if name not in summary.columns}
-            for name in messages.unread_media_columns(new_columns):
-                summary.warnings.append(
-                    f'{self._place(stored)} seems to have a picture, video or sound in "{name}". '
-                    "The model reads only text, so that column goes to the rewards alone."
+            shown = with_row_pictures(prompt, row)
+            has_pictures = isinstance(shown, list) and bool(content.pictures_in(shown))
+            if has_pictures and summary.first_with_pictures is None:
+                summary.first_with_pictures = stored
+            if not has_pictures and first_with_bare_tag is None and picture_rows.lacks_pictures(row, self._column):
+                first_with_bare_tag = stored
+            if first_with_bare_tag is not None and summary.first_with_pictures is not None:
+                raise InputError(
+                    f"{self._place(first_with_bare_tag)} has {content.TAG} in its prompt, but no picture. "
+                    'Give it one in "image" or "images", or remove the tag.'
                 )
+            kept = row | {self._column: messages.as_text(prompt)}
+            store.append(kept, _hash(shown), _hash(_words(shown)), has_pictures=has_pictures)
+            store.note_picture_files(self._pictures.files_read)
+            self._pictures.files_read.clear()
+            self._warn_of_unread_media(row, stored)
             summary.columns |= dict.fromkeys(row)
             summary.has_messages |= isinstance(prompt, list)
             first_of_source, _ = summary.sources[-1]
             for _ in range(_repeats(stored - first_of_source, weight)):
                 store.order.append(stored)
-                digest.update(content)
+                digest.update(written)
             tick()
         if not store.order:
             raise InputError(f"{self.name} has no rows. Give one a prompt, such as {self._example}.")
         summary.digest = digest.hexdigest()[:16]
         store.finish()
+
+    def _warn_of_unread_media(self, row: Row, stored: int) -> None:
+        """Warn of each column, new in this row, that seems to hold media which the model is not shown."""
+        summary = self.store.summary
+        new_columns = {name: value for name, value in row.items() if name not in summary.columns}
+        for name in messages.unread_media_columns(new_columns):
+            if not content.pictures_of_row({name: row[name]}):
+                summary.warnings.append(
+                    f'{self._place(stored)} seems to have a picture, video or sound in "{name}". That column goes to '
+                    'the rewards alone: the model sees only the pictures in the prompt, "image" or "images".'
+                )
 
     def _from_files(self, sources: list[files.DataSource], encoding: str | None) -> Iterator[tuple[float, object]]:
         store = self.store
@@ -151,6 +182,7 @@ class Rows:
         for source in sources:
             first = len(store)
             used = len(store.order)
+            self._pictures.folder = source.folder
             unit = "line" if source.is_text else "row"
             store.summary.sources.append((first, f"{source.name}, {unit} \0"))  # `_place` puts the number at \0
             for number, raw in files.read(source, wanted, encoding, store.summary.warnings.append):
@@ -196,22 +228,25 @@ class Rows:
                 f'{self._place(stored)} has no column "{column}". Its columns are: {shorten(", ".join(row), 300)}.'
                 f"{did_you_mean(column, row)} Name the one to use with prompt_column.{swift}"
             )
-        try:
-            content = json.dumps(row, sort_keys=True, ensure_ascii=False, default=str).encode()
-        except UnicodeEncodeError:
-            raise InputError(f"{self._place(stored)} holds half of a surrogate pair, which is not text.") from None
-        brackets = content.count(b"[") + content.count(b"{")  # a cheap upper bound on the depth
-        if brackets > _DEEPEST and _depth(row) > _DEEPEST:
-            raise InputError(f"{self._place(stored)} is nested too deeply, over {_DEEPEST} levels.")
         if problem := messages.problem(row[column]):
             raise InputError(f'{self._place(stored)}: "{column}" {problem}. Give text, or a list of {{role, content}}.')
-        key = messages.media_key(row)
+        try:
+            row = picture_rows.with_pictures(row, column, self._pictures.read)
+            written = json.dumps(row, sort_keys=True, ensure_ascii=False, default=str).encode()
+        except picture_rows.RowError as error:
+            raise InputError(f"{self._place(stored)}: {error}") from None
+        except UnicodeEncodeError:
+            raise InputError(f"{self._place(stored)} holds half of a surrogate pair, which is not text.") from None
+        brackets = written.count(b"[") + written.count(b"{")  # a cheap upper bound on the depth
+        if brackets > _DEEPEST and _depth(row) > _DEEPEST:
+            raise InputError(f"{self._place(stored)} is nested too deeply, over {_DEEPEST} levels.")
+        key = messages.video_or_sound_column(row)
         if key and key != column:
             raise InputError(
-                f'{self._place(stored)} has a picture, video or sound in "{key}", and headway reads only text. '
+                f'{self._place(stored)} has a video or sound in "{key}", and headway reads only text and pictures. '
                 "Remove that column, or rename it if it is only for the rewards."
             )
-        return row, content
+        return row, written
 
 
 def _repeats(index: int, weight: float) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from headway.picture import between
 from headway.protocol import ModelOutputs
 from headway.types import MicroBatch, TrainingSample, segment_spans
 
@@ -21,18 +22,28 @@ def sequences(sample: TrainingSample, spare_groups: Iterator[int]) -> list[Train
         trained = np.flatnonzero(sample.loss_mask[span]) + span.start
         if not len(trained):
             continue
-        start = span.start if after_prompt else trained[0]
-        end = trained[-1] + 1
+        start = span.start if after_prompt else int(trained[0])
+        end = int(trained[-1]) + 1
         per_token = {}
         for name in TrainingSample.PER_TOKEN:
             if (values := getattr(sample, name)) is not None:
                 per_token[name] = values[done : done + len(trained)]
         done += len(trained)
         piece = replace(
-            sample, segments=(), ids=sample.ids[start:end], loss_mask=sample.loss_mask[start:end], **per_token
+            sample,
+            segments=(),
+            ids=sample.ids[start:end],
+            loss_mask=sample.loss_mask[start:end],
+            pictures=between(sample.pictures, start, end),
+            **per_token,
         )
         if not after_prompt:
-            piece = replace(piece, group=next(spare_groups), prompt_ids=sample.ids[span.start : start])
+            piece = replace(
+                piece,
+                group=next(spare_groups),
+                prompt_ids=sample.ids[span.start : start],
+                prompt_pictures=between(sample.pictures, span.start, start),
+            )
         pieces.append(piece)
     return pieces
 

@@ -1,11 +1,11 @@
-"""A multimodal model's processor, for pictures alone. It needs no torch, so the controller can count their tokens."""
+"""A multimodal model's processor, for pictures alone. The controller counts their tokens with it too."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,20 @@ from headway.model_ref import ModelRef
 from headway.picture import Picture, Pictures, PlacedPicture
 from headway.utils.text import summarize
 
-_REMEMBERED = 4096  # pictures whose tokens are kept, so that they are not prepared again in the next epoch
+_REMEMBERED = 16_384  # pictures and sizes whose tokens are kept
+
+
+class Expansion(NamedTuple):
+    """The text that takes the place of a picture's placeholder."""
+
+    text: str
+    parts: int  # how often `token_id` is in it
+    before: int  # its tokens before the first of those
+    after: int  # and after the last
+
+
+def reads_pictures(model_config: Any) -> bool:
+    return getattr(model_config, "image_token_id", None) is not None
 
 
 class Processor:
@@ -30,7 +43,7 @@ class Processor:
         from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
         model_config = model.load(transformers.AutoConfig, trust_remote_code=trust_remote_code)
-        if getattr(model_config, "image_token_id", None) is None or type(model_config) not in PROCESSOR_MAPPING:
+        if not reads_pictures(model_config) or type(model_config) not in PROCESSOR_MAPPING:
             raise InputError(f"{model.name} does not read pictures. Use a vision-language model.")
         self.token_id: int = model_config.image_token_id  # stands in the text for each part of a picture
         try:
@@ -40,44 +53,108 @@ class Processor:
         except Exception as error:
             raise InputError(f"The image processor of {model.name} cannot be loaded. {summarize(error)}") from None
         self.placeholder: str = self.inner.image_token  # what the chat template writes for a picture
-        self._expansions: dict[str, tuple[str, int]] = {}
+        self.marker = self.placeholder  # the same, with the tokens that Qwen's template puts round it
+        around = [getattr(model_config, f"vision_{end}_token_id", None) for end in ("start", "end")]
+        if None not in around:
+            self.marker = self.placeholder.join(tokenizer.convert_ids_to_tokens(around))
+        self._expansions: dict[str | tuple[int, int], Expansion] = {}  # by key, and by size
 
     def inputs(self, picture: Picture) -> dict[str, Any]:
         """Return the model's inputs for a text that is just this picture, as numpy arrays."""
         return dict(self._call(picture, return_tensors="np"))
 
-    def encode(self, text: str, pictures: Sequence[Picture]) -> tuple[list[int], Pictures]:
+    def encode(
+        self, text: str, pictures: Sequence[Picture], *, add_special_tokens: bool = False
+    ) -> tuple[list[int], Pictures]:
         """Tokenize a text that has one placeholder for each picture. Raises ValueError if it has more or fewer."""
         pieces = text.split(self.placeholder)
         if len(pieces) != len(pictures) + 1:
             raise ValueError(f"it has {len(pieces) - 1} of {self.placeholder} for {len(pictures)} pictures")
-        expansions = [self._expansion(picture) for picture in pictures]
+        expansions = [self.expansion(picture) for picture in pictures]
         expanded = pieces[0] + "".join(
-            tokens + piece for (tokens, _), piece in zip(expansions, pieces[1:], strict=True)
+            expansion.text + piece for expansion, piece in zip(expansions, pieces[1:], strict=True)
         )
-        ids = self.inner.tokenizer(expanded, add_special_tokens=False, verbose=False)["input_ids"]
+        ids = self._ids(expanded, add_special_tokens=add_special_tokens)
         places = np.flatnonzero(np.equal(ids, self.token_id)).tolist()
-        if len(places) != sum(count for _, count in expansions):
+        if len(places) != sum(expansion.parts for expansion in expansions):
             raise ValueError(f"its text holds {self.inner.tokenizer.decode(self.token_id)}, which stands for a picture")
         placed = []
         done = 0
-        for picture, (_, count) in zip(pictures, expansions, strict=True):
-            placed.append(PlacedPicture(picture, places[done], places[done + count - 1] + 1))
-            done += count
-        return list(ids), tuple(placed)
+        for picture, expansion in zip(pictures, expansions, strict=True):
+            placed.append(PlacedPicture(picture, places[done], places[done + expansion.parts - 1] + 1))
+            done += expansion.parts
+        return ids, tuple(placed)
 
-    def _expansion(self, picture: Picture) -> tuple[str, int]:
-        """Return the text that replaces this picture's placeholder, and how often `token_id` is in it."""
-        if picture.key not in self._expansions:
-            if len(self._expansions) == _REMEMBERED:
-                del self._expansions[next(iter(self._expansions))]
-            found = self._call(picture, return_text_replacement_offsets=True)
-            text = found["text_replacement_offsets"][0][0]["replacement"]
-            self._expansions[picture.key] = text, list(found["input_ids"][0]).count(self.token_id)
-        return self._expansions[picture.key]
+    def extent(self, placed: PlacedPicture) -> range:
+        """Return the tokens that belong to a picture, with those that mark its beginning and its end."""
+        expansion = self.expansion(placed.picture)
+        marks = 1 if self.marker != self.placeholder else 0
+        return range(max(placed.start - expansion.before - marks, 0), placed.stop + expansion.after + marks)
+
+    def collapsed(self, ids: Sequence[int], pictures: Pictures) -> list[int]:
+        """Return the tokens with one placeholder for each picture, for a server that expands them itself.
+
+        A picture's first and last token may hold text of its neighbours too, as Gemma's line breaks do. So the tokens
+        of the pictures, and no others, are decoded and encoded again.
+        """
+        runs: list[tuple[int, int, list[str]]] = []  # of pictures that share tokens: start, stop and their texts
+        for picture, start, stop in pictures:
+            expansion = self.expansion(picture)
+            first = max(start - expansion.before, 0)
+            texts: list[str] = []
+            if runs and first < runs[-1][1]:
+                first, _, texts = runs.pop()
+            runs.append((first, stop + expansion.after, [*texts, expansion.text]))
+        short: list[int] = []
+        done = 0
+        for start, stop, texts in runs:
+            text = self.inner.tokenizer.decode(ids[start:stop], clean_up_tokenization_spaces=False)
+            for expanded in texts:
+                text = text.replace(expanded, self.placeholder, 1)
+            short += [*ids[done:start], *self._ids(text)]
+            done = stop
+        return [*short, *ids[done:]]
+
+    def expansion(self, picture: Picture) -> Expansion:
+        """Return what replaces this picture's placeholder. Raises ValueError if the processor refuses the picture.
+
+        It depends only on the picture's size, so the pixels are prepared once for each size.
+        """
+        expansion = self._expansions.get(picture.key)
+        if expansion is None:
+            try:
+                size = picture.open().size
+                expansion = self._expansions.get(size) or self._expand(picture)
+            except Exception as error:
+                raise ValueError(f"the model's processor refused a picture ({summarize(error)})") from None
+            if len(self._expansions) >= _REMEMBERED:
+                self._expansions.clear()
+            self._expansions.update({picture.key: expansion, size: expansion})
+        return expansion
+
+    def _expand(self, picture: Picture) -> Expansion:
+        found = self._call(picture, return_text_replacement_offsets=True)
+        text = found["text_replacement_offsets"][0][0]["replacement"]
+        ids = self._ids(text)
+        places = np.flatnonzero(np.equal(ids, self.token_id)).tolist()
+        return Expansion(text, parts=len(places), before=places[0], after=len(ids) - 1 - places[-1])
+
+    def _ids(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        return list(self.inner.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
 
     def _call(self, picture: Picture, **options: Any) -> Any:
         return self.inner(text=[self.placeholder], images=[[picture.open()]], add_special_tokens=False, **options)
+
+
+def chat_template_of(model: ModelRef) -> Any:
+    """Return the chat template that is saved with a model's processor, or None. It loads no processor."""
+    from transformers.processing_utils import ProcessorMixin
+
+    try:
+        stored, _ = ProcessorMixin.get_processor_dict(model.name, revision=model.revision or "main")
+    except (OSError, ValueError):
+        return None
+    return stored.get("chat_template")
 
 
 def _load(kind: Any, model: ModelRef, tokenizer: Any, options: Mapping[str, Any]) -> Any:

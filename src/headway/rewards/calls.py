@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from headway import content
 from headway.compat.reward_dialects import DialectReward
 from headway.rewards import builtins
 from headway.runtime import waiting
@@ -50,6 +51,7 @@ class RewardCall(WorkerCall):
     columns: Mapping[str, list[Any]]
     args: Mapping[str, Any]
     state: TrainerState
+    has_pictures: bool = False
 
     @property
     def given(self) -> object:
@@ -63,17 +65,20 @@ class RewardCall(WorkerCall):
         """Call the reward with the arguments that it takes, and check what it returns."""
         function, signature = functions[self.name]
         log = _Log(len(self.prompts))
-        columns = {name: [copy.deepcopy(unwrap(value)) for value in values] for name, values in self.columns.items()}
+        prompts, completions, given = self.prompts, self.completions, self.columns
+        if self.has_pictures:
+            prompts, completions, given = content.with_pil_images([prompts, completions, dict(given)])
+        columns = {name: [copy.deepcopy(unwrap(value)) for value in values] for name, values in given.items()}
         args = {name: value for name, value in self.args.items() if name not in signature.used_args}
         if isinstance(function, DialectReward):
-            result = function(replace(self, args=args), columns, log)
+            result = function(replace(self, prompts=prompts, completions=completions, args=args), columns, log)
         else:
             offered: dict[str, Any] = {
                 "reasoning_content": [reading.thought for reading in self.readings],
                 "answer_content": [reading.answer for reading in self.readings],
                 **columns,
-                "prompts": [copy.deepcopy(prompt) for prompt in self.prompts],
-                "completions": self.completions,
+                "prompts": [copy.deepcopy(prompt) for prompt in prompts],
+                "completions": completions,
                 "completion_ids": [ids.tolist() for ids in self.completion_ids],
                 "trainer_state": self.state,
                 "log_metric": log.metric,

@@ -35,6 +35,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from headway import content
 from headway.config.config import Config
 from headway.config.tables import Reward
 from headway.errors import InputError, did_you_mean
@@ -45,7 +46,7 @@ from headway.rewards.calls import THOUGHT_ARGUMENTS, RewardCall, TrainerState
 from headway.rewards.results import RewardResults
 from headway.rewards.server_outages import RewardServer, suggests_outage
 from headway.runtime.reporter import Reporter
-from headway.types import Failure, Rollout
+from headway.types import Failure, Prompt, Rollout
 from headway.utils.text import shorten
 from headway.workers.calls import Scores, Signature, Value
 from headway.workers.outages import MOST_OUTAGES, Outages
@@ -268,10 +269,19 @@ class RewardRunner:
         if self.wants_environments:
             columns["environments"] = [rollout.environment for rollout in rollouts]
         wants_readings = any(map(self._signature.takes, (*THOUGHT_ARGUMENTS, "readings")))
+        prompts = [rollout.task.prompt for rollout in rollouts]
+        completions = [rollout.for_reward(raw=self.reward.raw) for rollout in rollouts]
+        has_pictures = any(content.pictures_in(rollout.task.messages + rollout.messages) for rollout in rollouts)
+        reads_prompts = self.reward.dialect != "trl" or self._signature.takes("prompts")
+        if has_pictures and (self.reward.model or not reads_prompts):
+            prompts = list(map(_as_text, prompts))
+        if has_pictures and self.reward.model:
+            completions = list(map(_as_text, completions))
         return RewardCall(
             name=self.reward.title,
-            prompts=[rollout.task.prompt for rollout in rollouts],
-            completions=[rollout.for_reward(raw=self.reward.raw) for rollout in rollouts],
+            prompts=prompts,
+            completions=completions,
+            has_pictures=has_pictures,
             readings=[Reading.of(rollout) for rollout in rollouts] if wants_readings else [],
             completion_ids=[rollout.completion.ids for rollout in rollouts],
             prompt_ids=[rollout.task.prompt_ids for rollout in rollouts],
@@ -325,6 +335,11 @@ class RewardRunner:
             evidence={**failure.evidence, "Input": json.dumps(inputs, indent=1, ensure_ascii=False, default=str)},
             step=steps_done if work.state.evaluating else steps_done + 1,
         )
+
+
+def _as_text(given: Prompt) -> Prompt:
+    """Return a prompt or a completion without its pictures."""
+    return given if isinstance(given, str) else content.as_text(given)
 
 
 def _one_call_per_sample(calls: list[list[int]]) -> list[list[int]]:

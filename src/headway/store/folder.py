@@ -16,7 +16,7 @@ from headway.store import features, files
 from headway.store.final import Final
 from headway.store.settings import storable
 
-FORMAT = 1
+FORMAT = 2
 # Written before the input is accepted.
 _BOOKKEEPING = {"lock", "status.json", "logs", "incidents", "cache", features.NAME}
 _HARMLESS = {".DS_Store", ".ipynb_checkpoints", "lost+found"}
@@ -78,7 +78,7 @@ class RunFolder:
         return unused
 
     def remove_scratch(self) -> None:
-        for folder in (self.path, self.path / "checkpoints", self.path / "episodes"):
+        for folder in (self.path, self.path / "checkpoints", self.path / "episodes", *self.path.glob("episodes/*/")):
             files.remove_scratch(folder)
 
     @property

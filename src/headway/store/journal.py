@@ -1,8 +1,12 @@
-"""episodes/: one Parquet file a step, kept under a limit on their size."""
+"""episodes/: one Parquet file a step, and the pictures that those refer to, kept under a limit on their size.
+
+docs/journal.md describes the format.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import math
 import os
@@ -18,6 +22,7 @@ import pyarrow.parquet as pq
 
 from headway.store import files, journal_rows
 from headway.store.causes import without_values
+from headway.store.pictures import PictureStore
 from headway.types import DataCursor, Group, RolloutBatch, StepMetadata
 from headway.utils.progress import tick
 
@@ -43,7 +48,8 @@ class Journal:
 
     def __init__(self, run: Path) -> None:
         self._folder = run / "episodes"
-        self._size: int | None = None  # counted at the first trim, then kept up to date
+        self._pictures = PictureStore(self._folder / "pictures")
+        self._size: int | None = None  # without the pictures; counted at the first trim, then kept up to date
         # These three are oldest first.
         self._whole: dict[Path, int] = {}  # files not yet thinned, with their sizes
         self._thinned: deque[Path] = deque()
@@ -60,19 +66,24 @@ class Journal:
 
     def write(self, step: int, groups: list[Group], metadata: StepMetadata | None = None) -> None:
         """Write a step's groups atomically. Without `metadata` they are stored as an evaluation's."""
-        table = journal_rows.table_of(step, groups)
+        table, pictures = journal_rows.table_of(step, groups)
         if metadata is not None:
             text = json.dumps(asdict(metadata)).encode()
             table = table.replace_schema_metadata({"plan": text, "plan_crc": str(zlib.crc32(text))})
         path = self.path(step, held_out=metadata is None)
         self._folder.mkdir(exist_ok=True)
+        self._pictures.write(pictures)  # first, so that no entry ever refers to a picture that is not there
         size = _store(path, table)
+        if self._size is not None:
+            self._pictures.refer(path, [picture.key for picture in pictures])
         if self._size is not None and step > 0:
             self._size += size - self._whole.get(path, 0)
             self._whole[path] = size
 
     def groups(self, step: int, held_out: bool = False) -> list[Group]:
-        return [journal_rows.group_of(row) for row in _load(self.path(step, held_out)).to_pylist()]
+        """Return a step's groups for reading. A picture whose file is missing or damaged has no data."""
+        read = functools.cache(self._pictures.read)
+        return [journal_rows.group_of(row, read) for row in _load(self.path(step, held_out)).to_pylist()]
 
     def excerpt(self, step: int, held_out: bool = False) -> Excerpt:
         """Return a step's groups for display: decoded lazily, and with the run's secrets redacted from messages."""
@@ -83,7 +94,7 @@ class Journal:
         order = _failures_first(journal_rows.failures(table))
         rows = (table.slice(index, 1).to_pylist()[0] for index in order)
         return Excerpt(
-            groups=((row["group"], journal_rows.shown_group(row)) for row in rows),
+            groups=((row["group"], journal_rows.shown_group(row, self._pictures.read)) for row in rows),
             kept=len(table),
             sampled=sampled if thinned else len(table),
             thinned=thinned,
@@ -97,7 +108,7 @@ class Journal:
         return []
 
     def replay(self, step: int) -> RolloutBatch | None:
-        """Return a step as it was written, or None if it is missing, thinned or damaged."""
+        """Return a step as it was written, or None if it is missing, thinned or damaged, or one of its pictures is."""
         try:
             table = _load(self.path(step))
             text = table.schema.metadata[b"plan"]
@@ -105,7 +116,11 @@ class Journal:
                 return None
             fields = json.loads(text)
             fields["position"] = DataCursor(**fields["position"])
-            return RolloutBatch(StepMetadata(**fields), [journal_rows.group_of(row) for row in table.to_pylist()])
+            pictures = {key: self._pictures.read(key) for key in journal_rows.picture_keys(table)}
+            if not all(picture.data for picture in pictures.values()):
+                return None
+            groups = [journal_rows.group_of(row, pictures.__getitem__) for row in table.to_pylist()]
+            return RolloutBatch(StepMetadata(**fields), groups)
         except DAMAGE:
             return None
 
@@ -127,7 +142,7 @@ class Journal:
         if self._size is None:
             self._size = self._scan()
 
-        while self._size > limit and self._whole:
+        while self._size + self._pictures.size > limit and self._whole:
             path = next(iter(self._whole))
             if _step(path) > needed_after:
                 break
@@ -139,17 +154,19 @@ class Journal:
                 continue
             if thinned is not None:
                 self._size += _store(path, thinned) - size_before
+                self._pictures.refer(path, journal_rows.picture_keys(thinned))
             if failed:
                 self._thinned_failures.append(path)
             else:
                 self._thinned.append(path)
 
         for oldest_first in (self._thinned, self._thinned_failures):
-            while self._size > limit and oldest_first:
+            while self._size + self._pictures.size > limit and oldest_first:
                 path = oldest_first.popleft()
                 if path.exists():
                     self._size -= path.stat().st_size
                     path.unlink()
+                self._pictures.refer(path, ())
                 tick()
 
     def _scan(self) -> int:
@@ -158,7 +175,26 @@ class Journal:
         self._whole = {path: path.stat().st_size for path in paths}
         self._thinned = deque()
         self._thinned_failures = deque()
+        self._scan_pictures()
         return sum(self._whole.values())
+
+    def _scan_pictures(self) -> None:
+        """Find which files refer to which pictures, and remove the pictures that none refers to."""
+        self._pictures = PictureStore(self._pictures.folder)
+        if not self._pictures.folder.is_dir():
+            return
+        all_read = True
+        for pattern in ("*-*.parquet", "pending/*.parquet", "unusable-*"):
+            for path in self._folder.glob(pattern):
+                tick()
+                try:
+                    with pq.ParquetFile(path, page_checksum_verification=True) as file:
+                        keys = journal_rows.picture_keys(file.read(["pictures"], use_threads=False))
+                    self._pictures.refer(path, keys)
+                except DAMAGE:
+                    all_read &= path.name.startswith("unusable-")
+        if all_read:  # a file that could not be read this once may need them yet
+            self._pictures.remove_orphans()
 
 
 def _thinned(path: Path) -> tuple[pa.Table | None, bool]:

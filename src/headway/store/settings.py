@@ -124,6 +124,11 @@ def _fits(hidden: str, text: str) -> bool:
     return bool(re.fullmatch(pattern, text, re.S))
 
 
+def is_credential(name: str, value: str) -> bool:
+    """Return whether a value in the data is named like a secret and looks like one. A puzzle's `password` does not."""
+    return bool(_RANDOM_LOOKING.fullmatch(value)) and _is_secret(name, "")
+
+
 def _is_secret(name: str, value: str) -> bool:
     name = name.lower().replace("-", "_").replace(".", "_")
     return bool(_SECRET_NAME.search(name) or (_DOUBTFUL_NAME.search(name) and _RANDOM_LOOKING.fullmatch(value)))

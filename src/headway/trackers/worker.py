@@ -8,15 +8,14 @@ import socket
 from pathlib import Path
 from typing import Any
 
+from headway import content
 from headway.config.trackers import CatchUp
-from headway.episode import episodes_of
 from headway.events import Metrics
 from headway.runtime.process import worker
 from headway.store import files, metrics
 from headway.store.journal import DAMAGE, Journal
 from headway.store.run import Run
 from headway.trackers.clients import OPENERS, Client, Opening
-from headway.types import as_messages
 from headway.utils.progress import phase
 from headway.utils.text import safe, shorten
 
@@ -106,15 +105,16 @@ def _samples(run: Run, step: int) -> list[tuple[str, str, float | None]]:
         # An excerpt is for showing, so it also hides the secrets that only the run knew.
         for number, group in Journal(run.path).excerpt(step).groups:
             if number == 0:
-                prompt = _text(as_messages(group.task.prompt))
-                return [(prompt, _text(episode.messages), episode.reward) for episode in episodes_of(group, number)]
+                prompt = _text(group.task.messages)
+                episodes = zip(group.completions, group.texts, group.scores, strict=True)
+                return [(prompt, _text(each.as_messages(text)), score.total) for each, text, score in episodes]
     return []
 
 
 def _text(messages: list[dict[str, Any]]) -> str:
     """Return messages as one text of bounded length. If there are several, each starts with its role."""
     lines = []
-    for message in messages:
+    for message in content.as_text(messages, content.SHOWN):
         text = " ".join(str(message[key]) for key in ("content", "tool_calls") if message.get(key))
         lines.append(text if len(messages) == 1 else f"{message.get('role')}: {text}")
     return safe(shorten("\n".join(lines), _LONGEST_TEXT))

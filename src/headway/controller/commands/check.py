@@ -71,7 +71,14 @@ def _describe_inputs(context: Context, given: inputs.Inputs, task: Task) -> None
     say(f"data      {len(rows)} rows with columns {', '.join(rows.columns)}; {len(given.held_out)} held out")
     say(f"length    {given.steps} steps")
     say(f"prompts   up to {given.prompt_tokens} tokens in a sample, limit {given.renderer.limit}")
-    say(f"template  {shorten(given.renderer.decode(task.prompt_ids.tolist()), 600)!r}")
+    ids = task.prompt_ids.tolist()
+    if processor := given.renderer.processor:
+        ids = processor.collapsed(ids, task.pictures)
+    if given.picture_tokens:
+        least, most = min(given.picture_tokens), max(given.picture_tokens)
+        each = f"{least} to {most}" if least < most else str(most)
+        say(f"pictures  {each} tokens each in a sample; images.processor can change that")
+    say(f"template  {shorten(given.renderer.decode(ids), 600)!r}")
     if given.chat:
         say(f"calls     in {'a prompted' if given.chat.prompted else 'the template’s own'} format")
 
