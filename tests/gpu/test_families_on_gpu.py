@@ -16,7 +16,6 @@ KERNELS = {"flash_attention": "flash attention", "decode_kernel": "Triton", "cud
 def test_logprobs_and_gradients_are_those_of_transformers(tiny, family):
     for rank, dtype in ((0, "float16"), (4, "bfloat16")):
         local = families.learner(tiny, families.FAMILIES[family], device="cuda", dtype=dtype, lora={"rank": rank})
-        print(dtype, local.warnings, local.loaded.notices)
         families.assert_equals_transformers(local, **ALLOWED[dtype])
     used = ", ".join(name for feature, name in KERNELS.items() if feature in local.features)
     families.assert_in_the_manual(family, on_the_simulated_GPU=used or "plain")

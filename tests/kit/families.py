@@ -146,9 +146,12 @@ def gradient(local, batch):
     request = protocol.Update(
         batches=[batch], lr=0, critic_lr=0, kl_coef=0, value_weight=0, policy=True, limits=local.limits
     )
-    local.learner.gradient(request)
-    scale = local.learner._optimizer.loss_scale
-    return {name: p.grad / scale for name, p in local.learner.parameters.items() if p.grad is not None}
+    optimizer = local.learner._optimizer
+    while True:
+        local.learner.gradient(request)
+        found = {n: p.grad / optimizer.loss_scale for n, p in local.learner.parameters.items() if p.grad is not None}
+        if all(part.isfinite().all() for part in found.values()) or not optimizer.lower_loss_scale():
+            return found
 
 
 def logprobs(local, batch):

@@ -28,6 +28,7 @@ _LEAST_ALLOWED = 2e-3
 _LARGE_ERROR = 0.5
 _ASSUMED_ERROR = 0.04  # of half precision, for a model that cannot be run in float32
 _TOKEN_WEIGHT = 0.125  # about what a token has in float16 training, with the loss scale
+_LOWER_SCALE = 64
 
 
 class MismatchError(UnsupportedError):
@@ -38,6 +39,10 @@ class MismatchError(UnsupportedError):
 class _Result:
     logprobs: Tensor
     gradients: dict[str, Tensor]  # of a sharded parameter, this rank's rows
+
+    @property
+    def is_finite(self) -> bool:
+        return all(bool(gradient.isfinite().all()) for gradient in self.gradients.values())
 
 
 class Reference:
@@ -57,6 +62,10 @@ class Reference:
         self.notices: list[str] = []
         with _every_layer_differentiable(policy.model), policy.autocast():
             plain = self._measure(self._plain_logprobs)
+        if policy.dtype == torch.float16 and not policy.shards and not plain.is_finite:
+            self._weights /= _LOWER_SCALE  # as an update would lower its loss scale
+            with policy.autocast():
+                plain = self._measure(self._plain_logprobs)
         self._truth = plain
         self._own_errors = (0.0, 0.0)  # of its log-probs and of its gradient
         if policy.dtype != torch.float32:
