@@ -61,6 +61,7 @@ lint: setup
 
 bench: setup
 	$(BIN)/python -m bench.speed
+	$(BIN)/python -m bench.families
 	$(BIN)/python -m bench.learning
 	$(BIN)/python -m bench.plain
 	$(BIN)/python -m bench.growth
@@ -78,7 +79,8 @@ soak: setup
 # GSM8K=FOLDER, where that has its train.jsonl, adds the example that needs it.
 examples: setup data
 	for name in countdown summaries dialogue maths; do $(BIN)/headway train examples/$$name/small.toml || exit; done
-	for name in sentiment/run lockers/run lockers/agent; do $(BIN)/headway train examples/$$name.toml || exit; done
+	$(BIN)/python examples/shapes/draw.py
+	for name in sentiment/run shapes/run lockers/run lockers/agent; do $(BIN)/headway train examples/$$name.toml || exit; done
 	$(if $(GSM8K),$(BIN)/headway train examples/gsm8k/small.toml --data $(GSM8K)/train.jsonl)
 
 test-install: setup
@@ -124,3 +126,5 @@ test-floor: .venv-floor/ready
 
 docs: setup
 	$(BIN)/python docs/write_settings.py
+	WRITE_DOCS=1 $(BIN)/pytest --quiet tests/models/test_families.py -k those_of_transformers
+	WRITE_DOCS=1 $(SIMULATED) $(BIN)/pytest --quiet tests/gpu/test_families_on_gpu.py -m gpu -k those_of_transformers
