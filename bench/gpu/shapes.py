@@ -21,6 +21,12 @@ SHAPES = {
     "Qwen2.5-1.5B": {"model_type": "qwen2", "tie_word_embeddings": True} | _QWEN | _layers(28, 1536, 8960, 12, 2),
     "Qwen3-8B": {"model_type": "qwen3", "head_dim": 128} | _QWEN | _layers(36, 4096, 12_288, 32, 8),
     "tiny": {"model_type": "qwen3", "head_dim": 32, "vocab_size": 2048} | _layers(4, 128, 384, 4, 2),
+    "tiny hybrid": {"model_type": "qwen3_5_text", "head_dim": 32, "vocab_size": 2048}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
+    | _layers(4, 128, 384, 4, 2),
+    "tiny Mamba2": {"model_type": "nemotron_h", "hybrid_override_pattern": "M-M*", "head_dim": 32, "vocab_size": 2048}
+    | {"mamba_num_heads": 8, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 64, "chunk_size": 64}
+    | {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 4, "num_key_value_heads": 2},
 }
 
 
@@ -32,7 +38,7 @@ def write(name: str, folder: str) -> str:
     """Write the model in bfloat16, with a tokenizer whose words are the token ids."""
     shape = config(name)
     torch.manual_seed(0)
-    with torch.device("cuda" if name != "tiny" else "cpu"):  # a CPU takes minutes to draw billions of numbers
+    with torch.device("cpu" if name.startswith("tiny") else "cuda"):  # a CPU takes minutes to draw billions of numbers
         transformers.AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16).save_pretrained(folder)
     words = Tokenizer(models.WordLevel({"<end>": 0} | {str(n): n for n in range(1, shape.vocab_size)}, unk_token="1"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

@@ -15,6 +15,7 @@ import headway
 from headway.learner import packing
 from headway.types import TrainingSample
 from kit import models
+from kit.local import Local, uneven_groups
 from kit.runs import Project, sample_of
 
 PPO = {"algorithm": {"name": "ppo", "minibatches": 2}, "kl": {"coef": 0.1}}
@@ -85,6 +86,23 @@ def test_sequence_parallel_gradients_are_the_plain_ones(project, alone, shard):
     memory = {"sequence_parallel": True, "activation_checkpointing": shard, "micro_batch_tokens": 50}
     project.run(**expected.settings | {"cluster": {"learners": 3, "shard": shard, "offload": shard}, "memory": memory})
     assert_same_run(project, expected)
+
+
+@pytest.mark.parametrize("kind", sample_of(["qwen3_next", "nemotron_h", "gemma4_text", "gpt_oss"], "qwen3_next"))
+def test_sharded_learners_give_the_same_run_for_other_architectures(project, tmp_path_factory, tiny, kind):
+    """The prompts are long enough for a hybrid to fork its state, which ranks do a different number of times."""
+    given = COMMON | {"model": tiny(kind), "lora": {"rank": 0}, "system_prompt": "Answer in a few words, please."}
+    expected = Project(tmp_path_factory.mktemp(kind), tiny(kind))
+    expected.here(**given)
+    project.run(**given | {"cluster": {"learners": 2, "shard": True}})
+    assert_same_run(project, expected)
+    assert project.incidents == expected.incidents
+
+
+def test_a_hybrid_is_refused_sequence_parallelism(tiny):
+    local = Local(tiny("lfm2")).limit(sequence_parallel=True)
+    with pytest.raises(AssertionError, match="Sequence parallelism cannot split a hybrid"):
+        local.teach(uneven_groups())
 
 
 def test_a_run_resumes_on_any_number(project, alone):

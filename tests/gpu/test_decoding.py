@@ -71,6 +71,24 @@ def test_turns_get_the_cpus_tokens(pair):
     assert_same_replies(gpu, cpu)
 
 
+@pytest.fixture(scope="module")
+def hybrids(tiny):
+    return on_gpu(tiny("qwen3_5_text"), "float32").perturb(), Local(tiny("qwen3_5_text")).perturb()
+
+
+def test_a_hybrids_state_stays_as_it_was_when_its_turn_ended_in_mid_burst(hybrids):
+    (gpu_contexts, gpu), (cpu_contexts, cpu) = (zip(*play(local, episodes=3), strict=True) for local in hybrids)
+    assert "cuda_graphs" in hybrids[0].features and gpu_contexts == cpu_contexts
+    assert_same_replies(gpu, cpu)
+
+
+def test_a_capture_that_breaks_off_does_not_move_a_hybrids_state_on(hybrids):
+    reads, norm = [], hybrids[0].learner.policy.model.model.norm
+    with norm.register_forward_hook(lambda _, x, y: reads.append(y.sum().item()) if len(y) > 8 else None):
+        assert_same_replies(*(flat(local.sample(PROMPTS, **ROW_OPTIONS)) for local in hybrids))
+    assert len(reads) >= 16
+
+
 def test_the_real_kernel_serves_a_captured_graph(tiny, pair, sim, monkeypatch):
     """The other tests use the simulator's stand-in for it, which is faster."""
     from simcuda import triton_launch

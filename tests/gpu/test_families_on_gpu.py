@@ -3,6 +3,7 @@
 import pytest
 
 from kit import families
+from kit.local import assert_same_gradient
 
 # A mixture of experts may route a token elsewhere when it is rounded, which moves more than the rounding does.
 ALLOWED = {
@@ -19,3 +20,11 @@ def test_logprobs_and_gradients_are_those_of_transformers(tiny, family):
         families.assert_equals_transformers(local, **ALLOWED[dtype])
     used = ", ".join(name for feature, name in KERNELS.items() if feature in local.features)
     families.assert_in_the_manual(family, on_the_simulated_GPU=used or "plain")
+
+
+def test_flash_attention_gives_the_sinks_their_gradient(tiny):
+    local = families.learner(tiny, "gpt_oss", device="cuda", dtype="float16", lora={"rank": 0})
+    assert "flash_attention" in local.features
+    batch = families.samples(local)
+    ours, truth = families.gradient(local, batch), families.Truth(local).gradient(batch)
+    assert_same_gradient(*({n: g for n, g in found.items() if n.endswith("sinks")} for found in (ours, truth)), 0.05)

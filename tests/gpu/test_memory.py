@@ -69,6 +69,15 @@ def test_the_plan_is_within_15_percent_of_the_peak(model, recipe, record_propert
     assert ratios["sampling"] > 0.85  # it may be higher, since a graph's pool is reserved and not allocated
 
 
+@pytest.mark.parametrize("shape", ["tiny hybrid", "tiny Mamba2"])
+def test_the_plan_for_a_hybrid_is_within_30_percent_of_the_peak(tmp_path, sim, shape, record_property):
+    local, planned, measured = measure_step(shapes.write(shape, str(tmp_path)), {}, 128, 48)
+    ratios = {phase: planned[phase] / measured[phase] for phase in planned}
+    record_property(f"planned ÷ measured memory, {shape}", {phase: round(x, 2) for phase, x in ratios.items()})
+    assert local.warnings == []
+    assert ratios["learning"] == pytest.approx(1, abs=0.3) and ratios["sampling"] > 0.85
+
+
 @pytest.mark.skipif(SIMULATED, reason="the model is too large for the simulator")
 def test_a_model_of_8b_parameters_gets_every_feature(tmp_path, record_property):
     if torch.cuda.get_device_properties(0).total_memory < 38 << 30:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import astuple, dataclass
+import math
+import statistics
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import torch
@@ -46,11 +48,9 @@ class ModelSize:
         itemsize = policy.dtype.itemsize
         vocabulary = policy.config.vocab_size
         counts = _count_parameters(policy, config)
-        widths = _widths_of(policy.config)
+        widths = _widths_of(policy)
 
         mixers = [_MixerSize.of(mixer, itemsize) for mixer in policy.mixers.modules]
-        kinds = getattr(policy.config, "layer_types", None) or ["attention"] * layers
-        attention_layers = sum(kind not in LAYERS_WITHOUT_ATTENTION for kind in kinds)
         mixer_activations = sum(mixer.per_token for mixer in mixers) // max(1, layers)
 
         head = policy.model.get_output_embeddings()
@@ -74,7 +74,7 @@ class ModelSize:
             trained_matrices=itemsize * counts.trained_matrices if itemsize < 4 else 0,
             trained_head=4 * head_size if head_trained else 0,
             in_flight=itemsize * (outside_layers + two_layers),
-            cache_per_token=2 * attention_layers * widths.keys * itemsize,
+            cache_per_token=2 * layers * widths.keys * itemsize,
             state=sum(mixer.state for mixer in mixers),
             layer_per_token=_layer_bytes_per_token(policy, config, widths) + mixer_activations,
             boundary_per_token=(itemsize if policy.adapter else 4) * widths.hidden,
@@ -119,12 +119,14 @@ class _MixerSize:
         per_token = 5 * itemsize * convolution.in_channels
         if hasattr(mixer, "head_v_dim"):
             heads, keys, values, chunk = mixer.num_v_heads, mixer.head_k_dim, mixer.head_v_dim, 64
+            copies = 8  # of its keys and values that the scan keeps
         elif hasattr(mixer, "ssm_state_size") and hasattr(mixer, "head_dim"):
             heads, keys, values, chunk = mixer.num_heads, mixer.ssm_state_size, mixer.head_dim, mixer.chunk_size
+            copies = 4
         else:
             return cls(state=state, per_token=per_token)
         recurrent = 4 * heads * keys * values
-        scan = 4 * heads * (8 * keys + 8 * values + 4 * chunk) + 2 * recurrent // chunk
+        scan = 4 * heads * (copies * (keys + values) + 4 * chunk) + 2 * recurrent // chunk
         return cls(state=state + recurrent, per_token=per_token + scan)
 
 
@@ -152,16 +154,29 @@ def _count_parameters(policy: PolicyModel, config: Config) -> _ParameterCounts:
     return counts
 
 
-def _widths_of(model_config: Any) -> _Widths:
-    """Return the average layer's widths."""
-    if not getattr(model_config, "is_heterogeneous", False):
-        return _layer_widths(model_config)
-    layers = [astuple(_layer_widths(layer_config)) for layer_config in model_config.per_layer_config]
-    hidden, queries, keys, mlp = (sum(widths) // len(layers) for widths in zip(*layers, strict=True))
+def _widths_of(policy: PolicyModel) -> _Widths:
+    """Return the average layer's widths. A layer that lacks attention or an MLP has widths of 0 for it."""
+    model_config = policy.config
+    kinds = getattr(model_config, "layer_types", None) or []
+    mlps_are_layers = "mlp" in kinds or "moe" in kinds  # as in Nemotron-H, where a layer does one thing
+    layers = []
+    for number, block in enumerate(blocks_of(policy.model)):
+        differs = getattr(model_config, "is_heterogeneous", False)
+        has_experts = any("experts" in name for name, _ in block.named_parameters())
+        widths = _layer_widths(model_config.per_layer_config[number] if differs else model_config, has_experts)
+        kind = kinds[number] if number < len(kinds) else None
+        if kind in LAYERS_WITHOUT_ATTENTION:
+            widths = replace(widths, queries=0, keys=0)
+        if mlps_are_layers and kind not in ("mlp", "moe"):
+            widths = replace(widths, mlp=0)
+        layers.append(astuple(widths))
+    if not layers:
+        return _layer_widths(model_config, has_experts=False)
+    hidden, queries, keys, mlp = (math.ceil(statistics.mean(widths)) for widths in zip(*layers, strict=True))
     return _Widths(hidden=hidden, queries=queries, keys=keys, mlp=mlp)
 
 
-def _layer_widths(model_config: Any) -> _Widths:
+def _layer_widths(model_config: Any, has_experts: bool) -> _Widths:
     """Read a layer's widths from a transformers config, and guess those that it does not give."""
     hidden = getattr(model_config, "hidden_size", 1024)
     heads = getattr(model_config, "num_attention_heads", None) or 1
@@ -170,7 +185,10 @@ def _layer_widths(model_config: Any) -> _Widths:
     mlp = getattr(model_config, "intermediate_size", None)
     if not isinstance(mlp, int):
         mlp = 4 * hidden
-    if experts := getattr(model_config, "num_experts_per_tok", None):  # each gets its own copy of the token too
+    if has_experts:  # each that is chosen gets its own copy of the token too
+        experts = (
+            getattr(model_config, "num_experts_per_tok", None) or getattr(model_config, "top_k_experts", None) or 2
+        )
         mlp = experts * ((getattr(model_config, "moe_intermediate_size", None) or mlp) + hidden // 2)
         mlp += getattr(model_config, "shared_expert_intermediate_size", None) or 0
     return _Widths(hidden=hidden, queries=heads * head_width, keys=key_heads * head_width, mlp=mlp)
