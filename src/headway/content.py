@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from headway.picture import Picture
+from headway.utils.progress import tick
 
 Content = str | list[dict[str, Any]]
 Piece = str | Picture
@@ -103,12 +104,15 @@ def with_pil_images(value: Any) -> Any:
     return replacing_pictures(value, lambda picture: decode(picture).copy())
 
 
-def openai_part(picture: Picture) -> dict[str, Any]:
-    return {"type": "image_url", "image_url": {"url": picture.data_url()}}
-
-
 def as_openai(content: Content) -> Content:
     """Return the content as the OpenAI API takes it."""
     if not isinstance(content, list):
         return content
-    return [openai_part(part["image"]) if part["type"] == "image" else part for part in content]
+    parts = []
+    for part in content:
+        if part["type"] == "image":
+            parts.append({"type": "image_url", "image_url": {"url": part["image"].data_url()}})
+            tick()
+        else:
+            parts.append(part)
+    return parts

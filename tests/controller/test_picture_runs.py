@@ -8,21 +8,9 @@ import pytest
 from PIL import Image
 
 import headway
+from kit.pictures import with_pictures
 from kit.runs import KILL, STOPPABLE, history, sample_of, weights
 from kit.vision import png
-
-QUESTION = [{"role": "user", "content": "What is it?"}]
-
-
-def with_pictures(project, model, count=6):
-    """Give the project rows that differ only in their picture. Every third has none."""
-    rows = []
-    for n in range(count):
-        (project.folder / f"{n}.png").write_bytes(png(n, 16 + 8 * n))
-        rows.append({"prompt": QUESTION, "image": None if n % 3 == 1 else f"{n}.png", "n": n})
-    project.write_rows("data.jsonl", rows)
-    project.settings |= {"model": model, "steps": 3, "shuffle": False, "sampling": {"max_new_tokens": 4}}
-    return project
 
 
 @pytest.fixture

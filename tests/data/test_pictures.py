@@ -184,10 +184,6 @@ def png_header(width, height):
         ({"image": png_header(9000, 9000)}, "has 9000 x 9000 pixels, over 64 million"),
         ({"image": png_header(90_000, 90_000)}, "has over 64 million pixels"),
         ({"image": "data:image/png;base64,A"}, "is not valid base64"),
-        (
-            {"image": "http://127.0.0.1:9/a.png?key=hunter2"},
-            "9/a.png is a URL. To let headway download it, set images.urls",
-        ),
         ({"prompt": user(IMAGE | {"image": "gone.png"})}, "in message 1, the picture gone.png"),
         ({"prompt": user(IMAGE)}, "empty image parts in the prompt is 1, and that of pictures"),
         ({"prompt": "<image><image>", "image": A}, "<image> tags in the prompt is 2"),
@@ -345,7 +341,7 @@ def test_no_url_is_fetched_unless_allowed(site):
 
     rows = [{"prompt": "x", "image": f"{site.url}/moved"}]
     for data in (rows, datasets.Dataset.from_list(rows).cast_column("image", datasets.Image())):
-        with pytest.raises(headway.InputError, match=r"data\[0\].*images.urls"):
+        with pytest.raises(headway.InputError, match=r"data\[0\].*/moved is a URL.*images.urls"):
             Rows(data, "prompt")
     assert site.asked == []
     assert Rows(rows, "prompt", urls=pictures.Urls(True, 5))[0]["image"].data == A

@@ -14,6 +14,8 @@ import headway
 from bench import rewards, workloads
 from kit import models
 from kit.netns import Namespace
+from kit.pictures import QUESTION
+from kit.vision import png
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif("VLLM_PYTHON" not in os.environ, reason="VLLM_PYTHON is not set")]
 COMMAND = [os.environ.get("VLLM_PYTHON", ""), "-m", "vllm.entrypoints.launchers.api_server.entry"]
@@ -86,3 +88,24 @@ def test_full_weights_reach_it_and_the_stand_in_answers_as_it_does(project, offl
     for real, imitation in zip(*(run.episodes(0, held_out=True) for run in runs), strict=True):
         assert (real.token_ids, real.finish) == (imitation.token_ids, imitation.finish)
         assert real.sampler_logprobs == pytest.approx(imitation.sampler_logprobs, abs=1e-3)
+
+
+def test_smolvlm_reads_pictures_with_the_learners_tokens_and_log_probs(project, offline):
+    """The server's tokens are compared with headway's at every request. Without the option, there would be more."""
+    for n in range(3):
+        (project.folder / f"{n}.png").write_bytes(png(n, 64, 48))
+    images = [["0.png"], [], ["1.png", "2.png"], ["2.png"]]
+    project.write_rows("data.jsonl", [{"prompt": QUESTION, "images": own} for own in images])
+    settings = {
+        "model": snapshot_download(
+            "HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=["*.json", "*.txt", "model.safetensors"]
+        ),
+        "images": {"processor": {"do_image_splitting": False}},
+        "sampling": {"max_new_tokens": 6, "stop": ["\n"]},
+        "max_prompt_tokens": 256,
+        "deadlines": {"stall": 120},
+    }
+    project.run(sampler=SAMPLER, steps=2, group_size=2, shuffle=False, **settings | offline)
+    print([line["sampler_gap"] for line in project.metrics])
+    assert project.incidents == []
+    assert all(line["sampler_gap"] < 0.02 for line in project.metrics)

@@ -8,6 +8,7 @@ import pytest
 
 import headway
 from kit import models
+from kit.pictures import with_pictures
 from kit.runs import KILL, await_listener, free_port, sample_of
 
 FAKE = [sys.executable, str(Path(models.__file__).with_name("fake_vllm.py"))]
@@ -135,3 +136,22 @@ def test_a_server_that_renormalises_its_logprobs_is_found_out(project):
     sampler = OWN | {"args": ["--logprobs-mode=processed_logprobs"]}
     output = project.run(code=2, sampler=sampler, sampling={"max_new_tokens": 8, "top_p": 0.9}).output
     assert "--logprobs-mode raw_logprobs" in output
+
+
+def test_pictures_and_their_options_reach_the_server(project, tiny):
+    with_pictures(project, tiny("idefics3"))
+    project.here(sampler=OWN, steps=2, images={"processor": {"do_image_splitting": False}})
+    assert all(line["sampler_gap"] < 1e-4 for line in project.metrics)
+    assert [path for _, path in asked(project)].count("/inference/v1/generate") == 12  # three rows of four have one
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flag", "message"), [("--mm-processor-kwargs={}", "made other tokens of a prompt"), (None, "answered 403")]
+)
+def test_a_server_that_treats_pictures_differently_is_refused(project, tiny, request, flag, message):
+    with_pictures(project, tiny("idefics3"))
+    sampler = OWN | {"args": [flag]} if flag else request.getfixturevalue("users_server")
+    output = project.here(sampler=sampler, images={"processor": {"do_image_splitting": False}}, code=2)
+    assert message in output
+    assert "--enable-scale-out" in output

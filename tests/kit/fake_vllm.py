@@ -4,6 +4,7 @@ It misbehaves as the file `vllm-mode` says, once, and notes its flags in `vllm-s
 """
 
 import argparse
+import base64
 import json
 import os
 import socketserver
@@ -16,13 +17,16 @@ from pathlib import Path
 import peft
 import torch
 import transformers
-from transformers import AutoModelForCausalLM
 
 parser = argparse.ArgumentParser()
 for flag in ("--model", "--port", "--uds", "--logprobs-mode", "--max-model-len", "--api-key"):
     parser.add_argument(flag)
+parser.add_argument("--mm-processor-kwargs", type=json.loads, default={})
+parser.add_argument("--enable-scale-out", action="store_true")
 ARGUMENTS, _ = parser.parse_known_args()
-MODELS, ENGINE = {ARGUMENTS.model: AutoModelForCausalLM.from_pretrained(ARGUMENTS.model)}, threading.Lock()
+SEES = hasattr(transformers.AutoConfig.from_pretrained(ARGUMENTS.model), "vision_config")
+KIND = transformers.AutoModelForImageTextToText if SEES else transformers.AutoModelForCausalLM
+MODELS, ENGINE = {ARGUMENTS.model: KIND.from_pretrained(ARGUMENTS.model)}, threading.Lock()
 TOKENIZER, PAUSED = transformers.AutoTokenizer.from_pretrained(ARGUMENTS.model), threading.Event()
 STREAMS = set()  # the replies under way
 CONTEXT = 2048 if ARGUMENTS.max_model_len in (None, "auto") else int(ARGUMENTS.max_model_len)
@@ -35,11 +39,31 @@ def told(mode, once=True):
         return False
 
 
+def with_pictures(body):
+    """Return a request to /inference/v1/generate as one to /v1/completions, with each placeholder expanded."""
+    from headway.model_ref import locate
+    from headway.models.processor import Processor
+    from headway.picture import Picture
+
+    with ENGINE:
+        options = ARGUMENTS.mm_processor_kwargs
+        processor = Processor(locate(ARGUMENTS.model, "model"), TOKENIZER, options, trust_remote_code=False)
+        pictures = [Picture.of(base64.b64decode(part["url"].partition(",")[2])) for part in body["content_parts"]]
+        waiting, prompt = list(pictures), []
+        for token in body["token_ids"]:
+            is_picture = waiting and token == TOKENIZER.convert_tokens_to_ids(processor.placeholder)
+            prompt += processor.encode(processor.placeholder, [waiting.pop(0)])[0] if is_picture else [token]
+        images = [[picture.open() for picture in pictures]]
+        inputs = processor.inner(text=[processor.placeholder * len(pictures)], images=images, return_tensors="pt")
+    pixels = {name: value for name, value in inputs.items() if name.startswith("pixel")}
+    return body | body["sampling_params"] | {"prompt": prompt, "pixels": pixels}
+
+
 @torch.no_grad()
 def tokens(body):
     """Yield each new token, its log-prob, the likeliest token's, and why the reply ends with it."""
     ids, chance = list(body["prompt"]), torch.Generator().manual_seed(body.get("seed", 0))
-    temperature = body.get("temperature", 1.0)
+    temperature, cache = body.get("temperature", 1.0), None
     processors = [
         transformers.RepetitionPenaltyLogitsProcessor(float(body.get("repetition_penalty", 1))),
         transformers.TemperatureLogitsWarper(float(temperature or 1)),
@@ -48,7 +72,13 @@ def tokens(body):
     ]
     for count in range(1, body["max_tokens"] + 1):
         with ENGINE:
-            logits = MODELS[body["model"]](torch.tensor([ids])).logits[0, -1]
+            if "pixels" in body:  # only the prompt's placeholders stand for pictures
+                output = MODELS[body["model"]](
+                    torch.tensor([ids[-1:] if cache else ids]), past_key_values=cache, **{} if cache else body["pixels"]
+                )
+                logits, cache = output.logits[0, -1], output.past_key_values
+            else:
+                logits = MODELS[body["model"]](torch.tensor([ids])).logits[0, -1]
         scores = logits[None].clone()
         for processor in processors:
             scores = processor(torch.tensor([ids]), scores)
@@ -91,18 +121,20 @@ class Handler(BaseHTTPRequestHandler):
             if len(body.get("stop", [])) > int(os.environ.get("VLLM_MAX_STOP_STRINGS", 4)):
                 return self.answer(400, "stop: List should have at most 4 items")
             return self.complete(body) if body["model"] in MODELS else self.answer(404)
+        if self.path == "/inference/v1/generate":
+            return self.complete(with_pictures(body)) if ARGUMENTS.enable_scale_out else self.answer(403)
         if self.path == "/v1/unload_lora_adapter":
             return self.answer(200 if MODELS.pop(body["lora_name"], None) else 404)
         if self.path == "/v1/load_lora_adapter":
             if told("dies while loading"):
                 os._exit(1)
             with ENGINE:
-                base = AutoModelForCausalLM.from_pretrained(ARGUMENTS.model)
+                base = KIND.from_pretrained(ARGUMENTS.model)
                 ignored = told("ignores weights", once=False)
                 MODELS[body["lora_name"]] = base if ignored else peft.PeftModel.from_pretrained(base, body["lora_path"])
             time.sleep(999 * told("loses an acknowledgement"))
         if self.path == "/collective_rpc":
-            MODELS[ARGUMENTS.model] = AutoModelForCausalLM.from_pretrained(body["kwargs"]["weights_path"])
+            MODELS[ARGUMENTS.model] = KIND.from_pretrained(body["kwargs"]["weights_path"])
         return self.answer(200)
 
     @torch.no_grad()
@@ -129,7 +161,11 @@ class Handler(BaseHTTPRequestHandler):
             logprobs.append(logprob)
             if reason or len(ids) == body.get("stream_interval", 1):
                 choice = {"token_ids": ids, "logprobs": {"token_logprobs": logprobs}, "finish_reason": reason}
-                self.wfile.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
+                event = {"choices": [choice]}
+                if "pixels" in body:
+                    choice["logprobs"] = {"content": [{"logprob": value} for value in logprobs]}
+                    event["prompt_token_ids"] = body["prompt"]
+                self.wfile.write(f"data: {json.dumps(event)}\n\n".encode())
                 ids, logprobs = [], []
             if reason:
                 break

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 def fair(episode):
-    text = "".join(message["content"] for message in episode)
+    text = "".join(str(message["content"]) for message in episode)
     return text.count("x") / max(len(text), 1)
 
 
@@ -43,7 +43,11 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(401, f"bad key {self.headers['authorization'].split()[-1]}")
         if body["model"] != "wise":
             return self.answer(404, "no such model")
-        shown = re.findall(r'^<episode id="(\d+)">\n(.*)$', body["messages"][-1]["content"], re.M)
+        asked = body["messages"][-1]["content"]
+        if isinstance(asked, list) and judge.mode.startswith("blind"):
+            return self.answer(int(judge.mode.split()[1]), "image input is not supported")
+        asked = asked if isinstance(asked, str) else "".join(part.get("text", "") for part in asked)
+        shown = re.findall(r'^<episode id="(\d+)">\n(.*)$', asked, re.M)
         judge.requests += [body] * bool(shown)
         mode = judge.script.pop(0) if shown and judge.script else judge.mode
         if mode in ("silent", "trickling"):

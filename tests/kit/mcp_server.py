@@ -1,5 +1,6 @@
 """A real MCP server with paged tools: `mcp_server.py [PORT]`. It misbehaves as the file `mcp-mode` says."""
 
+import base64
 import os
 import sys
 import time
@@ -43,6 +44,9 @@ async def call_tool(context, parameters):
     misbehave_on_stdio()
     total = parameters.arguments["a"] + parameters.arguments["b"]
     text = types.TextContent(type="text", text=str(total) if total >= 0 else "no negative sums")
+    if Path("mcp-picture").exists():
+        data = base64.b64encode(Path("mcp-picture").read_bytes()).decode()
+        return types.CallToolResult(content=[text, types.ImageContent(type="image", data=data, mime_type="image/png")])
     return types.CallToolResult(content=[text], is_error=total < 0)
 
 

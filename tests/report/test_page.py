@@ -10,13 +10,16 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
+from headway import content
 from headway.events import Incident
+from headway.picture import Picture, PlacedPicture
 from headway.store import incidents
 from headway.store.journal import Journal
 from headway.store.metrics import MetricsLog
 from kit import pages
 from kit.models import call
 from kit.pages import chart, drawn, open_file, place, write_metrics, write_step
+from kit.vision import png
 
 MARKUP = "</script><script>window.ran = 1</script><img src=x onerror='window.ran = 1'><!--"
 RAISING = """
@@ -388,3 +391,28 @@ def test_a_step_that_failed_to_load_is_tried_again(page, live):
 def test_a_folder_that_is_no_run_or_a_place_that_cannot_be_written_is_refused(project, run):
     assert "is not a headway run" in project.run("report", project.folder, code=2).output
     assert "cannot be written" in project.run("report", run, "--out", run / "run.json" / "x.html", code=2).output
+
+
+def test_pictures_are_shown_small_and_embedded_once(project, run, page):
+    large, from_tool, from_agent, lost = (Picture.of(png(n, *size)) for n, size in enumerate([(1200, 600), *[()] * 3]))
+    batch = Journal(run).replay(1)
+    group = batch.groups[0]
+    result = {"role": "tool", "name": "look", "content": content.of(["Seen: ", from_tool, lost])}
+    completion = replace(group.completions[0], messages=[result], pictures=(PlacedPicture(from_agent, 0, 1),))
+    group = replace(group, task=replace(group.task, columns={"image": large}), completions=[completion] * 4)
+    for step in range(1, 7):
+        write_step(run, step, replace(batch, groups=[group, group]))
+    (run / "episodes/pictures" / lost.key).unlink()
+
+    def assert_shown():
+        expect(page.locator("#prompt img")).to_have_js_property("naturalWidth", 384)
+        expect(page.locator("#episodes .tool img").first).to_have_js_property("naturalWidth", 24)
+        expect(page.locator("#episodes img")).to_have_count(8)
+        expect(page.locator("#episodes .tool").first).to_contain_text("The journal has lost this picture.")
+
+    open_file(page, run, shutil.copytree(run, project.folder / "other"))
+    assert_shown()
+    data = page.locator("#data").text_content()
+    assert (data.count("data:image/"), len(data) < 200_000) == (3, True)
+    page.goto(pages.serve(project, run)[1])
+    assert_shown()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 
+from headway import content
 from headway.agents.messages import calls_of, with_json_text
 from headway.agents.parsing import Schema
 from headway.agents.template_traits import traits_of
@@ -85,10 +86,11 @@ class Chat:
 
     def _escaped(self, message: Message) -> Message:
         """Break up special tokens, so that a tool's output cannot end a turn or start one."""
-        content = self.renderer.special_token.sub(
-            lambda token: f"{token[0][0]} {token[0][1:]}", str(message["content"])
-        )
-        return message | {"content": content}
+
+        def escape(text: str) -> str:
+            return self.renderer.special_token.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text)
+
+        return message | {"content": content.with_text(message["content"], escape)}
 
     def _apply(self, messages: list[Message], tools: list[Schema], add_generation_prompt: bool) -> str:
         try:
@@ -106,11 +108,11 @@ def _as_text(messages: list[Message], tools: list[Schema]) -> list[Message]:
         calls = [
             json.dumps({"name": name, "arguments": given}, ensure_ascii=False) for name, given in calls_of(message)
         ]
-        content = (message.get("content") or "") + "".join(f"<tool_call>{call}</tool_call>" for call in calls)
+        said = content.joined(message.get("content"), *(f"<tool_call>{call}</tool_call>" for call in calls))
         if message["role"] == "tool":
-            plain.append({"role": "user", "content": f"<tool_response>{content}</tool_response>"})
+            plain.append({"role": "user", "content": content.joined("<tool_response>", said, "</tool_response>")})
         else:
-            plain.append({"role": message["role"], "content": content})
+            plain.append({"role": message["role"], "content": said})
     if tools:
         plain = _with_tools(plain, tools, _HERMES)
     return _joined(plain)
@@ -127,4 +129,8 @@ def _with_tools(messages: list[Message], tools: list[Schema], how: str) -> list[
 def _joined(messages: list[Message]) -> list[Message]:
     """Merge neighbouring messages of the same role, since many templates want the roles to alternate."""
     runs = itertools.groupby(messages, key=lambda message: message["role"])
-    return [{"role": role, "content": "\n\n".join(message["content"] for message in run)} for role, run in runs]
+    merged = []
+    for role, run in runs:
+        first, *rest = (message["content"] for message in run)
+        merged.append({"role": role, "content": content.joined(first, *(content.joined("\n\n", x) for x in rest))})
+    return merged

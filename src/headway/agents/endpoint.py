@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import secrets
 import time
@@ -12,17 +13,21 @@ from typing import Any, Literal
 from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
+from headway import content
 from headway.agents.messages import with_objects
 from headway.agents.transcript import CompletedTurn, LimitError
+from headway.data.pictures import PictureError, PictureReader, Urls, is_url
 from headway.data.renderer import TemplateError
 from headway.errors import InputError
+from headway.picture import Picture
 from headway.runtime.reporter import Reporter
-from headway.runtime.waiting import together, wait
+from headway.runtime.waiting import offload, together, wait
 from headway.types import Message, thought_apart
+from headway.utils.progress import tick
 
 MODEL = "policy"
 Speak = Callable[..., Awaitable[CompletedTurn]]  # as Transcript.speak
-_LARGEST_REQUEST = 16 << 20
+_LARGEST_REQUEST = 128 << 20  # it holds all the episode's pictures so far
 _SECONDS = 5.0
 
 
@@ -40,9 +45,21 @@ class _Text(BaseModel):
     text: str
 
 
+class _Url(BaseModel):
+    url: str
+
+
+class _Image(BaseModel):
+    image_url: _Url | str
+
+    @property
+    def url(self) -> str:
+        return self.image_url if isinstance(self.image_url, str) else self.image_url.url
+
+
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Text] | None = None
+    content: str | list[_Text | _Image] | None = None
     reasoning_content: str | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
@@ -71,12 +88,42 @@ class _Request(BaseModel):
     stream_options: dict[str, Any] | None = None
 
 
+class _Episode:
+    """An episode that is under way, with the pictures that its agent has sent."""
+
+    def __init__(self, speak: Speak, pictures: Urls | None) -> None:
+        self.speak = speak
+        self._urls = pictures
+        self._read = functools.cache(PictureReader(pictures or Urls()).read)  # every request repeats the earlier ones
+
+    async def pictures(self, messages: list[_Message]) -> dict[str, Picture]:
+        """Return the messages' pictures by URL. Raises PictureError."""
+        parts = [part for message in messages if isinstance(message.content, list) for part in message.content]
+        urls = [part.url for part in parts if isinstance(part, _Image)]
+        if not urls:
+            return {}
+        if self._urls is None:
+            raise PictureError("cannot be shown, since the model reads only text. Use a vision-language model.")
+        if not all(url.startswith("data:") or is_url(url) for url in urls):
+            raise PictureError("is neither a data URL nor an http URL. Send its bytes as a data URL.")
+
+        def read_all() -> dict[str, Picture]:
+            found = {}
+            for url in urls:
+                found[url] = self._read(url)
+                tick()
+            return found
+
+        # A download has a deadline of its own, whose error says more.
+        return await offload(read_all, what="an agent's pictures", whom="Pillow", seconds=2 * self._urls.seconds)
+
+
 class Endpoint:
     """An HTTP server for chat completions, which passes each request to the episode whose API key it carries."""
 
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
-        self._episodes: dict[str, Speak] = {}  # by API key
+        self._episodes: dict[str, _Episode] = {}  # by API key
         application = web.Application(client_max_size=_LARGEST_REQUEST)
         application.add_routes([web.post("/v1/chat/completions", self._complete), web.get("/v1/models", self._models)])
         self._runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
@@ -100,19 +147,22 @@ class Endpoint:
         await wait(self._runner.cleanup(), what="its shutdown", whom="the agents' endpoint", seconds=_SECONDS)
 
     @contextlib.contextmanager
-    def admitting(self, speak: Speak) -> Iterator[dict[str, str]]:
-        """Yield what an agent needs to connect. The key is shaped so that logs and incidents hide it."""
+    def admitting(self, speak: Speak, pictures: Urls | None = None) -> Iterator[dict[str, str]]:
+        """Yield what an agent needs to connect. The key is shaped so that logs and incidents hide it.
+
+        `pictures` is given if the model can see any.
+        """
         key = f"sk-{secrets.token_hex(24)}"
-        self._episodes[key] = speak
+        self._episodes[key] = _Episode(speak, pictures)
         try:
             yield {"base_url": self.url, "api_key": key, "model": MODEL}
         finally:
             del self._episodes[key]
 
-    def _episode_of(self, request: web.Request) -> Speak:
+    def _episode_of(self, request: web.Request) -> _Episode:
         key = request.headers.get("Authorization", "").removeprefix("Bearer ")
-        if speak := self._episodes.get(key):
-            return speak
+        if episode := self._episodes.get(key):
+            return episode
         raise _refusal(web.HTTPUnauthorized, "invalid_api_key", "Give the api_key of an episode that is under way.")
 
     async def _models(self, request: web.Request) -> web.Response:
@@ -121,7 +171,7 @@ class Endpoint:
         return web.json_response({"object": "list", "data": [model]})
 
     async def _complete(self, request: web.Request) -> web.Response:
-        speak = self._episode_of(request)
+        episode = self._episode_of(request)
         try:
             body = await wait(request.read(), what="the rest of a request", whom="an agent", seconds=12 * _SECONDS)
             asked = _Request.model_validate_json(body)
@@ -136,10 +186,13 @@ class Endpoint:
         tools = [] if asked.tool_choice == "none" else offered
         given_stops = [asked.stop] if isinstance(asked.stop, str) else asked.stop or []
         stop = [text for text in given_stops if text]
-        messages = _messages(asked.messages)
+        try:
+            messages = _messages(asked.messages, await episode.pictures(asked.messages))
+        except PictureError as error:
+            raise _refusal(web.HTTPBadRequest, "invalid_request", f"The picture {error}") from None
 
         async def turn() -> CompletedTurn:
-            return await speak(messages, tools, most=asked.max_completion_tokens or asked.max_tokens, stop=stop)
+            return await episode.speak(messages, tools, most=asked.max_completion_tokens or asked.max_tokens, stop=stop)
 
         try:
             turns = await together(turn() for _ in range(asked.n or 1))
@@ -154,13 +207,14 @@ def _refusal(kind: Callable[..., web.HTTPException], code: str, message: str) ->
     return kind(text=json.dumps({"error": error}), content_type="application/json")
 
 
-def _messages(given: list[_Message]) -> list[Message]:
+def _messages(given: list[_Message], pictures: dict[str, Picture]) -> list[Message]:
     """Return the messages as chat templates take them."""
     messages = []
     names = {call.id: call.function.name for message in given for call in message.tool_calls or []}
     for one in given:
-        content = "".join(part.text for part in one.content) if isinstance(one.content, list) else one.content
-        message: Message = {"role": "system" if one.role == "developer" else one.role, "content": content or ""}
+        parts = one.content if isinstance(one.content, list) else [_Text(text=one.content or "")]
+        said = content.of(part.text if isinstance(part, _Text) else pictures[part.url] for part in parts)
+        message: Message = {"role": "system" if one.role == "developer" else one.role, "content": said}
         if one.reasoning_content and one.role == "assistant":
             message["reasoning_content"] = one.reasoning_content
         if one.tool_calls:

@@ -14,6 +14,7 @@ from typing import Any, Literal
 from headway.agents.parsing import Schema
 from headway.config import agents
 from headway.config.tables import Deadlines
+from headway.content import Content
 from headway.errors import InputError, did_you_mean
 from headway.runtime.process.child import Child
 from headway.runtime.process.supervised import Launch
@@ -75,10 +76,15 @@ class McpClient:
     def may_retry(self, name: str) -> bool:
         return self._settings.retry is True or name in (self._settings.retry or [])
 
-    async def call(self, name: str, arguments: dict[str, Any], seconds: float) -> str | Failure:
+    async def call(
+        self, name: str, arguments: dict[str, Any], seconds: float, *, sees_pictures: bool = False
+    ) -> Content | Failure:
         """Return the tool's result. The caller waits for the server to be ready, and to recover after a Failure."""
         try:
-            return str(await self._ask("call", (name, arguments), f"the tool {name}", seconds))
+            result: Content | Failure = await self._ask(
+                "call", (name, arguments, sees_pictures), f"the tool {name}", seconds
+            )
+            return result
         except DownError as error:
             return Failure(kind="lost", what=str(error), evidence=error.evidence, remote=True)
 

@@ -17,12 +17,15 @@ from mcp.client.streamable_http import streamable_http_client
 
 from headway.agents.mcp_client import McpRequest, McpResult
 from headway.agents.parsing import Schema
-from headway.agents.worker_calls import observed_error
+from headway.agents.worker_calls import observed, observed_error
 from headway.config import agents
+from headway.content import Content
+from headway.data.pictures import PictureError, Urls
 from headway.runtime import waiting
 from headway.runtime.http import is_local
 from headway.runtime.process import tree
 from headway.runtime.process.parent_connection import ParentConnection
+from headway.types import Failure
 from headway.utils.text import summarize
 
 _BAD_CALL = (-32601, -32602)  # JSON-RPC's "no such method" and "invalid parameters"
@@ -65,8 +68,8 @@ class Connection:
                 tools = await self._list()
                 self._parent.send(McpResult(asked.number, tools))
             else:
-                text = await self._call(*asked.detail)
-                self._parent.send(McpResult(asked.number, text))
+                result = await self._call(*asked.detail)
+                self._parent.send(McpResult(asked.number, result))
         except Exception as error:
             cause: BaseException = error
             while isinstance(cause, BaseExceptionGroup):
@@ -86,17 +89,33 @@ class Connection:
                 return [{"type": "function", "function": tool} for tool in tools]
         raise ValueError(f"its list of tools has over {_MOST_PAGES} pages")
 
-    async def _call(self, name: str, arguments: dict[str, Any]) -> str:
+    async def _call(self, name: str, arguments: dict[str, Any], sees_pictures: bool) -> Content | Failure:
         try:
             result = await self._client.call_tool(name, arguments)
         except mcp.MCPError as error:
             if error.code not in _BAD_CALL:
                 raise
             return observed_error(error.message)
+        if sees_pictures and not result.is_error and any(block.type == "image" for block in result.content):
+            return _with_pictures(result.content)
         text = "\n".join(getattr(block, "text", f"[{block.type}]") for block in result.content)
         if not text and result.structured_content is not None:
             text = json.dumps(result.structured_content)
         return observed_error(text) if result.is_error else text
+
+
+def _with_pictures(blocks: list[Any]) -> Content | Failure:
+    parts: list[object] = []
+    for block in blocks:
+        if block.type == "image":
+            parts.append({"type": "image", "url": f"data:image/unknown;base64,{block.data}"})
+        else:
+            separator = "\n" if parts and isinstance(parts[-1], str) else ""
+            parts.append(separator + getattr(block, "text", f"[{block.type}]"))
+    try:
+        return observed(parts, Urls())
+    except PictureError as error:
+        return Failure(kind="malformed", what=f"failed. {error}", advice="Have the server send a whole picture.")
 
 
 @contextlib.asynccontextmanager

@@ -63,7 +63,7 @@ class OwnAgent:
                     if not open_requests and not ended:
                         child.allow(max(seconds_left, 0.01))
 
-            with self._endpoint.admitting(speak) as endpoint:
+            with self._endpoint.admitting(speak, transcript.pictures) as endpoint:
                 call = worker_calls.RunAgent({**task.columns, "prompt": task.prompt}, endpoint)
                 what = f"the agent on row {task.row}"
                 try:

@@ -18,10 +18,11 @@ from headway.agents.mcp_client import McpClient
 from headway.agents.outcome import EpisodeFailedError, EpisodeResult
 from headway.agents.parsing import Parsed, Schema
 from headway.agents.tool_loop import ToolLoop
-from headway.agents.transcript import Transcript, TurnSampler
+from headway.agents.transcript import CompletedTurn, Transcript, TurnSampler
 from headway.config.config import Config
-from headway.data.renderer import TemplateError
+from headway.data.renderer import PictureRefusedError, TemplateError
 from headway.events import Incident
+from headway.picture import between
 from headway.runtime.http import is_local
 from headway.runtime.launch.launcher import LocalSite, Site
 from headway.runtime.process.supervised import Launch
@@ -41,6 +42,10 @@ if TYPE_CHECKING:
 
 # Episodes in a row that time out, beyond the two rounds of slow ones that may end together.
 _TIMEOUTS_BEFORE_GIVING_UP = 8
+
+_TEMPLATE_ADVICE = 'Try episodes.tool_format = "prompted".'
+_UNSENT = "Row {row} has a picture, and the agent sent the model none. Send it as an image_url part with a data URL."
+_PICTURE_ADVICE = "Give the model pictures that its processor takes, and no text that holds their placeholder."
 
 _Played = tuple[Transcript, EpisodeResult | EpisodeFailedError]
 
@@ -130,12 +135,15 @@ class EpisodeRunner:
             task = tasks[group]
             transcript = Transcript(number, seed, chat, self._config.sampling, sample, self._parse)
             try:
-                ending = await self._player.play(task, chat.renderer.messages(task.prompt), transcript)
+                ending = await self._player.play(task, chat.renderer.messages(task.shown), transcript)
                 timeouts = 0
+                if task.pictures and not any(turn.pictures for turn in transcript.turns):
+                    self._reporter.warn_once("unsent", _UNSENT.format(row=task.row))
                 return transcript, ending
             except TemplateError as error:
                 failure = Failure(kind="refused", what=str(error))
-                lost = EpisodeFailedError("episode", failure, 'Try episodes.tool_format = "prompted".')
+                advice = _PICTURE_ADVICE if isinstance(error, PictureRefusedError) else _TEMPLATE_ADVICE
+                lost = EpisodeFailedError("episode", failure, advice)
             except EpisodeFailedError as error:
                 lost = error
             finally:
@@ -189,19 +197,26 @@ def _without_proxy(url: str) -> dict[str, str]:
     return {"no_proxy": direct, "NO_PROXY": direct}
 
 
+def _shared_length(a: CompletedTurn, b: CompletedTurn) -> int:
+    """Return how many tokens two contexts begin with alike. They part before any picture that they do not share."""
+    same = common_length(a.pictures, b.pictures)
+    unshared = [placed.start for placed in (*a.pictures[same:], *b.pictures[same:])]
+    return min([common_length(a.context, b.context), *unshared])
+
+
 def _rollouts(group: int, task: Task, played: list[_Played]) -> list[Rollout]:
     """Return one group's episodes as rollouts. Their prompt is whatever all their first turns had in common."""
-    first_contexts = [transcript.turns[0].context for transcript, _ in played if transcript.turns]
-    if not first_contexts:
-        first_contexts = [task.prompt_ids.tolist()]
-    shared = min(common_length(first_contexts[0], context) for context in first_contexts)
-    prompt = first_contexts[0][:shared]
-    task = replace(task, prompt_ids=np.array(prompt, np.int32))
+    if first_turns := [transcript.turns[0] for transcript, _ in played if transcript.turns]:
+        first = first_turns[0]
+        shared = min(_shared_length(first, turn) for turn in first_turns)
+        prompt_ids = np.array(first.context[:shared], np.int32)
+        task = replace(task, prompt_ids=prompt_ids, pictures=between(first.pictures, 0, shared))
+    prompt = task.prompt_ids.tolist()
     return [
         Rollout(
             group=group,
             task=task,
-            completion=transcript.completion(prompt),
+            completion=transcript.completion(prompt, task.pictures),
             text=transcript.turns[-1].message["content"] if transcript.turns else "",
             tagged_text=transcript.turns[-1].tagged_text if transcript.turns else "",
             history=transcript.conversation,

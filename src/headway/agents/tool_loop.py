@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from headway import content
 from headway.agents import worker_calls
 from headway.agents.mcp_client import McpClient
 from headway.agents.messages import calls_of, with_objects
@@ -14,6 +15,8 @@ from headway.agents.outcome import EpisodeFailedError, EpisodeResult, own_reward
 from headway.agents.parsing import Schema
 from headway.agents.transcript import LimitError, Transcript
 from headway.config.config import Config
+from headway.content import Content
+from headway.data.pictures import Urls
 from headway.errors import InputError, did_you_mean
 from headway.runtime.process.supervised import Supervised
 from headway.runtime.reporter import Reporter
@@ -83,12 +86,12 @@ class ToolLoop:
         """Play one episode. If it has an environment, it holds one worker throughout. Raises EpisodeFailedError."""
         key = self._environment_of(task)
         async with self.workers.lease(f"the {key}") if key else contextlib.nullcontext() as environment_worker:
-            episode = _Episode(self, self._offers[key], environment_worker)
+            episode = _Episode(self, self._offers[key], environment_worker, transcript.pictures)
             if key:
                 row = {**task.columns, "prompt": task.prompt}
-                added = await episode.call_environment(worker_calls.ResetEnvironment(key, row))
+                added = await episode.call_environment(worker_calls.ResetEnvironment(key, row, transcript.pictures))
                 last = messages[-1]
-                messages = [*messages[:-1], last | {"content": f"{last['content']}{added}"}]
+                messages = [*messages[:-1], last | {"content": content.joined(last.get("content"), added)}]
             await episode.converse(list(map(with_objects, messages)), transcript)
             if not key:
                 return EpisodeResult()
@@ -114,11 +117,20 @@ class ToolLoop:
         return list(answer)
 
 
+def _shortened(result: Content, limit: int) -> Content:
+    """Cut a tool's result to about this many characters. The texts between its pictures get equal shares."""
+    texts = sum(isinstance(piece, str) for piece in content.pieces_of(result))
+    return content.with_text(result, lambda text: cut_middle(text, limit // texts))
+
+
 class _Episode:
     """One episode under way: its tools, the worker that holds its environment if any, and the time that it has left."""
 
-    def __init__(self, loop: ToolLoop, offers: Mapping[str, Offer], environment_worker: Supervised | None) -> None:
+    def __init__(
+        self, loop: ToolLoop, offers: Mapping[str, Offer], environment_worker: Supervised | None, pictures: Urls | None
+    ) -> None:
         self._loop = loop
+        self._pictures = pictures
         self._offers = offers
         self._environment_worker = environment_worker
         self._config = loop.config
@@ -146,7 +158,7 @@ class _Episode:
             if turn.error:
                 messages.append({"role": "tool", "name": "error", "content": worker_calls.observed_error(turn.error)})
             for call, (name, arguments) in zip(turn.message.get("tool_calls", []), calls, strict=True):
-                result = cut_middle(await self._use_tool(name, arguments), limits.max_tool_chars)
+                result = _shortened(await self._use_tool(name, arguments), limits.max_tool_chars)
                 messages.append({"role": "tool", "name": name, "tool_call_id": call["id"], "content": result})
 
     async def call_environment(self, call: WorkerCall) -> Any:
@@ -162,7 +174,7 @@ class _Episode:
                 break
         raise EpisodeFailedError(call.name, answer, "The stack shows where reset or get_reward stood.", vars(call))
 
-    async def _use_tool(self, name: str, arguments: dict[str, Any]) -> str:
+    async def _use_tool(self, name: str, arguments: dict[str, Any]) -> Content:
         """Call a tool, retrying if it allows that, and return what the model is shown. Raises EpisodeFailedError."""
         offer = self._offers.get(name)
         if offer is None:
@@ -170,12 +182,12 @@ class _Episode:
                 f"There is no tool {cut_middle(name, 60)}.{did_you_mean(name[:60], self._offers)}"
             )
         who = f"tool {name} of the {offer.server.remote.name}" if offer.server else f"tool {name}"
-        call = worker_calls.CallTool(name, arguments, offer.environment)
+        call = worker_calls.CallTool(name, arguments, offer.environment, self._pictures)
         retries = 1 if offer.retry else 0
         outages_waited = 0
         while True:
             result = await self._call(offer, who, call)
-            if isinstance(result, str):
+            if not isinstance(result, Failure):
                 return result
 
             environment_lost = self._environment_worker is not None and self._environment_worker.ended.done()
@@ -195,18 +207,20 @@ class _Episode:
             else:
                 raise EpisodeFailedError(who, replace(result, remote=result.remote or was_down), _ADVICE, arguments)
 
-    async def _call(self, offer: Offer, who: str, call: worker_calls.CallTool) -> str | Failure:
+    async def _call(self, offer: Offer, who: str, call: worker_calls.CallTool) -> Content | Failure:
         """Make one try at a tool call, on its MCP server or in a worker."""
         if offer.server:
             await offer.server.remote.ready()
             began = now()
-            result = await offer.server.call(call.name, call.arguments, self._seconds)
+            result: Content | Failure = await offer.server.call(
+                call.name, call.arguments, self._seconds, sees_pictures=bool(self._pictures)
+            )
             self._seconds_left -= now() - began
             return result
         await self._loop.outages.ready(who)
         async with self._process(who, prefer_spare=offer.retry) as child:
             result = await self._ask(child, call)
-        if offer.retry and isinstance(result, str) and not worker_calls.is_observed_error(result):
+        if offer.retry and not isinstance(result, Failure) and not worker_calls.is_observed_error(result):
             self._loop.good_calls[who] = call
         return result
 

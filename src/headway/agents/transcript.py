@@ -11,14 +11,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from headway import content
 from headway.agents.chat import Chat
 from headway.agents.messages import assistant, calls_of
 from headway.agents.parsing import END_OF_CALL, Parsed, Schema
 from headway.config.tables import Sampling
 from headway.data.loader import seed_of
-from headway.data.renderer import Decoded, cut_at_stop
+from headway.data.pictures import Urls
+from headway.data.renderer import Decoded, PictureRefusedError, cut_at_stop
+from headway.picture import Picture, Pictures, between, shifted
 from headway.protocol import GenerationRequest
+from headway.runtime.waiting import offload
 from headway.types import Completion, Finish, Message, Segment, answer_of, common_length
+from headway.utils.progress import tick
 
 TurnSampler = Callable[[GenerationRequest], Awaitable[Completion]]
 Parser = Callable[[str, list[Schema], int], Awaitable[Parsed]]  # as parsing.parse
@@ -36,6 +41,7 @@ class CompletedTurn:
     tools: list[Schema]
     context_text: str
     context: list[int]
+    pictures: Pictures  # among `context`
     parent: CompletedTurn | None  # the turn whose tokens the context begins with
     completion: Completion
     message: Message
@@ -45,6 +51,9 @@ class CompletedTurn:
     @property
     def ids(self) -> list[int]:
         return [*self.context, *self.completion.ids.tolist()]
+
+    def begins_with(self, ids: list[int], pictures: Pictures) -> bool:
+        return _begins_with(self.context, self.pictures, ids, pictures)
 
     @property
     def root(self) -> CompletedTurn:
@@ -71,6 +80,12 @@ class Transcript:
         self.cut_off = False  # by a bound on the episode
         self._turns_begun = 0
 
+    @property
+    def pictures(self) -> Urls | None:
+        """Where the pictures of this episode may come from, or None if the model can see none."""
+        renderer = self._chat.renderer
+        return renderer.urls if renderer.processor else None
+
     async def speak(
         self, messages: list[Message], tools: list[Schema], *, most: int | None = None, stop: Sequence[str] = ()
     ) -> CompletedTurn:
@@ -79,16 +94,22 @@ class Transcript:
         sampling = self._sampling
         messages = self._with_thoughts(messages)
         text = chat.render(messages, tools)
-        parent, context = self._context(messages, tools, text)
+        try:
+            await self._measure(content.pictures_in(messages))
+            parent, context, pictures = self._context(messages, tools, text)
+        except ValueError as error:
+            raise PictureRefusedError(f"The messages cannot be used: {error}.") from None
         self._check_limits(context)
         self._turns_begun += 1
         number = self._turns_begun  # other turns may begin while this one is sampled
 
-        prompt = self._prompt_of(context, parent)
+        prompt = self._prompt_of(context, pictures, parent)
         request = GenerationRequest(
             episode=self.number,
             prompt_ids=np.array(prompt, np.int32),
+            prompt_pictures=between(pictures, 0, len(prompt)),
             earlier=context[len(prompt) :],
+            earlier_pictures=between(pictures, len(prompt), len(context)),
             seed=seed_of(self._seed, number),
             max_new_tokens=min(sampling.max_new_tokens, most or sampling.max_new_tokens, chat.limit - len(context)),
             stop=[*sampling.stop, *stop],
@@ -104,6 +125,7 @@ class Transcript:
             tools=tools,
             context_text=text,
             context=context,
+            pictures=pictures,
             parent=parent,
             completion=completion,
             message=message,
@@ -118,18 +140,20 @@ class Transcript:
         """The history as the last turn left it."""
         return [*self.turns[-1].messages, self.turns[-1].message] if self.turns else []
 
-    def completion(self, prompt: list[int]) -> Completion:
+    def completion(self, prompt: list[int], prompt_pictures: Pictures = ()) -> Completion:
         """Return all the sequences, without `prompt` where they begin with it. Each turn is trained exactly once."""
         ids: list[int] = []
         sampled: list[bool] = []
         logprobs: list[float] = []
+        pictures: Pictures = ()
         segments = []
         for chain in self._chains():
-            after_prompt = bool(prompt) and chain[0].context[: len(prompt)] == prompt
+            after_prompt = bool(prompt) and chain[0].begins_with(prompt, prompt_pictures)
             start = len(prompt) if after_prompt else 0
             done = start
             for turn in chain:
                 given = turn.context[done:]
+                pictures += shifted(between(turn.pictures, done, len(turn.context)), len(ids))
                 ids += given + turn.completion.ids.tolist()
                 sampled += [False] * len(given) + [True] * len(turn.completion.ids)
                 logprobs += [0.0] * len(given) + turn.completion.logprobs.tolist()
@@ -151,7 +175,23 @@ class Transcript:
             finish=finish,
             segments=tuple(segments),
             messages=messages,
+            pictures=pictures,
         )
+
+    async def _measure(self, pictures: list[Picture]) -> None:
+        """Have the processor count the tokens of new pictures in a thread, so that other episodes go on meanwhile."""
+        renderer = self._chat.renderer
+        seen = {placed.picture for turn in self.turns for placed in turn.pictures}
+        new = [picture for picture in pictures if picture not in seen]
+
+        def measure() -> None:
+            assert renderer.processor
+            for picture in new:
+                renderer.processor.expansion(picture)
+                tick()
+
+        if new:
+            await offload(measure, what="a picture's tokens", whom="the processor", seconds=renderer.patience)
 
     async def _read(
         self, completion: Completion, context_text: str, tools: list[Schema], stops: Sequence[str]
@@ -212,7 +252,7 @@ class Transcript:
         self.cut_off = True
         raise LimitError(problem)
 
-    def _prompt_of(self, context: list[int], parent: CompletedTurn | None) -> list[int]:
+    def _prompt_of(self, context: list[int], pictures: Pictures, parent: CompletedTurn | None) -> list[int]:
         """Return the part of a context that the sampler gets as the prompt.
 
         That is the context of the episode's first turn, or of this sequence's, if this one begins with it.
@@ -221,21 +261,39 @@ class Transcript:
         if parent:
             first_turns.append(parent.root)
         for turn in first_turns:
-            if context[: len(turn.context)] == turn.context:
+            if _begins_with(context, pictures, turn.context, turn.pictures):
                 return turn.context
         return context
 
     def _context(
         self, messages: list[Message], tools: list[Schema], text: str
-    ) -> tuple[CompletedTurn | None, list[int]]:
-        """Return the latest turn that `text` continues, if any, and the tokens of `text`, reusing that turn's."""
+    ) -> tuple[CompletedTurn | None, list[int], Pictures]:
+        """Return the latest turn that `text` continues, if any, and the tokens and pictures of `text`.
+
+        That turn's tokens are reused. Raises ValueError.
+        """
+        renderer = self._chat.renderer
+        pictures = content.pictures_in(messages)
         for turn in reversed(self.turns):
-            if not text.startswith(turn.context_text):
+            earlier = [placed.picture for placed in turn.pictures]
+            if not text.startswith(turn.context_text) or pictures[: len(earlier)] != earlier:
+                continue
+            new = pictures[len(earlier) :]
+            if new and self._sampled_a_placeholder(turn):  # vLLM would put the new picture there
                 continue
             rest = self._after(turn, messages, tools, text)
             if rest is not None:
-                return turn, turn.ids + self._chat.renderer.encode(rest)
-        return None, self._chat.renderer.encode(text)
+                ids, placed = renderer.encode_with(rest, new)
+                return turn, turn.ids + ids, turn.pictures + shifted(placed, len(turn.ids))
+        return None, *renderer.encode_with(text, pictures)
+
+    def _sampled_a_placeholder(self, turn: CompletedTurn) -> bool:
+        """Return whether the model wrote a picture's placeholder itself, in this turn or in one that it continues."""
+        renderer = self._chat.renderer
+        assert renderer.processor
+        if renderer.processor.placeholder in renderer.decode(turn.completion.ids.tolist()):
+            return True
+        return turn.parent is not None and self._sampled_a_placeholder(turn.parent)
 
     def _after(self, turn: CompletedTurn, messages: list[Message], tools: list[Schema], text: str) -> str | None:
         """Return the text that follows the turn, if `text` holds that turn, at most spelt differently."""
@@ -262,6 +320,12 @@ class Transcript:
         if turn.completion.finish == "eos":  # the turn's own tokens end with it
             return text[eos_end:]
         return text[eos_start:]
+
+
+def _begins_with(ids: list[int], pictures: Pictures, first_ids: list[int], first_pictures: Pictures) -> bool:
+    """Return whether a sequence begins with these tokens, and has these pictures among them and no part of another."""
+    length = len(first_ids)
+    return ids[:length] == first_ids and tuple(placed for placed in pictures if placed.start < length) == first_pictures
 
 
 def _without_space(text: str) -> str:

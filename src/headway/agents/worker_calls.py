@@ -11,10 +11,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from headway import content
 from headway.agents import parsing
 from headway.agents.parsing import Schema
+from headway.content import Content
+from headway.data import messages
+from headway.data.pictures import PictureError, PictureReader, Urls, is_only_a_picture
 from headway.errors import InputError
 from headway.runtime import waiting
+from headway.types import Message
 from headway.utils import pickling
 from headway.utils.pickled_value import PickledValue, unwrap
 from headway.utils.text import summarize
@@ -41,8 +46,27 @@ def observed_error(message: str) -> str:
     return json.dumps({"error": message}, ensure_ascii=False)
 
 
-def is_observed_error(result: str) -> bool:
-    return result.startswith('{"error"')
+def is_observed_error(result: Content) -> bool:
+    return isinstance(result, str) and result.startswith('{"error"')
+
+
+def observed(result: object, pictures: Urls | None) -> Content:
+    """Return what the model is shown of a result. With no `pictures`, it reads only text. Raises PictureError."""
+    items = result if isinstance(result, list | tuple) else [result]
+    if pictures is None or not any(map(is_only_a_picture, items)):
+        return str(result)
+    reader = PictureReader(pictures)
+    pieces: list[content.Piece] = []
+    for item in items:
+        if is_only_a_picture(item):
+            try:
+                pieces.append(reader.read(item))
+            except PictureError as error:
+                raise PictureError(f"In its result, the picture {error}") from None
+        else:
+            text = messages.text_of(item)
+            pieces.append(str(item) if text is None else text)
+    return content.of(pieces)
 
 
 @dataclass(frozen=True)
@@ -80,23 +104,26 @@ class DescribeTools(WorkerCall):
 
 @dataclass(frozen=True)
 class CallTool(WorkerCall):
-    """Call a tool, and return the text that the model sees. A tool that cannot reach its own server fails instead."""
+    """Call a tool, and return what the model sees. A tool that cannot reach its own server fails instead."""
 
     name: str
     arguments: dict[str, Any]
     environment: str | None  # whose method it is
+    pictures: Urls | None = None  # given if the model can see any
 
     @property
     def given(self) -> object:
         return self.arguments
 
-    def run(self, functions: Functions) -> str:
+    def run(self, functions: Functions) -> Content:
         if self.environment:
             tool = getattr(_environments[self.environment], self.name)
         else:
             tool = functions[tool_key(self.name)].call
         try:
-            return str(waiting.settle(tool(**self.arguments)))
+            return observed(waiting.settle(tool(**self.arguments)), self.pictures)
+        except PictureError:  # the tool is at fault, and not the model
+            raise
         except Exception as error:
             own_server = connections.is_unreachable(error) and not connections.contacts.was_given(self.arguments)
             if own_server or connections.is_connection_error(error) or wants_a_terminal(error):
@@ -106,20 +133,21 @@ class CallTool(WorkerCall):
 
 @dataclass(frozen=True)
 class ResetEnvironment(WorkerCall):
-    """Reset an environment for a row, and return the text to add to the prompt."""
+    """Reset an environment for a row, and return what to add to the prompt."""
 
     name: str
     row: Mapping[str, Any]
+    pictures: Urls | None = None  # given if the model can see any
 
     @property
     def given(self) -> object:
         return self.row
 
-    def run(self, functions: Functions) -> str:
+    def run(self, functions: Functions) -> Content:
         reset = _environment(self.name, functions).reset
         arguments = accepted_by(reset, _unwrapped(self.row))
         added = waiting.settle(reset(**arguments))
-        return str(added or "")
+        return observed(added or "", self.pictures)
 
 
 @dataclass(frozen=True)
@@ -151,7 +179,10 @@ class RunAgent(WorkerCall):
 
     def run(self, functions: Functions) -> Value:
         agent = functions[AGENT].call
-        arguments = accepted_by(agent, {"task": _unwrapped(self.row), **self.endpoint})
+        row = dict(self.row)
+        if isinstance(row["prompt"], list):  # so that the agent can send it on as it is
+            row["prompt"] = [_for_openai(message) for message in row["prompt"]]
+        arguments = accepted_by(agent, {"task": _unwrapped(row), **self.endpoint})
         return value_of(waiting.settle(agent(**arguments)))
 
 
@@ -171,7 +202,11 @@ def _environment(name: str, functions: Functions) -> Any:
 
 
 def _unwrapped(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: unwrap(value) for name, value in row.items()}
+    return {name: unwrap(value) for name, value in content.with_pil_images(dict(row)).items()}
+
+
+def _for_openai(message: Message) -> Message:
+    return message | {"content": content.as_openai(message["content"])} if content.pictures_in([message]) else message
 
 
 def _snapshot(environment: Any) -> PickledValue:

@@ -136,5 +136,7 @@ class Judge(Table):
     """Requests under way at once."""
     max_chars: Annotated[Count, Field(ge=1000)] = 60_000
     """The budget for a group's episodes in one request. The longest messages lose their middles to fit."""
+    images: bool = True
+    """Show it the episodes' pictures. Set it to false for a judge that reads only text."""
     args: dict[str, Any] = {}
     """More fields for the request's body, such as `temperature`."""

@@ -48,7 +48,17 @@ def is_picture_part(part: object) -> bool:
     """Return whether a part of a message stands for a picture, as TRL, transformers or OpenAI write one."""
     if not isinstance(part, dict):
         return False
-    return part["type"] in _PART_TYPES if part.get("type") else source_of(part) is not None
+    if part.get("type"):
+        return part["type"] in _PART_TYPES
+    return not part.get("text") and any(part.get(key) is not None for key in ("image", "image_url"))
+
+
+def is_only_a_picture(value: object) -> bool:
+    """Return whether a value is a PIL image, or an image part with a picture and nothing else, unlike a search hit."""
+    if not isinstance(value, dict):
+        return isinstance(value, Image.Image)
+    known_keys = value.keys() <= {"type", "detail", *_SOURCE_KEYS}
+    return value.get("type") in _PART_TYPES and known_keys and source_of(value) is not None
 
 
 def source_of(value: Any) -> Any:

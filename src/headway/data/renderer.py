@@ -14,6 +14,7 @@ import numpy as np
 from headway import content
 from headway.config.config import Config
 from headway.data import thoughts
+from headway.data.pictures import Urls
 from headway.data.rows import Rows
 from headway.errors import InputError, did_you_mean
 from headway.model_ref import ModelRef, ModelRefs
@@ -30,6 +31,10 @@ _LONGEST_OPENING = 32  # tokens
 
 class TemplateError(Exception):
     """The chat template refused the messages."""
+
+
+class PictureRefusedError(TemplateError):
+    """A picture in the messages cannot be turned into tokens."""
 
 
 class UnusablePromptError(InputError):
@@ -61,6 +66,8 @@ class Renderer:
         if not _has_vocabulary(self.tokenizer):
             raise InputError(f"{models.tokenizer.name} has no tokenizer files. Name one with `tokenizer`.")
         self.processor: Processor | None = None  # only if the model may be shown pictures
+        self.patience = config.deadlines.stall  # seconds for preparing one picture
+        self.urls = Urls(config.images.urls, config.deadlines.stall)
         self.pictures_unread = ""  # why a multimodal model is shown none in its turns, if that is so
         self.first_cropped: str | None = None  # the first row that lost a picture by being truncated
         if reads_pictures(whole_config):

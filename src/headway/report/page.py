@@ -18,17 +18,18 @@ from headway.store import files
 from headway.store.run import Run
 
 _SCRIPTS = ("dom.js", "series.js", "pointer.js", "charts.js", "episodes.js", "groups.js", "incidents.js", "main.js")
-_CHARACTERS = 16_000_000  # of completions, over all runs
+_CHARACTERS = 16_000_000  # of completions and thumbnails, over all runs
 
 
 def write(runs: Sequence[Run], path: Path) -> None:
     """Write a report of the runs to an HTML file. Raises InputError if it cannot be written."""
     overviews = [digest.overview(run, name) for run, name in zip(runs, digest.names(runs), strict=True)]
+    thumbnails: digest.Json = {}
     for run, overview in zip(runs, overviews, strict=True):
-        overview["groups"] = replies.for_file(run, overview, characters=_CHARACTERS // len(runs))
+        overview["groups"] = replies.for_file(run, overview, characters=_CHARACTERS // len(runs), thumbnails=thumbnails)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        files.replace_file(path, render(overviews, live=False).encode(), durable=False)
+        files.replace_file(path, render(overviews, live=False, thumbnails=thumbnails).encode(), durable=False)
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}. Choose another --out.") from None
 
@@ -40,7 +41,7 @@ def is_report(path: Path) -> bool:
     return False
 
 
-def render(overviews: list[digest.Json], *, live: bool) -> str:
+def render(overviews: list[digest.Json], *, live: bool, thumbnails: digest.Json | None = None) -> str:
     """Return the page's HTML, with its scripts, style and data inlined. A `live` page may also poll its server."""
     assets = resources.files("headway.report") / "assets"
     plotly = (resources.files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
@@ -49,10 +50,11 @@ def render(overviews: list[digest.Json], *, live: bool) -> str:
     hashes = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)
     allowed = " ".join(f"'sha256-{value}'" for value in hashes)
     policy = f"default-src 'none'; script-src {allowed}; style-src 'unsafe-inline'; img-src data: blob:"
+    data = {"live": live, "runs": overviews, "pictures": thumbnails or {}}
     return Template((assets / "page.html").read_text(encoding="utf-8")).substitute(
         policy=f"{policy}; connect-src 'self'" if live else policy,
         title=html.escape(", ".join(overview["name"] for overview in overviews)),
         style=(assets / "page.css").read_text(encoding="utf-8"),
-        data=json.dumps({"live": live, "runs": overviews}, separators=(",", ":")).replace("<", "\\u003c"),
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
         scripts="\n".join(f"<script>{script}</script>" for script in scripts),
     )

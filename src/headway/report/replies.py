@@ -5,13 +5,16 @@ from __future__ import annotations
 import itertools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
+from headway import content
 from headway.episode import Episode, episodes_of
+from headway.picture import Picture
+from headway.report.thumbnails import thumbnail
 from headway.store.journal import DAMAGE, Journal
 from headway.store.run import Run
-from headway.types import Group, Message, as_messages, thought_apart
+from headway.types import Completion, Group, Message, Task, thought_apart
 from headway.utils.text import redact, summarize
 
 Json = dict[str, Any]
@@ -19,44 +22,64 @@ Place = tuple[str, int]  # "train" or "eval", and a step
 
 _LONGEST_TEXT = 20_000  # of anything that the model did not write
 _MOST_GROUPS = 64  # of one step
+_MOST_PICTURES = 64  # of one group
 _STEP_CHARACTERS = 8_000_000
 # The most steps of training, and again of evaluation, in a file.
 _TROUBLED_STEPS = 200  # with a failed episode or an incident
 _OTHER_STEPS = 100
 
 
-def of_step(run: Run, step: int, *, held_out: bool, characters: int = _STEP_CHARACTERS) -> Json:
-    """Return as many of a step's groups as fit in that size, and at least one. Those with failures get room first."""
+def of_step(
+    run: Run, step: int, *, held_out: bool, characters: int = _STEP_CHARACTERS, embedded: Collection[str] = ()
+) -> Json:
+    """Return as many of a step's groups as fit in that size, and at least one. Those with failures get room first.
+
+    The groups name their pictures by key. "pictures" has a thumbnail for each, unless it is `embedded` already.
+    """
     journal = Journal(run.path)
     shown: list[Json] = []
+    thumbnails: Json = {}
     try:
         excerpt = journal.excerpt(step, held_out)
         for number, group in itertools.islice(excerpt.groups, _MOST_GROUPS):
             view = _group(number, group)
-            characters -= len(json.dumps(view))
+            pictures = _pictures_of(group)[:_MOST_PICTURES]
+            new = {
+                each.key: thumbnail(each)
+                for each in pictures
+                if each.key not in embedded and each.key not in thumbnails
+            }
+            characters -= len(json.dumps([view, new]))
             if shown and characters < 0:
                 break
             shown.append(view)
+            thumbnails |= new
     except FileNotFoundError:
         wanted = "held-out episodes" if held_out else "episodes"
         return _problem(f"{run.path} has no {wanted} of step {step}.")
     except DAMAGE as error:
         return _problem(f"{journal.path(step, held_out)} is damaged: {summarize(error)}")
     shown.sort(key=lambda view: view["number"])
-    return {"groups": shown, "total": excerpt.kept, "thinned": excerpt.thinned, "sampled": excerpt.sampled}
+    found = {"groups": shown, "total": excerpt.kept, "thinned": excerpt.thinned, "sampled": excerpt.sampled}
+    return found | {"pictures": thumbnails} if thumbnails else found
 
 
-def for_file(run: Run, overview: Json, *, characters: int) -> Json:
-    """Return the groups of the steps that matter most, by "train/N" and "eval/N", within about that size."""
+def for_file(run: Run, overview: Json, *, characters: int, thumbnails: Json | None = None) -> Json:
+    """Return the groups of the steps that matter most, by "train/N" and "eval/N", within about that size.
+
+    Their pictures are added to `thumbnails`, so that a file has each once.
+    """
+    thumbnails = {} if thumbnails is None else thumbnails
     places = _by_importance(overview)
     chosen = {}
     for done, (kind, step) in enumerate(places):
         share = characters // (len(places) - done)
         if done == 0:  # the page opens at this step
             share = max(share, characters // 8)
-        found = of_step(run, step, held_out=kind == "eval", characters=share)
+        found = of_step(run, step, held_out=kind == "eval", characters=share, embedded=thumbnails)
         chosen[f"{kind}/{step}"] = found
         characters -= len(json.dumps(found))
+        thumbnails.update(found.pop("pictures", {}))
         if characters <= 0:
             break
     return chosen
@@ -118,26 +141,40 @@ def _problem(text: str) -> Json:
     return {"groups": [], "total": 0, "problem": redact(text)}
 
 
+def _pictures_of(group: Group) -> list[Picture]:
+    """Return each picture of a group once, the prompt's first."""
+    pictures = content.pictures_in(group.task.messages) + [placed.picture for placed in group.task.pictures]
+    for completion in group.completions:
+        pictures += content.pictures_in(completion.messages or []) + [placed.picture for placed in completion.pictures]
+    return list(dict.fromkeys(pictures))
+
+
 def _group(number: int, group: Group) -> Json:
+    episodes = zip(episodes_of(group, number), group.completions, strict=True)
     return {
         "number": number,
         "row": group.task.row,
         "used": group.used,
-        "prompt": _messages(as_messages(group.task.prompt)),
-        "episodes": [_episode(episode) for episode in episodes_of(group, number)],
+        "prompt": _messages(group.task.messages),
+        "episodes": [_episode(episode, completion, group.task) for episode, completion in episodes],
     }
 
 
-def _episode(episode: Episode) -> Json:
-    return {
+def _episode(episode: Episode, completion: Completion, task: Task) -> Json:
+    messages = completion.as_messages(episode.text)
+    in_messages = content.pictures_in(task.messages + messages)
+    seen = [placed.picture for placed in (*task.pictures, *completion.pictures)]
+    from_agent = [picture.key for picture in dict.fromkeys(seen) if picture not in in_messages]
+    view = {
         "reward": _finite(episode.reward),
         "rewards": {redact(name): _finite(value) for name, value in episode.rewards.items()},
         "finish": episode.finish,
         "tokens": sum(episode.trained),
         "failure": _bounded(episode.failure or ""),
         "extras": {redact(name): _bounded(value) for name, value in episode.extras.items()},
-        "messages": _messages(episode.messages),
+        "messages": _messages(messages),
     }
+    return view | {"pictures": from_agent} if from_agent else view
 
 
 def _messages(messages: list[Message]) -> list[Json]:
@@ -153,8 +190,13 @@ def _messages(messages: list[Message]) -> list[Json]:
                 tools[str(call.get("id"))] = name
                 calls.append({"name": name, "arguments": _whole(function.get("arguments", ""))})
         role = _bounded(message.get("role", ""))
-        content = message.get("content") or ""
-        view = {"role": role, "text": _whole(content) if role == "assistant" else _bounded(content), "calls": calls}
+        said = message.get("content") or ""
+        pictures = content.pictures_in([message])
+        if pictures:
+            said = content.text_of(said, content.SHOWN)
+        view = {"role": role, "text": _whole(said) if role == "assistant" else _bounded(said), "calls": calls}
+        if pictures:
+            view["pictures"] = [picture.key for picture in pictures]
         if role == "tool":
             view["tool"] = _bounded(message.get("name") or tools.get(str(message.get("tool_call_id")), ""))
         if reasoning := message.get("reasoning_content"):

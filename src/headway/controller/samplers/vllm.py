@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import secrets
 import shutil
@@ -15,20 +16,22 @@ from headway.controller.samplers.backend import PlayEpisodes
 from headway.controller.update import run_models
 from headway.errors import InputError
 from headway.inference.vllm import support
-from headway.inference.vllm.client import Weights
+from headway.inference.vllm.client import PictureInputs, Weights
 from headway.inference.vllm.replicas import Replicas
 from headway.inference.vllm.server import Starter
 from headway.learner.client import placing
 from headway.learner.client.client import LearnerClient
+from headway.picture import Picture, shifted
 from headway.protocol import USABLE, GenerationRequest, MemoryPlan, PublishWeights
 from headway.runtime.reporter import Reporter
-from headway.runtime.waiting import each, offload
+from headway.runtime.waiting import each, follow, offload
 from headway.types import Completion, DataCursor, TrainingSample
 from headway.utils import machine
 
 T = TypeVar("T")
 
 _PROBE_TOKENS = 32
+_ENCODED_PICTURES = 64  # kept as data URLs, since a group's requests come one after another
 _LEAST_SHARE = 0.05  # of a GPU's memory
 
 
@@ -58,7 +61,12 @@ class VllmSampler:
         # The learner and the servers both compute log-probs of these tokens, to show that they hold the same weights.
         drawn, _ = inputs.loader.draw(DataCursor(), 1)
         _, first_task = drawn[0]
-        self._probe = np.resize(first_task.prompt_ids[-_PROBE_TOKENS:], _PROBE_TOKENS)
+        after_pictures = first_task.pictures[-1].stop if first_task.pictures else 0
+        text = first_task.prompt_ids[after_pictures:]
+        if not len(text):
+            text = np.array(inputs.renderer.encode("A probe."), np.int32)
+        self._probe = np.resize(text[-_PROBE_TOKENS:], _PROBE_TOKENS)
+        self._data_url = functools.lru_cache(_ENCODED_PICTURES)(self._encode)
         self._newest: Weights | None = None
         self._in_use: Weights | None = None
 
@@ -141,8 +149,16 @@ class VllmSampler:
                     "The learner's weights and optimizer state leave no room for vLLM on the same GPU. "
                     'Give it GPUs of its own in sampler.gpus, or use sampler = "builtin".'
                 )
-        context = self._inputs.renderer.context
-        return Starter(config, self._inputs.sources, self._lora_rank, gpus, memory_share=memory_share, context=context)
+        renderer = self._inputs.renderer
+        return Starter(
+            config,
+            self._inputs.sources,
+            self._lora_rank,
+            gpus,
+            memory_share=memory_share,
+            context=renderer.context,
+            pictures=bool(renderer.processor),
+        )
 
     async def _complete(self, greedy: bool, request: GenerationRequest) -> Completion:
         """Sample one completion. Every setting is sent, or it would come from the model's generation config."""
@@ -158,7 +174,26 @@ class VllmSampler:
             "min_p": 0.0,
             **sampling.model_dump(include={"top_p", "top_k", "repetition_penalty"}),
         }
-        return await self._replicas.complete(body, zlib.crc32(request.prompt_key), self._eos_ids)
+        pictures = await self._picture_inputs(request)
+        return await self._replicas.complete(body, zlib.crc32(request.prompt_key), self._eos_ids, pictures)
+
+    async def _picture_inputs(self, request: GenerationRequest) -> PictureInputs | None:
+        placed = request.prompt_pictures + shifted(request.earlier_pictures, len(request.prompt_ids))
+        if not placed:
+            return None
+
+        processor = self._inputs.renderer.processor
+        assert processor
+        parts = []
+        for picture, _, _ in placed:
+            url = await follow(asyncio.shield(self._data_url(picture)), what="a picture", whom="Pillow")
+            parts.append({"type": "image_url", "url": url})
+        return PictureInputs(processor.collapsed([*request.prompt_ids.tolist(), *request.earlier], placed), parts)
+
+    def _encode(self, picture: Picture) -> asyncio.Future[str]:
+        """Begin to encode a picture. All the requests that have it await the one result."""
+        seconds = self._config.deadlines.stall
+        return asyncio.ensure_future(offload(picture.data_url, what="a data URL", whom="Pillow", seconds=seconds))
 
     def _prune(self) -> None:
         """Remove all published weights except the newest and those in use."""

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import httpx
 import numpy as np
@@ -15,12 +15,23 @@ from headway.config.agents import address
 from headway.config.tables import Deadlines, Sampling
 from headway.errors import InputError
 from headway.runtime.waiting import OverdueError, now, wait
-from headway.types import Completion, Finish, Floats
+from headway.types import Completion, Finish, Floats, common_length
 from headway.utils.text import redact, shorten, summarize
 
 T = TypeVar("T")
 
 _STREAM_INTERVAL = 16  # tokens in one event. Reading an event for each token would limit all the servers together
+_GENERATE = "/inference/v1/generate"  # takes token ids with pictures, which /v1/completions does not
+_FOR_PICTURES = (
+    "For pictures it needs --enable-scale-out, and the options of images.processor as --mm-processor-kwargs."
+)
+
+
+class PictureInputs(NamedTuple):
+    """A prompt with pictures, as vLLM takes it."""
+
+    token_ids: list[int]  # with one placeholder for each picture, which the server expands
+    parts: list[dict[str, str]]
 
 
 class ReplicaError(Exception):
@@ -149,38 +160,45 @@ class Client:
                 "Start it with --logprobs-mode raw_logprobs."
             )
 
-    async def complete(self, body: dict[str, Any], eos_ids: frozenset[int]) -> Completion:
+    async def complete(
+        self, body: dict[str, Any], eos_ids: frozenset[int], pictures: PictureInputs | None = None
+    ) -> Completion:
         """Return one completion. `body` is a request to /v1/completions, with the prompt as token ids."""
         assert self.weights
         self.require_context(len(body["prompt"]) + body["max_tokens"])
-        fixed = {
-            "model": self._model,
-            "cache_salt": self.weights.name,
-            "stream": True,
-            "stream_interval": _STREAM_INTERVAL,
-            "return_token_ids": True,
-            "logprobs": 0,
-        }
-        completion = await self._timed(
-            self._stream(body | fixed, eos_ids), "tokens", not self._warm, lambda: self._last_token_at
-        )
+        fixed = {"model": self._model, "cache_salt": self.weights.name, "stream": True, "return_token_ids": True}
+        body = body | {"stream_interval": _STREAM_INTERVAL, "logprobs": 0}
+        if pictures:
+            prompt = body.pop("prompt")
+            request = {"token_ids": pictures.token_ids, "content_parts": pictures.parts, "sampling_params": body}
+            stream = self._stream(_GENERATE, request | fixed, eos_ids, prompt)
+        else:
+            stream = self._stream("/v1/completions", body | fixed, eos_ids)
+        completion = await self._timed(stream, "tokens", not self._warm, lambda: self._last_token_at)
         self._warm = True  # its first requests may have to compile
         return completion
 
-    async def _stream(self, body: dict[str, Any], eos_ids: frozenset[int]) -> Completion:
+    async def _stream(
+        self, path: str, body: dict[str, Any], eos_ids: frozenset[int], expanded: list[int] | None = None
+    ) -> Completion:
+        """Read a streamed completion. `expanded` is the prompt that the server must make of one with pictures."""
         ids: list[int] = []
         logprobs: list[float] = []
         reason = None
-        async with self._http.stream("POST", "/v1/completions", json=body) as response:
+        async with self._http.stream("POST", path, json=body) as response:
             if response.status_code != 200:
                 await response.aread()
                 self._raise_for_status(response)
             async for line in response.aiter_lines():
-                for choice in _choices_in(line):
+                event = _event_in(line)
+                if expanded and event["choices"]:
+                    self._require_same_prompt(event["prompt_token_ids"], expanded)
+                    expanded = None  # only the first event has it
+                for choice in event["choices"]:
                     reason = choice["finish_reason"] or reason
                     if choice["token_ids"]:
                         ids += choice["token_ids"]
-                        logprobs += map(float, choice["logprobs"]["token_logprobs"])
+                        logprobs += _logprobs_in(choice["logprobs"])
                         self._last_token_at = now()
         aborted = reason not in ("stop", "length")
         if aborted or not ids or len(ids) != len(logprobs):  # never train on an aborted completion
@@ -196,6 +214,14 @@ class Client:
         return Completion(
             ids=np.array(ids, np.int32), sampled=sampled, logprobs=np.array(logprobs, np.float32), finish=finish
         )
+
+    def _require_same_prompt(self, found: list[int], expected: list[int]) -> None:
+        if found != expected:
+            raise InputError(
+                f"The {self.name} made other tokens of a prompt with pictures than the model's processor did "
+                f"({len(found)} and {len(expected)}, which differ from token {common_length(found, expected)} on). "
+                f'{_FOR_PICTURES} If it has those, use sampler = "builtin".'
+            )
 
     async def _models(self) -> list[str]:
         """Return the names of the base model and of its adapters, and note the context."""
@@ -250,7 +276,9 @@ class Client:
         problem = f"answered {code} to {path} ({shorten(redact(one_line), 400)})"
         if code == 400 and "stop" in response.text:
             raise InputError(f"The {self.name} {problem}. For more stop strings, start it with VLLM_MAX_STOP_STRINGS.")
-        if code in (400, 401, 403) or (code == 404 and path != "/v1/completions"):
+        if code in (400, 403) and path == _GENERATE:
+            raise InputError(f"The {self.name} {problem}. {_FOR_PICTURES}")
+        if code in (400, 401, 403) or (code == 404 and path not in ("/v1/completions", _GENERATE)):
             raise InputError(
                 f"The {self.name} {problem}. It must see the run folder, and needs --enable-lora with "
                 "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 for an adapter, or VLLM_SERVER_DEV_MODE=1 for full weights."
@@ -258,12 +286,18 @@ class Client:
         raise ReplicaError(problem)
 
 
-def _choices_in(line: str) -> Any:
-    """Return the choices in one line of a streamed response. A line that holds no JSON event has none."""
+def _event_in(line: str) -> Any:
+    """Return the event in one line of a streamed response. A line that holds no JSON gives one with no choices."""
     if not line.startswith("data: {"):
-        return []
+        return {"choices": []}
     payload = line.removeprefix("data: ")
     event = json.loads(payload)
     if "choices" not in event:
         raise ReplicaError(f"failed in mid-reply ({shorten(payload, 300)})")
-    return event["choices"]
+    return event
+
+
+def _logprobs_in(given: dict[str, Any]) -> list[float]:
+    """Return the sampled tokens' log-probs, which the two routes write differently."""
+    values = given["token_logprobs"] if "token_logprobs" in given else [entry["logprob"] for entry in given["content"]]
+    return list(map(float, values))

@@ -13,7 +13,7 @@ from headway.config import agents
 from headway.config.config import Config
 from headway.errors import HeadwayError, InputError
 from headway.events import Incident
-from headway.inference.vllm.client import Client, ReplicaError, SilentError, Weights
+from headway.inference.vllm.client import Client, PictureInputs, ReplicaError, SilentError, Weights
 from headway.inference.vllm.server import Starter
 from headway.runtime.process.child import Child
 from headway.runtime.remote import DownError, Remote
@@ -108,7 +108,9 @@ class Replicas:
             self._weights = None
             await self._update_all()
 
-    async def complete(self, body: dict[str, Any], affinity: int, eos_ids: frozenset[int]) -> Completion:
+    async def complete(
+        self, body: dict[str, Any], affinity: int, eos_ids: frozenset[int], pictures: PictureInputs | None = None
+    ) -> Completion:
         """Return one completion, trying again on another replica whenever one fails.
 
         Requests with the same `affinity` go to the same replica, unless that one is much busier than the idlest.
@@ -122,7 +124,7 @@ class Replicas:
             assert replica.client
             replica.busy += 1
             try:
-                request = functools.partial(replica.client.complete, body, eos_ids)
+                request = functools.partial(replica.client.complete, body, eos_ids, pictures)
                 completion = await self._guard(replica, request)
                 if completion:
                     return completion

@@ -48,11 +48,12 @@ class Starter:
         *,
         memory_share: float | None,
         context: int,
+        pictures: bool = False,
     ) -> None:
         """Raise InputError if vLLM is not installed, or cannot share the learners' GPUs.
 
         gpus: those of each server. memory_share: the share of each GPU's memory that vLLM may use, if a learner is on
-        that GPU too. context: the most tokens that the model takes.
+        that GPU too. context: the most tokens that the model takes. pictures: whether requests may have any.
         """
         settings = config.sampler
         self._config = config
@@ -83,7 +84,11 @@ class Starter:
             "max-model-len": _max_model_len(config, context),
             "gpu-memory-utilization": round(memory_share, 2) if memory_share else None,
         }
+        if pictures:
+            flags["mm-processor-kwargs"] = json.dumps(config.images.processor) if config.images.processor else None
+            flags["limit-mm-per-prompt"] = json.dumps({"video": 0, "audio": 0})  # it would set memory aside for them
         switches = {
+            "enable-scale-out": pictures,  # the only route that takes token ids with pictures
             "enable-lora": lora_rank,
             "enable-sleep-mode": self.sleeps,
             "trust-remote-code": config.trust_remote_code,

@@ -1,12 +1,22 @@
 // One prompt, and its replies side by side: failures first, then the best.
 
-function messageView(message, labelled) {
+/** `thumbnails` has a data URL for each key, or null if the journal has lost that picture. */
+function picturesView(keys, thumbnails) {
+  const view = (key) => {
+    if (!thumbnails[key]) return make("div", "hint", key in thumbnails ? "The journal has lost this picture." : "No room for this picture.");
+    return Object.assign(make("img", ""), { src: thumbnails[key], alt: "A picture that the model was given", title: `episodes/pictures/${key}` });
+  };
+  return keys && make("div", "pictures", ...keys.map(view));
+}
+
+function messageView(message, labelled, thumbnails) {
   const calls = message.calls.map((call) => verbatim("call", `${call.name}(${call.arguments})`));
   const role = message.tool ? `result of ${message.tool}` : message.role;
   const empty = message.reasoning ? "No answer." : "Empty.";
   return make(
     "div", message.role === "tool" ? "tool" : "",
     labelled && make("div", "role", role),
+    picturesView(message.pictures, thumbnails),
     message.reasoning && make("div", "thought", make("div", "role", "thought"), verbatim("dim", message.reasoning)),
     message.reasoning && message.text && make("div", "role", "answer"),
     message.text && verbatim("", message.text),
@@ -16,7 +26,7 @@ function messageView(message, labelled) {
 }
 
 /** `rewards` are those of the whole group. */
-function episodeView(episode, rewards) {
+function episodeView(episode, rewards, thumbnails) {
   const gain = episode.reward === null || new Set(rewards).size < 2 ? 0 : episode.reward - sum(rewards) / rewards.length;
   const standing = Math.abs(gain) > 1e-12 * Math.abs(episode.reward) &&
     make("span", gain > 0 ? "good" : "bad", ` ${gain > 0 ? "+" : "−"}${Number(Math.abs(gain).toPrecision(4))} on the mean`);
@@ -29,19 +39,20 @@ function episodeView(episode, rewards) {
     "div", episode.failure ? "card episode with-failure" : "card episode",
     make("div", "", ...reward, make("div", "hint", facts.filter(Boolean).join(" · "))),
     episode.failure && verbatim("failure bad", episode.failure),
-    make("div", "messages", ...episode.messages.map((message) => messageView(message, episode.messages.length > 1))),
+    episode.pictures && make("div", "", make("div", "role", "from the agent"), picturesView(episode.pictures, thumbnails)),
+    make("div", "messages", ...episode.messages.map((message) => messageView(message, episode.messages.length > 1, thumbnails))),
     ...extras,
   );
 }
 
-function promptView(group) {
+function promptView(group, thumbnails) {
   const unused = !group.used && make("div", "hint", "Not learned from: its replies all failed or tied.");
-  return make("div", "card", make("div", "messages", ...group.prompt.map((message) => messageView(message, true))), unused);
+  return make("div", "card", make("div", "messages", ...group.prompt.map((message) => messageView(message, true, thumbnails))), unused);
 }
 
-function episodeViews(group) {
+function episodeViews(group, thumbnails) {
   const rewards = group.episodes.map((episode) => episode.reward).filter((reward) => reward !== null);
   const merit = (episode) => episode.reward ?? -Number.MAX_VALUE;
   const ranked = group.episodes.toSorted((a, b) => Boolean(b.failure) - Boolean(a.failure) || merit(b) - merit(a));
-  return ranked.map((episode) => episodeView(episode, rewards));
+  return ranked.map((episode) => episodeView(episode, rewards, thumbnails));
 }

@@ -5,12 +5,14 @@ const KIND_WORDS = { train: "training replies", eval: "held-out replies" };
 
 class GroupBrowser {
   #live;
+  #thumbnails; // those of a file; a live page gets them with each step
   #runs = [];
   #choice = { run: 0, kind: "train", step: null, prompt: null }; // a step of null follows the newest
   #shown = { key: null, step: undefined, found: NO_GROUPS };
   #loading = null; // the key of the step on its way
 
-  constructor(live) {
+  constructor(live, thumbnails) {
+    this.#thumbnails = thumbnails;
     this.#live = live;
     this.#readAddress();
     addEventListener("hashchange", () => {
@@ -124,8 +126,9 @@ class GroupBrowser {
     byId("step-shown").value = step ?? "–";
     redraw(picker, [key, found.groups.length], () => found.groups.map(option));
     if (group && picker.value !== String(group.number)) picker.value = group.number;
-    redraw(byId("prompt"), [key, group?.number], () => (group ? [promptView(group)] : []));
-    redraw(byId("episodes"), [key, group?.number], () => (group ? episodeViews(group) : []));
+    const thumbnails = found.pictures ?? this.#thumbnails;
+    redraw(byId("prompt"), [key, group?.number], () => (group ? [promptView(group, thumbnails)] : []));
+    redraw(byId("episodes"), [key, group?.number], () => (group ? episodeViews(group, thumbnails) : []));
     const notes = this.#notes().filter(Boolean);
     redraw(byId("replies-note"), notes, () => [notes.join(" ")]);
     const missing = this.#runs[this.#choice.run].kept[this.#choice.kind].length - this.#steps().length;

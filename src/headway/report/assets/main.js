@@ -42,8 +42,8 @@ function updated(run, news) {
   return { ...run, ...news, metrics, rewinds: run.rewinds + Number(rewound) };
 }
 
-function start({ live, runs: given }) {
-  const browser = new GroupBrowser(live);
+function start({ live, runs: given, pictures }) {
+  const browser = new GroupBrowser(live, pictures);
   const charts = new Charts((target) => browser.open(target));
   const incidents = new IncidentList((target) => browser.open(target));
   let runs = given.map((run) => ({ ...run, rewinds: 0 }));

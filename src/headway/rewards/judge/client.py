@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections import Counter
 from typing import Any
 
 import httpx
+from PIL import Image
 
+from headway import content
 from headway.config import agents
 from headway.config.tables import Deadlines
+from headway.errors import InputError
+from headway.picture import Picture, png_of
 from headway.rewards.judge import prompt
 from headway.rewards.judge.prompt import Verdict, VerdictError
 from headway.runtime import http
 from headway.runtime.remote import DownError, Remote
 from headway.runtime.reporter import Reporter
-from headway.runtime.waiting import OverdueError, now, pause, wait
+from headway.runtime.waiting import OverdueError, now, offload, pause, wait
 from headway.types import Message
 from headway.utils.text import scrub, shorten, summarize
 
@@ -36,12 +41,22 @@ class _RefusedError(VerdictError):
     """The server is up, and will not take this request."""
 
 
+class _StatusError(DownError):
+    """The server answered with the status of an error."""
+
+
+def _for_openai(messages: list[Message]) -> list[Message]:
+    return [message | {"content": content.as_openai(message["content"])} for message in messages]
+
+
 class Client:
     """Asks an OpenAI-compatible server for verdicts. It retries with backoff, and waits out the server's outages."""
 
     def __init__(self, settings: agents.Judge, deadlines: Deadlines, reporter: Reporter) -> None:
         self._settings = settings
         self._seconds = deadlines.judge
+        self._stall = deadlines.stall
+        self._takes_pictures = False  # until it has answered a request that had some
         key = agents.secret(settings.key_env, "judge.key_env") if settings.key_env else None
         url = httpx.URL(settings.url)
         base_path = url.path.rstrip("/").removesuffix("/chat/completions")
@@ -63,8 +78,43 @@ class Client:
     async def judge(self, messages: list[Message], count: int, answers: list[str]) -> list[Verdict]:
         """Return a verdict for each of `count` episodes. Raises VerdictError.
 
-        The text of each of the judge's answers, usable or not, is appended to `answers`.
+        The text of each of the judge's answers, usable or not, is appended to `answers`. Raises InputError if the
+        messages have pictures and the judge takes none.
         """
+        if not content.pictures_in(messages):
+            return await self._judge(messages, count, answers)
+        encoded = await offload(
+            lambda: _for_openai(messages), what="the judge's pictures", whom="Pillow", seconds=self._stall
+        )
+        try:
+            return await self._judge(encoded, count, answers)
+        except VerdictError:
+            if not (answers or self._takes_pictures):
+                await self._require_sight()
+            raise
+        finally:
+            self._takes_pictures |= bool(answers)
+
+    async def _require_sight(self) -> None:
+        """Raise InputError if the server refuses a request with a small picture, and answers it without."""
+        picture = Picture.of(png_of(Image.new("RGB", (64, 64), "gray")))
+        with_picture = [{"role": "user", "content": content.of([picture, "Answer in JSON."])}]
+        try:
+            await self._ask(_for_openai(with_picture), 1, False, self._seconds, max_completion_tokens=16)
+            self._takes_pictures = True
+        except _BusyError:
+            return
+        except (_RefusedError, _StatusError) as refusal:  # llama.cpp refuses with a 500
+            with contextlib.suppress(DownError):
+                await self._probe()
+                raise InputError(
+                    f"The {self.remote.name} takes no pictures: it {refusal}. "
+                    "Use a judge that does, or set judge.images = false to send it only the text."
+                ) from None
+        except DownError:
+            return
+
+    async def _judge(self, messages: list[Message], count: int, answers: list[str]) -> list[Verdict]:
         await self.remote.ready()
         deadline = now() + self._seconds
         failures = 0
@@ -143,15 +193,15 @@ class Client:
         if code in (400, 413, 422):
             raise _RefusedError(f"answered {code} ({excerpt})")
         if code != 200:
-            raise DownError(f"answered {code} ({excerpt})")
+            raise _StatusError(f"answered {code} ({excerpt})")
         try:
             answer = json.loads(data)
-            content = answer["choices"][0]["message"]["content"]
+            text = answer["choices"][0]["message"]["content"]
             usage = answer.get("usage") or {}
             self.tokens.update({name: int(usage.get(name) or 0) for name in ("prompt_tokens", "completion_tokens")})
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
             raise DownError(f"answered with something other than a chat completion ({excerpt})") from None
-        return str(content or "")
+        return str(text or "")
 
     async def _post(self, body: dict[str, Any]) -> tuple[httpx.Response, bytes]:
         data = bytearray()

@@ -10,9 +10,9 @@ import json
 import random
 from collections.abc import Sequence
 
+from headway import content
 from headway.config import agents
 from headway.config.tables import Deadlines
-from headway.episode import episodes_of
 from headway.events import Incident
 from headway.rewards.judge import prompt
 from headway.rewards.judge.client import Client
@@ -20,7 +20,7 @@ from headway.rewards.judge.prompt import Verdict, VerdictError
 from headway.rewards.results import RewardResults
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import each
-from headway.types import Failure, Group, Message, Rollout, Task, as_messages, thought_apart
+from headway.types import Failure, Group, Message, Rollout, Task, thought_apart
 
 _EVEN = Verdict(0.5, "There was nothing different to compare it with.")
 
@@ -39,7 +39,7 @@ class JudgeRunner:
         With `rivals`, a score is 1 for beating their completion of that prompt, 0.5 for a draw and 0 for a loss.
         """
         results = RewardResults()
-        rival_by_prompt = {_key(group.task): episodes_of(group, 0)[0] for group in rivals or []}
+        rival_by_prompt = {_key(group.task): _rival_in(group) for group in rivals or []}
 
         async def judge(members: list[int]) -> None:
             first = rollouts[members[0]]
@@ -47,11 +47,11 @@ class JudgeRunner:
             episodes = [rollouts[member].conversation for member in members]
             if rivals is not None:
                 rival = rival_by_prompt.get(_key(task))
-                if rivals and (rival is None or not any(rival.trained)):
+                if rivals and rival is None:
                     results.values[members[0]] = None
                     return
-                opponent = rival or first  # with no rivals yet, it draws with itself
-                episodes = [as_messages(task.prompt) + side.messages for side in (first, opponent)]
+                opponent = first.messages if rival is None else rival  # with no rivals yet, it draws with itself
+                episodes = [task.messages + side for side in (first.messages, opponent)]
             verdicts = await self._compare(episodes, f"on row {task.row} {when}")
             if isinstance(verdicts, Failure):
                 results.values |= dict.fromkeys(members, verdicts)
@@ -75,6 +75,8 @@ class JudgeRunner:
         Equal episodes are shown once. The order is shuffled, the same way for the same episodes.
         """
         episodes = [list(map(thought_apart, episode)) for episode in episodes]
+        if not self._settings.images:
+            episodes = [content.as_text(episode, content.SHOWN) for episode in episodes]
         keys = [json.dumps(episode, default=str) for episode in episodes]
         distinct = dict(zip(keys, episodes, strict=True))
         order = sorted(distinct)
@@ -88,17 +90,26 @@ class JudgeRunner:
             verdicts = await self.client.judge(request, len(order), answers)
             by_key = dict(zip(order, verdicts, strict=True))
         except VerdictError as error:
+            shown = content.text_of(request[-1]["content"], content.SHOWN) if request else ""
             incident = Incident(
                 kind="judge-unreadable" if answers else "judge-no-verdict",
                 summary=f"The {self.client.remote.name} {error}, {where}.",
                 action="That group was left unscored.",
                 advice="Use a server that enforces JSON schemas, or a stronger model. If it is slow or the request too "
                 "long, raise deadlines.judge, or lower judge.concurrency or judge.max_chars.",
-                evidence={"Its answers": "\n\n".join(answers), "Input": request[-1]["content"] if request else ""},
+                evidence={"Its answers": "\n\n".join(answers), "Input": shown},
             )
             await self._reporter.episode_failed(incident)
             return Failure(kind="no verdict", what=str(error), remote=True)
         return [by_key[key] for key in keys]
+
+
+def _rival_in(group: Group) -> list[Message] | None:
+    """Return the messages of an evaluation's episode, or None if it has no turn or has lost a picture."""
+    completion = group.completions[0]
+    messages = completion.as_messages(group.texts[0])
+    is_whole = all(picture.data for picture in content.pictures_in(messages))
+    return messages if completion.sampled.any() and is_whole else None
 
 
 def _match_points(score: float, rival_score: float) -> float:
@@ -108,4 +119,4 @@ def _match_points(score: float, rival_score: float) -> float:
 
 
 def _key(task: Task) -> tuple[int, str]:
-    return task.row, json.dumps(task.prompt, default=str)
+    return task.row, json.dumps(task.shown, default=str)
