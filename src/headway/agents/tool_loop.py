@@ -212,17 +212,17 @@ class _Episode:
         if offer.server:
             await offer.server.remote.ready()
             began = now()
-            result: Content | Failure = await offer.server.call(
+            result = await offer.server.call(
                 call.name, call.arguments, self._seconds, sees_pictures=bool(self._pictures)
             )
             self._seconds_left -= now() - began
             return result
         await self._loop.outages.ready(who)
         async with self._process(who, prefer_spare=offer.retry) as child:
-            result = await self._ask(child, call)
-        if offer.retry and not isinstance(result, Failure) and not worker_calls.is_observed_error(result):
+            answer: Content | Failure = await self._ask(child, call)
+        if offer.retry and not isinstance(answer, Failure) and not worker_calls.is_observed_error(answer):
             self._loop.good_calls[who] = call
-        return result
+        return answer
 
     @contextlib.asynccontextmanager
     async def _process(self, who: str, *, prefer_spare: bool) -> AsyncIterator[Supervised]:

@@ -101,6 +101,9 @@ async def gather(
         renderer = Renderer(config, sources, with_pictures)
         if renderer.pictures_unread:
             warnings.append(renderer.pictures_unread)
+        if not renderer.processor:
+            idle = config.images.model_dump(exclude_defaults=True)
+            warnings.extend(f"images.{name} has no effect, since the model is shown no pictures." for name in idle)
         loader = PromptLoader(rows, renderer, config.seed if config.shuffle else None, data.layout)
         held_out_loader = PromptLoader(held_out, renderer, seed=None) if held_out else None
         if config.long_prompts == "error":
