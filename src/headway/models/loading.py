@@ -9,14 +9,14 @@ import peft
 import torch
 import transformers
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
 from headway.config.config import Config
 from headway.errors import InputError
 from headway.model_ref import ModelRef
 from headway.models import adapters, hub_kernels
-from headway.models.anatomy import blocks_of
+from headway.models.anatomy import blocks_of, encoder_parameters
 from headway.models.devices import is_out_of_memory
 from headway.models.policy import PolicyModel
 from headway.utils.text import summarize
@@ -44,6 +44,7 @@ def load(
         adapter.peft_config["default"].revision = model_ref.root.revision
     elif config.train_layers:
         _freeze_below(model, first)
+    _freeze_encoder(model, dtype)
     if trunk:
         head = model.get_output_embeddings()
         if head is not None and not _is_tied(model):
@@ -80,10 +81,11 @@ def _load_base(
         model_config = model_ref.load(AutoConfig, trust_remote_code=config.trust_remote_code)
         if getattr(model_config.get_text_config(), "attn_logit_softcapping", None):
             options["attn_implementation"] = "eager"  # the fused kernels leave the cap out
+        auto_class = _auto_class(model_config)
         if device.type == "meta":
             with device:
-                return AutoModelForCausalLM.from_config(model_config, **options)
-        model, report = model_ref.load(AutoModelForCausalLM, device_map=device, output_loading_info=True, **options)
+                return auto_class.from_config(model_config, **options)
+        model, report = model_ref.load(auto_class, device_map=device, output_loading_info=True, **options)
     except Exception as error:
         if is_out_of_memory(error) or isinstance(error, InputError):
             raise
@@ -100,6 +102,20 @@ def _load_base(
     if dtype:
         detach_from_files(model)
     return model
+
+
+def _auto_class(model_config: Any) -> Any:
+    """Return the auto class that loads a checkpoint as its own class, and so under its own names.
+
+    For some multimodal checkpoints, AutoModelForCausalLM would give only the language model, under other names.
+    """
+    kind = type(model_config)
+    if kind not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return AutoModelForCausalLM
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None)
+    if causal and causal.__name__ in (model_config.architectures or ()):
+        return AutoModelForCausalLM
+    return AutoModelForImageTextToText
 
 
 def detach_from_files(model: nn.Module) -> None:
@@ -192,6 +208,17 @@ def _freeze_below(model: Any, first: int) -> None:
     embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     for module in (*blocks_of(model)[:first], *embeddings):
         module.requires_grad_(False)
+
+
+def _freeze_encoder(model: Any, dtype: torch.dtype | None) -> None:
+    """Freeze the vision tower and its projector, and hold them in the compute precision.
+
+    This alone decides that they are not trained: whatever else reads `PolicyModel.trained`.
+    """
+    for parameter in encoder_parameters(model).values():
+        parameter.requires_grad_(False)
+        if dtype and parameter.dtype == torch.float32:
+            parameter.data = parameter.data.to(dtype)
 
 
 def _is_tied(model: Any) -> bool:
