@@ -15,7 +15,10 @@ from headway.errors import InputError
 from headway.utils.text import summarize
 
 _MARKERS = ("config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json")
-_LORA_VARIANTS = ("use_dora", "modules_to_save", "lora_bias", "alora_invocation_tokens", "layer_replication")
+_LORA_VARIANTS = (
+    "use_dora", "modules_to_save", "lora_bias", "alora_invocation_tokens", "layer_replication", "target_parameters",
+    "trainable_token_indices",
+)  # fmt: skip
 _WEIGHTS = (".safetensors", ".bin")
 _BESIDE_WEIGHTS = (
     "config.json",

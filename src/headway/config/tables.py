@@ -156,6 +156,14 @@ class Sampling(Table):
         return bool(self.top_k) or self.top_p < 1 or self.repetition_penalty != 1
 
 
+ALL_LINEAR = "all-linear"
+
+
+def names_experts(target: str) -> bool:
+    """Return whether an entry of `lora.targets` means fused experts: all their matrices, or one of them."""
+    return "experts" in target.split(".")[-2:]
+
+
 class Lora(Table):
     """Low-rank adapters. If `model` is an adapter, its own shape is used instead."""
 
@@ -164,12 +172,19 @@ class Lora(Table):
     alpha: Positive | None = None
     """Default: twice the rank."""
     targets: Texts = []
-    """Names of the linear layers to adapt. Default, or `all-linear` as in PEFT: all but the output layer."""
+    """Names of the linear layers to adapt. Default, or `all-linear` as in PEFT: all of the language model's but the
+    output layer. Add `experts` for a mixture's fused experts, or name one of their matrices, as `experts.down_proj`."""
+    use_rslora: bool = False
+    """Scale the adapter by alpha / √rank, and not by alpha / rank."""
+    use_dora: bool = False
+    """Also learn the magnitude of each output's weights (DoRA). vLLM cannot load that."""
+    modules_to_save: Texts = []
+    """Names of modules to train whole and save with the adapter, such as `lm_head`. vLLM cannot load them."""
 
     @field_validator("targets")
     @classmethod
     def _all_linear(cls, targets: list[str]) -> list[str]:
-        return [] if targets == ["all-linear"] else targets
+        return [] if targets == [ALL_LINEAR] else targets
 
 
 class Optimizer(Table):

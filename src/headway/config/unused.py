@@ -100,10 +100,11 @@ def _learner_rules(config: Config, learners: int, adapter_rank: int) -> Rules:
     rules: Rules = {}
     if config.optimizer.schedule == "constant":
         rules["the schedule is constant"] = ("optimizer.final_lr_share",)
+    options = ("lora.alpha", "lora.use_rslora", "lora.use_dora", "lora.modules_to_save")
     if not config.lora.rank:
-        rules["lora.rank is 0"] = ("lora.alpha",)
+        rules["lora.rank is 0"] = options
     if adapter_rank:
-        ignored: tuple[str, ...] = ("lora.alpha", "lora.targets")
+        ignored: tuple[str, ...] = (*options, "lora.targets")
         if config.lora.rank != adapter_rank:
             ignored += ("lora.rank",)
         rules["the model is an adapter, which keeps its own shape"] = ignored

@@ -15,21 +15,20 @@ from headway.distributed.fsdp import local
 from headway.distributed.process_group import ProcessGroup
 from headway.learner import tensors
 from headway.learner.tensors import LocalTensor
+from headway.models import saved_adapter
 from headway.models.policy import PolicyModel
 from headway.protocol import Export
 from headway.store import files
 
 
-def write_result(policy: PolicyModel, tokenizer: Any, request: Export, ranks: ProcessGroup) -> None:
-    """Write the adapter or the whole model, with its tokenizer. The policy may be unfit for training afterwards."""
+def write_result(policy: PolicyModel, request: Export, ranks: ProcessGroup) -> None:
+    """Write the adapter or the whole model. The policy may be unfit for training afterwards."""
     dtype = getattr(torch, request.dtype)
     whole = request.merge or not policy.adapter
     if whole and ranks.size == 1:
         _save_pretrained(policy, request.folder, dtype)
     else:
         write_weights(policy, request.folder, ranks, dtype)
-    if ranks.rank == 0:
-        tokenizer.save_pretrained(request.folder)
 
 
 def write_weights(policy: PolicyModel, folder: Path, ranks: ProcessGroup, dtype: torch.dtype) -> None:
@@ -44,18 +43,26 @@ def write_weights(policy: PolicyModel, folder: Path, ranks: ProcessGroup, dtype:
 
 def _write_adapter(policy: PolicyModel, folder: Path, ranks: ProcessGroup) -> None:
     assert policy.adapter
-    named = {f"base_model.model.{name.replace('.default', '')}": _local_part(p) for name, p in policy.trained.items()}
-    tensors.save(named, folder, {"adapter_model.safetensors": list(named)}, ranks)
+    named = {key: _local_part(tensor) for key, tensor in saved_adapter.tensors_of(policy.adapter).items()}
+    tensors.save(named, folder, {"adapter_model.safetensors": list(named)}, ranks, convert=_unshared)
     if ranks.rank == 0:
-        settings = copy.copy(policy.adapter.peft_config["default"])
-        settings.inference_mode = True  # as PEFT saves it
-        settings.save_pretrained(folder)
+        saved_adapter.config_of(policy.adapter).save_pretrained(folder)
+
+
+def _unshared(named: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Copy the tensors. PEFT stores tied embeddings under both their names, and safetensors refuses shared memory."""
+    return {name: tensor.clone() for name, tensor in named.items()}
 
 
 def _save_pretrained(policy: PolicyModel, folder: Path, dtype: torch.dtype) -> None:
     """Let transformers write a model that one learner holds whole. It also copies any code of the model's own."""
     model = policy.adapter.merge_and_unload() if policy.adapter else policy.model
     model = model.to("cpu", dtype)
+    head = model.get_output_embeddings()
+    if policy.adapter and head is not None and head.weight is not model.get_input_embeddings().weight:
+        for part in (model.config, model.config.get_text_config()):  # modules_to_save may have untied them
+            part.tie_word_embeddings = False
+    _record_dtype(model.config, dtype)
     if not model.generation_config.do_sample:  # transformers loads this mix but refuses to save it
         model.generation_config.update(temperature=None, top_p=None, top_k=None)
     model.save_pretrained(folder, max_shard_size="5GB")
@@ -79,10 +86,18 @@ def _write_in_pieces(policy: PolicyModel, folder: Path, ranks: ProcessGroup, dty
         index = {"metadata": {}, "weight_map": weight_map}
         files.write_durably(folder / "model.safetensors.index.json", files.json_bytes(index))
         model_config = copy.deepcopy(model.config)
-        model_config.dtype = dtype
+        _record_dtype(model_config, dtype)
         model_config.architectures = [type(model).__name__.removeprefix("FSDP")]
         model_config.save_pretrained(folder)
         files.write_durably(folder / "generation_config.json", model.generation_config.to_json_string().encode())
+
+
+def _record_dtype(model_config: Any, dtype: torch.dtype) -> None:
+    """Set the dtype in a config and in those of the model's parts, each of which transformers loads in its own."""
+    model_config.dtype = dtype
+    for name in model_config.sub_configs:
+        if part := getattr(model_config, name, None):
+            _record_dtype(part, dtype)
 
 
 def _layer_of(name: str) -> str:

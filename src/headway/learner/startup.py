@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 
 import torch
 import transformers
 
 from headway import protocol
 from headway.distributed.process_group import ProcessGroup
-from headway.learner import assembly
+from headway.learner import assembly, model_files
 from headway.learner.learner import Learner
 from headway.learner.load_check.check import LoadCheck
-from headway.models import devices, loading
+from headway.models import devices, loading, new_adapter
+from headway.models.anatomy import encoder_parameters, is_multimodal
 from headway.models.policy import PolicyModel
 from headway.utils import user_files
 from headway.utils.progress import Pace, phase
@@ -43,7 +45,10 @@ class Startup:
             trusted = config.trust_remote_code
             self.tokenizer = load.sources.tokenizer.load(transformers.AutoTokenizer, trust_remote_code=trusted)
             self._models = self._load_models(dtype)
-        self.policy = self._models["policy"]
+            self.policy = self._models["policy"]
+            writes_result = load.purpose in ("train", "export")
+            self.model_files = model_files.read(load.sources.policy, self.policy.model) if writes_result else {}
+        self._notices += self._model_notices(writes_result)
         if load.shard:
             with phase("sharding the model", Pace.OPAQUE):
                 for model in self._models.values():
@@ -97,6 +102,25 @@ class Startup:
         if load.shard:
             return assembly.load_models(load, dict.fromkeys(self.homes, torch.device("cpu")), None)
         return assembly.load_models(load, self.homes, dtype)
+
+    def _model_notices(self, writes_result: bool) -> Iterator[str]:
+        """Yield a notice for each way in which the model is trained or written otherwise than one might expect."""
+        load = self._load
+        source = load.sources.policy
+        model = self.policy.model
+        if writes_result and is_multimodal(model) and self.model_files.keys().isdisjoint(model_files.PROCESSOR_CONFIGS):
+            yield f"No processor's files were found for {source.root.name}, so the result will have none."
+        if not (load.trains and self.policy.adapter):
+            return
+        if not source.base and (notice := new_adapter.experts_left_out(model, load.config.lora)):
+            yield notice
+        if any(".default" in name for name in encoder_parameters(model)):
+            yield f"{source.name} also adapts the vision tower or its projector. That part is kept, and not trained."
+            if load.config.sampler.name == "vllm":
+                yield (
+                    "vLLM leaves out an adapter's part in the vision tower, so for pictures it would sample from "
+                    'another model. For pictures, merge the adapter first, or use sampler = "builtin".'
+                )
 
     def _describe(self) -> str:
         load = self._load

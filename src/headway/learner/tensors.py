@@ -6,6 +6,7 @@ Files always hold whole tensors, so any number of learners reads what any other 
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -88,12 +89,29 @@ def load_into(tensors: Mapping[str, LocalTensor], folder: Path, stem: str, ranks
     missing = set(tensors)
     for path in sorted(folder.glob(f"{stem}-*.safetensors")):
         with safetensors.safe_open(path, "pt") as file:
-            for name in missing & set(file.keys()):
+            keys = set(file.keys())
+            for name in sorted(missing):
+                key = name if name in keys else text_only_name(name)
+                if key not in keys:
+                    continue
                 tensor, rows = tensors[name]
-                stored = file.get_tensor(name)
+                stored = file.get_tensor(key)
                 if stored.shape == tensors[name].shape:
                     tensor.copy_(stored if rows is None else stored[ranks.rows(rows)])
                     missing.remove(name)
                 tick()
     if missing:
         raise InputError(f"{folder} does not fit this model: it has no {min(missing)} of the right shape.")
+
+
+def stored_names(folder: Path, stem: str) -> set[str]:
+    names: set[str] = set()
+    for path in folder.glob(f"{stem}-*.safetensors"):
+        with safetensors.safe_open(path, "pt") as file:
+            names.update(file.keys())
+    return names
+
+
+def text_only_name(name: str) -> str:
+    """Return a tensor's name in the checkpoints of releases that loaded only a multimodal model's language model."""
+    return re.sub(r"\.(language|text)_model\.", ".", name, count=1)

@@ -9,16 +9,18 @@ import os
 import re
 import socket
 import traceback
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed import DistError
 
 from headway import protocol
 from headway.distributed.process_group import ProcessGroup
 from headway.errors import InputError
 from headway.inference.builtin import session
 from headway.inference.builtin.token_sampler import NotFiniteError
-from headway.learner import assembly, export, tensors
+from headway.learner import assembly, export, model_files, tensors
 from headway.learner.learner import Learner
 from headway.learner.load_check.check import UnsoundError
 from headway.learner.startup import Startup
@@ -36,6 +38,8 @@ from headway.utils.text import summarize
 # Errors that are only a consequence of another rank's failure.
 _PEER_FAILURE = re.compile("by peer|[Cc]onnection (reset|closed)|Broken pipe|remote process exited")
 _PEER_FAILURE_DELAY_SECONDS = 3.0
+# Errors of a GPU or of the network, which a restart may cure. An assert in a kernel is the model's own fault.
+_MACHINE_FAILURE = re.compile("CUDA (driver )?error(?!: (device-side assert|no kernel image))|NCCL|[Gg]loo")
 
 
 def main(connection: socket.socket) -> None:
@@ -75,7 +79,7 @@ class LearnerWorker:
         try:
             return self._carry_out(request)
         except Exception as error:
-            refusal = _refusal(error)
+            refusal = _refusal(error) or _unfit_model(error, request)
             if refusal is None:
                 if self.ranks.size > 1 and _PEER_FAILURE.search(str(error)):
                     _let_the_other_rank_report_first()
@@ -181,6 +185,7 @@ class LearnerWorker:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def _restore(self, request: protocol.Restore) -> None:
+        _require_a_place_for_all(request.folder, self._policy)
         if self._learner:
             self._learner.restore(request.folder)
         else:
@@ -189,11 +194,22 @@ class LearnerWorker:
 
     def _export(self, request: protocol.Export) -> None:
         with phase("writing the model", Pace.OPAQUE):
-            export.write_result(self._policy, self._tokenizer, request, self.ranks)
+            export.write_result(self._policy, request, self.ranks)
+            if self.ranks.rank == 0:
+                model_files.write(self._startup.model_files, self._tokenizer, request.folder)
         with phase("flushing the model to disk", Pace.PATIENT):
             if self.ranks.rank == 0:
                 for path in request.folder.iterdir():
                     files.sync(path)
+
+
+def _require_a_place_for_all(checkpoint: Path, policy: PolicyModel) -> None:
+    """Raise InputError if the checkpoint has weights that the policy lacks. It may have some that are now frozen."""
+    names = [f"policy.{name}" for name, _ in policy.model.named_parameters()]
+    known = {*names, *map(tensors.text_only_name, names)}
+    extra = [name for name in tensors.stored_names(checkpoint, "weights") - known if name.startswith("policy.")]
+    if extra:
+        raise InputError(f"{checkpoint} does not fit this model, which has no place for its {min(extra)}.")
 
 
 def _let_the_other_rank_report_first() -> None:
@@ -216,6 +232,27 @@ def _refusal(error: Exception) -> Refusal | None:
     if isinstance(error, OSError) or "(os error" in str(error):  # safetensors wraps the system's errors
         return Refusal(cause="disk", message=summarize(error), stack=stack)
     return None
+
+
+def _unfit_model(error: Exception, request: protocol.Request[Any]) -> Refusal | None:
+    """Return the reply for an error in starting up that a restart would only meet again. No data is involved yet."""
+    if isinstance(request, protocol.Load):
+        doing = f"loading {request.sources.policy.name} and running it for the first time"
+    elif isinstance(request, protocol.PlanMemory):
+        doing = f"planning memory for {request.load.sources.policy.name}"
+    elif isinstance(request, protocol.Prepare):
+        doing = "planning memory and setting up the optimizer"
+    else:
+        return None
+    if isinstance(error, DistError) or _PEER_FAILURE.search(str(error)) or _MACHINE_FAILURE.search(str(error)):
+        return None
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    message = (
+        f"This model cannot be used with these settings. While {doing}, line {frame.lineno} of {frame.filename} raised "
+        f"{summarize(error).rstrip('.')}. Check that transformers itself can run the model in this dtype and on this "
+        "device. --verbose shows the whole stack."
+    )
+    return Refusal(cause="input", message=message, stack="".join(traceback.format_exception(error)))
 
 
 def _keep_freed_memory() -> None:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from peft.tuners import lora
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
 from headway.models.patching import replace_forward
@@ -20,11 +22,37 @@ def is_plain(layer: Any) -> bool:
     return not layer.lora_variant and "default" in layer.lora_B and layer.lora_B["default"].bias is None
 
 
-def leave_inputs_narrow(model: nn.Module) -> None:
-    """Stop PEFT from casting the adapters' inputs up to float32, so that autocast casts the adapters down instead."""
+def is_dora(layer: Any) -> bool:
+    """Return whether a LoRA layer is a linear one with DoRA, and with nothing else unusual."""
+    is_linear = type(layer).__name__ in ("Linear", "Linear4bit")
+    return is_linear and layer.use_dora.get("default", False) and layer.lora_B["default"].bias is None
+
+
+def prepare(model: nn.Module) -> None:
+    """Set up the LoRA layers for both the plain path and the fast one.
+
+    PEFT no longer casts their inputs up to float32, so that autocast casts the adapters down instead. DoRA keeps the
+    cast, since it takes its norms in the precision of its input.
+    """
     for module in model.modules():
-        if isinstance(module, lora.LoraLayer):
+        if isinstance(module, lora.LoraLayer) and not is_dora(module):
             module.cast_input_dtype_enabled = False
+    for layer in parameter_layers(model):
+        layer.forward = functools.partial(_parameter_forward, layer)
+
+
+def parameter_layers(model: nn.Module) -> list[Any]:
+    """Return the LoRA layers that adapt a bare parameter, such as fused experts. Those of one module are nested."""
+    return [module for module in model.modules() if isinstance(module, lora.ParamWrapper)]
+
+
+def merge_parameter(layer: Any, undo: contextlib.ExitStack) -> None:
+    """Give the module that one of `parameter_layers` wraps its parameter with LoRA added, until `undo` is closed."""
+    parameters = layer.get_base_layer()._parameters
+    own = parameters[layer.parameter_name]
+    merged = own + layer.get_delta_weight("default")
+    undo.callback(parameters.__setitem__, layer.parameter_name, own)
+    parameters[layer.parameter_name] = merged
 
 
 def plain_layers(model: nn.Module) -> list[Any]:
@@ -45,7 +73,9 @@ def fuse(model: nn.Module, undo: contextlib.ExitStack) -> None:
 @contextlib.contextmanager
 def switched_off(model: nn.Module) -> Iterator[None]:
     """Run the model without its adapters. PEFT's own switch also flips requires_grad, which FSDP would remember."""
-    layers = [module for module in model.modules() if isinstance(module, lora.LoraLayer)]
+    layers: list[Any] = [
+        module for module in model.modules() if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)
+    ]
     try:
         for layer in layers:
             layer._disable_adapters = True
@@ -53,6 +83,14 @@ def switched_off(model: nn.Module) -> Iterator[None]:
     finally:
         for layer in layers:
             layer._disable_adapters = False
+
+
+def _parameter_forward(layer: Any, *arguments: Any, **options: Any) -> Any:
+    """Compute one of `parameter_layers`. PEFT's own forward changes the module's class and parameters at each call."""
+    with contextlib.ExitStack() as undo:
+        if not layer.disable_adapters:
+            merge_parameter(layer, undo)
+        return layer.base_layer(*arguments, **options)
 
 
 def _forward(layer: Any, x: Tensor) -> Tensor:

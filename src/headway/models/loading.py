@@ -5,17 +5,15 @@ from __future__ import annotations
 import importlib.util
 from typing import Any
 
-import peft
 import torch
 import transformers
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
-from transformers.pytorch_utils import Conv1D
 
 from headway.config.config import Config
 from headway.errors import InputError
 from headway.model_ref import ModelRef
-from headway.models import adapters, hub_kernels
+from headway.models import adapters, hub_kernels, new_adapter, saved_adapter
 from headway.models.anatomy import blocks_of, encoder_parameters
 from headway.models.devices import is_out_of_memory
 from headway.models.policy import PolicyModel
@@ -39,17 +37,30 @@ def load(
     model = _load_base(model_ref.root, config, device, load_dtype, trunk)
     first = _first_trained_layer(model, config)
     adapter = None
-    if model_ref.base or config.lora.rank:
-        adapter = _continue_adapter(model, model_ref, config) if model_ref.base else _new_adapter(model, config, first)
-        adapter.peft_config["default"].revision = model_ref.root.revision
+    if model_ref.base:
+        adapter = _continue_adapter(model, model_ref, config)
+    elif config.lora.rank:
+        adapter = new_adapter.add(model, config.lora, first)
+    elif getattr(model, "is_quantized", False):
+        raise InputError(
+            f"{model_ref.name} is a quantized checkpoint, whose own weights cannot be trained. "
+            "Set lora.rank above 0, or use the checkpoint that it was made from."
+        )
     elif config.train_layers:
         _freeze_below(model, first)
+    if adapter:
+        adapter.peft_config["default"].revision = model_ref.root.revision
     _freeze_encoder(model, dtype)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError(
+            f"{model_ref.name} adapts only the vision tower, which stays frozen, so nothing would be trained. "
+            "Merge it into its base, and train that."
+        )
     if trunk:
         head = model.get_output_embeddings()
         if head is not None and not _is_tied(model):
             head.requires_grad_(False)
-    adapters.leave_inputs_narrow(model)
+    adapters.prepare(model)
     for parameter in model.parameters():
         if parameter.requires_grad and dtype:
             parameter.data = parameter.data.float()
@@ -60,7 +71,7 @@ def load_frozen(model_ref: ModelRef, config: Config, device: torch.device, dtype
     """Load a model, or an adapter on its base, only to sample from it."""
     model = _load_base(model_ref.root, config, device, dtype, trunk=False)
     adapter = _continue_adapter(model, model_ref, config) if model_ref.base else None
-    adapters.leave_inputs_narrow(model)
+    adapters.prepare(model)
     return PolicyModel(model.requires_grad_(False), adapter, dtype)
 
 
@@ -81,11 +92,20 @@ def _load_base(
         model_config = model_ref.load(AutoConfig, trust_remote_code=config.trust_remote_code)
         if getattr(model_config.get_text_config(), "attn_logit_softcapping", None):
             options["attn_implementation"] = "eager"  # the fused kernels leave the cap out
-        auto_class = _auto_class(model_config)
+        if getattr(model_config, "is_encoder_decoder", False):
+            raise InputError(
+                f"{model_ref.name} is an encoder-decoder model, and only a causal language model can be trained. "
+                "Use a decoder-only model."
+            )
+        auto_class = _auto_class(model_config, config.trust_remote_code)
         if device.type == "meta":
             with device:
                 return auto_class.from_config(model_config, **options)
-        model, report = model_ref.load(auto_class, device_map=device, output_loading_info=True, **options)
+        options |= {"device_map": device, "output_loading_info": True}
+        model, report = model_ref.load(auto_class, **options)
+        if _lacks_only_its_encoder(model, report["missing_keys"]):
+            del model
+            model, report = model_ref.load(AutoModelForCausalLM, **options)
     except Exception as error:
         if is_out_of_memory(error) or isinstance(error, InputError):
             raise
@@ -104,18 +124,29 @@ def _load_base(
     return model
 
 
-def _auto_class(model_config: Any) -> Any:
+def _auto_class(model_config: Any, trust_remote_code: bool) -> Any:
     """Return the auto class that loads a checkpoint as its own class, and so under its own names.
 
     For some multimodal checkpoints, AutoModelForCausalLM would give only the language model, under other names.
     """
     kind = type(model_config)
+    own_code = (getattr(model_config, "auto_map", None) or {}) if trust_remote_code else {}
+    if "AutoModelForCausalLM" in own_code:
+        return AutoModelForCausalLM
+    if "AutoModelForImageTextToText" in own_code:
+        return AutoModelForImageTextToText
     if kind not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return AutoModelForCausalLM
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None)
     if causal and causal.__name__ in (model_config.architectures or ()):
         return AutoModelForCausalLM
     return AutoModelForImageTextToText
+
+
+def _lacks_only_its_encoder(model: Any, missing: set[str]) -> bool:
+    """Return whether a checkpoint was stripped of its vision tower, and its language model has a class of its own."""
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
+    return bool(missing) and causal not in (None, type(model)) and set(missing) <= encoder_parameters(model).keys()
 
 
 def detach_from_files(model: nn.Module) -> None:
@@ -132,75 +163,13 @@ def _first_trained_layer(model: Any, config: Config) -> int:
     return layers - (config.train_layers or layers)
 
 
-@hub_kernels.hidden()
-def _new_adapter(model: Any, config: Config, first: int) -> Any:
-    """Add LoRA to the blocks from number `first` on, and return the PeftModel."""
-    linear = _linear_layers(model, first)
-    targets = _lora_targets(model, list(linear), config.lora.targets)
-    alpha = config.lora.alpha or 0.0
-    lora = peft.LoraConfig(
-        r=config.lora.rank,
-        lora_alpha=int(alpha) if alpha.is_integer() else alpha,
-        target_modules=targets,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
-        task_type="CAUSAL_LM",
-    )
-    try:
-        return peft.get_peft_model(model, lora)
-    except ValueError as error:
-        raise InputError(
-            f"LoRA does not fit this model: {summarize(error)} Set lora.targets, or lora.rank = 0."
-        ) from None
-
-
-def _linear_layers(model: Any, first: int) -> dict[str, nn.Module]:
-    """Return the linear layers of the blocks from number `first` on, by their full names."""
-    blocks = blocks_of(model)
-    prefix = next((name for name, module in model.named_modules() if module is blocks), "")
-    linear: dict[str, nn.Module] = {}
-    for number in range(first, len(blocks)):
-        for name, module in blocks[number].named_modules():
-            if isinstance(module, nn.Linear | Conv1D):
-                linear[f"{prefix}.{number}.{name}"] = module
-    return linear
-
-
-def _lora_targets(model: Any, linear: list[str], wanted: list[str]) -> list[str]:
-    """Return the full names of the linear layers that `lora.targets` selects. If it is empty, all that can be."""
-    if not wanted:  # a state-space mixer reads these layers' weights without calling them
-        mixers = {name.rpartition(".")[0] for name, _ in model.named_parameters() if name.endswith(".A_log")}
-        never_called = {f"{mixer}.{layer}" for mixer in mixers for layer in ("dt_proj", "out_proj")}
-        return [name for name in linear if name not in never_called]
-    for target in wanted:
-        if not any(name.endswith(f".{target}") for name in linear):
-            names = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
-            raise InputError(f'lora.targets: the model has no linear layer "{target}". It has: {names}.')
-    suffixes = tuple(f".{target}" for target in wanted)
-    return [name for name in linear if name.endswith(suffixes)]
-
-
-@hub_kernels.hidden()
 def _continue_adapter(model: Any, model_ref: ModelRef, config: Config) -> Any:
-    """Put an existing LoRA adapter on its base model, ready to be trained further, and return the PeftModel."""
     if not config.lora.rank or config.train_layers:
         raise InputError(
             f"{model_ref.name} is an adapter, which can only be trained on as it is. For lora.rank = 0 or "
             "train_layers, start from a merged model: `headway export RUN OUT --merge`."
         )
-    try:
-        lora = model_ref.load(peft.PeftConfig)
-        if not isinstance(lora, peft.LoraConfig):
-            raise ValueError(f"it is a {lora.peft_type} adapter, and only LoRA is supported")
-        if model.device.type == "meta":
-            lora.inference_mode = False
-            return peft.get_peft_model(model, lora)
-        # PEFT would read the file onto GPU 0, whichever the model is on.
-        options = {"revision": model_ref.revision, "is_trainable": True, "torch_device": "cpu"}
-        return peft.PeftModel.from_pretrained(model, model_ref.name, **options)
-    except Exception as error:
-        if is_out_of_memory(error) or isinstance(error, InputError):
-            raise
-        raise InputError(f"The adapter {model_ref.name} cannot be loaded. {summarize(error)}") from None
+    return saved_adapter.load(model, model_ref)
 
 
 def _freeze_below(model: Any, first: int) -> None:
@@ -213,7 +182,7 @@ def _freeze_below(model: Any, first: int) -> None:
 def _freeze_encoder(model: Any, dtype: torch.dtype | None) -> None:
     """Freeze the vision tower and its projector, and hold them in the compute precision.
 
-    This alone decides that they are not trained: whatever else reads `PolicyModel.trained`.
+    That includes any part of a loaded adapter in them. All else follows from `requires_grad`.
     """
     for parameter in encoder_parameters(model).values():
         parameter.requires_grad_(False)

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from peft.tuners import lora
+from peft.utils.integrations import dequantize_module_weight
+from peft.utils.other import ModulesToSaveWrapper
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -23,9 +25,10 @@ Product = Callable[[Tensor], Tensor]  # a linear layer's forward: [..., inputs] 
 
 
 def merge(policy: PolicyModel, rows: int, undo: contextlib.ExitStack) -> None:
-    """Run the linear layers from a second copy: LoRA merged in, in the compute precision, and packed on a CPU.
+    """Run the linear layers and adapted experts from a second copy, with LoRA merged in and in the compute precision.
 
-    `rows` is the batch size that the packing is tuned for. Closing `undo` drops the copy.
+    On a CPU the linear layers are packed. `rows` is the batch size that the packing is tuned for.
+    Closing `undo` drops the copy.
     """
     head = policy.fast.head
     siblings = policy.fast.siblings
@@ -37,6 +40,12 @@ def merge(policy: PolicyModel, rows: int, undo: contextlib.ExitStack) -> None:
         for module, product in zip(family, _products(family, policy, rows), strict=True):
             replace_forward(module, product, undo)
         tick()
+    for layer in adapters.parameter_layers(policy.model):
+        with policy.autocast():  # as in learning, so that both round the sum alike
+            adapters.merge_parameter(layer, undo)
+        replace_forward(layer, layer.base_layer.__call__, undo)
+        tick()
+    _fix_dora_scales(policy, undo, skip=set(layers))
 
 
 def narrow_adapters(policy: PolicyModel, undo: contextlib.ExitStack) -> None:
@@ -46,6 +55,7 @@ def narrow_adapters(policy: PolicyModel, undo: contextlib.ExitStack) -> None:
             if weight.dtype != policy.dtype:
                 undo.callback(setattr, weight, "data", weight.data)
                 weight.data = weight.data.to(policy.dtype)
+    _fix_dora_scales(policy, undo, skip=set())
 
 
 def find_siblings(model: nn.Module, run: Callable[[], object]) -> list[list[nn.Module]]:
@@ -68,10 +78,14 @@ def find_siblings(model: nn.Module, run: Callable[[], object]) -> list[list[nn.M
 
 def _mergeable(module: Any) -> Iterator[nn.Module]:
     """Yield the linear layers, leaving out those that are quantized or have a forward of their own."""
-    if not isinstance(module, lora.LoraLayer | nn.Linear | Conv1D):
+    if isinstance(module, lora.ParamWrapper):
+        return
+    if isinstance(module, ModulesToSaveWrapper):  # its original is only the reference
+        yield from _mergeable(module.modules_to_save)
+    elif not isinstance(module, lora.LoraLayer | nn.Linear | Conv1D):
         for child in module.children():
             yield from _mergeable(child)
-    elif not isinstance(module, lora.LoraLayer) or adapters.is_plain(module):
+    elif not isinstance(module, lora.LoraLayer) or adapters.is_plain(module) or adapters.is_dora(module):
         base = _base(module)
         if type(base) in (nn.Linear, Conv1D) and "forward" not in vars(base):
             yield module
@@ -85,11 +99,42 @@ def _weight(module: Any, dtype: torch.dtype) -> Tensor:
     """Return the layer's weight, [outputs, inputs], with any LoRA merged in."""
     base = _base(module)
     weight: Tensor = base.weight.T if isinstance(base, Conv1D) else base.weight
-    if module is not base:  # the product adds in float32, so the sum is rounded once
+    if module is not base and adapters.is_dora(module):
+        direction, scales = _dora_parts(module)
+        weight = direction.mul_(scales[:, None])
+    elif module is not base:  # the product adds in float32, so the sum is rounded once
         up = module.lora_B["default"].weight.to(weight.dtype)
         down = module.lora_A["default"].weight.to(weight.dtype)
         weight = torch.addmm(weight, up, down, alpha=module.scaling["default"])
     return weight.to(dtype)
+
+
+def _dora_parts(layer: Any) -> tuple[Tensor, Tensor]:
+    """Return a DoRA layer's weight plus LoRA, [outputs, inputs], and what scales each row of that. Both are float32."""
+    base = layer.get_base_layer()
+    weight = dequantize_module_weight(base).float()
+    up = layer.lora_B["default"].weight.float()
+    down = layer.lora_A["default"].weight.float()
+    direction = torch.addmm(weight.T if isinstance(base, Conv1D) else weight, up, down, alpha=layer.scaling["default"])
+    return direction, layer.lora_magnitude_vector["default"].weight / torch.linalg.norm(direction, dim=1)
+
+
+def _fix_dora_scales(policy: PolicyModel, undo: contextlib.ExitStack, skip: set[nn.Module]) -> None:
+    """Take the norms of DoRA layers that are not merged once. PEFT would go over the whole weight for every token."""
+    for layer in policy.model.modules():
+        if isinstance(layer, lora.LoraLayer) and adapters.is_dora(layer) and layer not in skip:
+            _, scales = _dora_parts(layer)
+            replace_forward(layer, functools.partial(_dora_forward, layer, scales), undo)
+            tick()
+
+
+def _dora_forward(layer: Any, scales: Tensor, x: Tensor) -> Tensor:
+    output: Tensor = layer.base_layer(x)
+    low_rank = layer.lora_B["default"](layer.lora_A["default"](x)) * layer.scaling["default"]
+    bias = layer.base_layer.bias
+    unbiased = output if bias is None else output - bias
+    change: Tensor = (scales - 1) * unbiased + scales * low_rank
+    return (output + change).to(output.dtype)
 
 
 def _products(family: list[nn.Module], policy: PolicyModel, rows: int) -> list[Product]:

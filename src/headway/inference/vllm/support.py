@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from headway.config.config import Config
+from headway.config.tables import names_experts
 from headway.errors import InputError
 from headway.model_ref import ModelRef
 
 MAX_STOP_STRINGS = 4  # unless the server was started with another VLLM_MAX_STOP_STRINGS
+# For other mixtures, vLLM expects an adapter to have matrices for each expert, and PEFT writes them fused.
+_TAKES_FUSED_EXPERTS = ("gpt_oss", "qwen3_5_moe", "qwen3_vl_moe")
 
 
 def refuse_unsupported(config: Config, policy: ModelRef, *, on_gpus: bool) -> None:
@@ -21,11 +24,24 @@ def refuse_unsupported(config: Config, policy: ModelRef, *, on_gpus: bool) -> No
             "max_lag needs vLLM's log-probs over the whole vocabulary, which it gives only at temperature 1 or without "
             "top_p, top_k and repetition_penalty. Remove one of them."
         )
-    if policy.variants:
+    takes_experts = policy.root.model_type in _TAKES_FUSED_EXPERTS
+    if variants := [name for name in policy.variants if not (name == "target_parameters" and takes_experts)]:
         raise InputError(
-            f"vLLM cannot load the adapter {policy.name}, which has {' and '.join(policy.variants)}. "
+            f"vLLM cannot load the adapter {policy.name}, which has {' and '.join(variants)}. "
             f"Merge it into its base and train a new one, {instead}."
         )
+    if config.lora.rank and not policy.base:
+        for option in ("use_dora", "modules_to_save"):
+            if getattr(config.lora, option):
+                raise InputError(f"vLLM cannot load an adapter with lora.{option}. Remove that, {instead}.")
+        experts = {target.rpartition(".")[2] for target in config.lora.targets if names_experts(target)}
+        if experts and not takes_experts:
+            raise InputError(
+                f"vLLM cannot load LoRA for the fused experts of a {policy.model_type} model. "
+                f"Remove them from lora.targets, {instead}."
+            )
+        if experts and "experts" not in experts and len(experts) < 2:
+            raise InputError(f'vLLM needs LoRA on both of the experts\' matrices. Name them as "experts", {instead}.')
     uses_lora = config.lora.rank or policy.base
     if not uses_lora or sampler.urls:
         return

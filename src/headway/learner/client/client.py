@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import asdict, replace
@@ -25,6 +26,8 @@ from headway.runtime.reporter import Reporter
 from headway.runtime.supervision.gang import Gang
 from headway.runtime.supervision.supervisor import Restarts
 from headway.runtime.waiting import together, wait
+
+logger = logging.getLogger(__name__)
 
 R = TypeVar("R")
 
@@ -264,6 +267,7 @@ class LearnerClient:
     async def _handle_refusal(self, refusal: Refusal, request: Request[Any], what: str) -> None:
         """Leave out the feature or lower the limits, so that another try may work. For any other cause, raise."""
         if refusal.cause == "input":
+            logger.debug("the learner refused %s:\n%s", what, refusal.stack.rstrip())
             raise InputError(refusal.message)
         if refusal.cause == "disk":
             raise OSError(f"{refusal.message}, in the learner, while waiting for {what}")

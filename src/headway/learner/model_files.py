@@ -1,0 +1,55 @@
+"""The files beside a checkpoint's weights that a result needs too: its processor's, and any code of its own."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers.utils.hub import cached_file
+
+from headway.model_ref import ModelRef
+from headway.models.anatomy import is_multimodal
+from headway.store import files
+
+PROCESSOR_CONFIGS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_TEMPLATE = "chat_template.json"  # where older processors keep theirs; a tokenizer does not read it
+
+
+def read(model_ref: ModelRef, model: Any) -> dict[str, bytes]:
+    """Return the files by name. They are copied, since transformers cannot load most processors without torchvision.
+
+    An adapter's own processor wins over its base's.
+    """
+    paths: list[Path] = []
+    if is_multimodal(model):
+        paths = _existing(model_ref, (*PROCESSOR_CONFIGS, _TEMPLATE))
+        if model_ref.base and not paths:
+            paths = _existing(model_ref.base, (*PROCESSOR_CONFIGS, _TEMPLATE))
+    if getattr(model.config, "auto_map", None):
+        for config in _existing(model_ref.root, ("config.json",)):
+            paths += config.parent.glob("*.py")
+    return {path.name: path.read_bytes() for path in paths}
+
+
+def write(contents: dict[str, bytes], tokenizer: Any, folder: Path) -> None:
+    """Write the files and the tokenizer, which gets the processor's chat template if it has none."""
+    if not tokenizer.chat_template and _TEMPLATE in contents:
+        tokenizer.chat_template = json.loads(contents[_TEMPLATE])["chat_template"]
+    tokenizer.save_pretrained(folder)
+    for name, data in contents.items():
+        files.write_durably(folder / name, data)
+
+
+def _existing(model_ref: ModelRef, names: tuple[str, ...]) -> list[Path]:
+    found = [
+        cached_file(
+            model_ref.name,
+            name,
+            revision=model_ref.revision,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,  # offline, a file that is not cached
+        )
+        for name in names
+    ]
+    return [Path(path) for path in found if path]
