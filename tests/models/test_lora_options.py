@@ -61,7 +61,7 @@ def load(model, dtype=torch.float32, **given):
 @pytest.mark.parametrize("case", sample_of(list(OPTIONS), *QUICK))
 def test_learning_sampling_the_reference_and_exports_agree_with_peft(tiny, tmp_path, case):
     kind, options = OPTIONS[case]
-    local = Local(tiny(kind), lora={"rank": 4, **options}).perturb()
+    local = Local(tiny(kind), lora={"rank": 4, **options}, algorithm={"importance_cap": 0}).perturb()
     assert not local.warnings and "merged_weights" in local.features
     theirs = load_whole(exported(local, tmp_path / "adapter"), tiny(kind))
     for option in options.keys() & {"use_rslora", "use_dora"}:

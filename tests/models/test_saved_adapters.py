@@ -129,7 +129,7 @@ def test_an_adapter_of_the_tower_alone_is_refused(tiny, tmp_path):
 
 
 def test_pefts_auto_classes_find_a_multimodal_base(tiny, tmp_path):
-    local = Local(tiny("qwen3_5"), fast_path=False).perturb()
+    local = Local(tiny("qwen3_5", vocab_size=280), fast_path=False).perturb()
     result = exported(local, tmp_path / "result")
     for auto_class in (peft.AutoPeftModel, peft.AutoPeftModelForCausalLM):
         assert_same_logits(auto_class.from_pretrained(result), local.learner.policy.model)

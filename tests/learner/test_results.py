@@ -1,0 +1,105 @@
+"""`final/`, exports and the weights for vLLM keep the checkpoint's own class, names and processor."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from headway import protocol
+from headway.model_ref import locate
+from headway.models.processor import Processor
+from headway.picture import Picture
+from kit import vision
+from kit.adapters import assert_same_logits, exported, load_whole, logits, tensors_in, write_adapter
+from kit.local import Local
+from kit.runs import sample_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+RECIPES = {
+    "weights": ("qwen3_5", {"lora": {"rank": 0}}),
+    "renamed-weights": ("gemma3", {"lora": {"rank": 0}}),
+    "saved": ("qwen3_5", {"lora": {"modules_to_save": ["lm_head"], "use_dora": True}, "kl": {"coef": 0.1}}),
+    "experts": ("qwen3_moe", {"lora": {"targets": ["all-linear", "experts"]}, "kl": {"coef": 0.1}}),
+    "tower": ("gemma3", {}),
+}
+
+
+def assert_has_processor(result, base):
+    for name in PROCESSOR_FILES:
+        assert Path(result, name).read_bytes() == Path(base, name).read_bytes()
+
+
+@pytest.mark.parametrize("kind", sample_of(list(vision.FAMILIES), "qwen3_5", "gemma3", "qwen2_5_vl"))
+def test_whole_models_keep_the_checkpoints_names(tiny, tmp_path, kind):
+    base = tiny(kind)
+    local = Local(base, lora={"rank": 0}, fast_path=False).perturb()
+    local.answer(protocol.PublishWeights(tmp_path / "published"))
+    result = exported(local, tmp_path / "result")
+    for folder in (tmp_path / "published", result):
+        assert tensors_in(folder).keys() == tensors_in(base).keys()
+        assert_same_logits(load_whole(folder, base), local.learner.policy.model)
+    assert_has_processor(result, base)
+
+    def pixels(folder):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        processor = Processor(locate(str(folder), "model"), tokenizer, {}, trust_remote_code=False)
+        return processor.inputs(Picture.of(vision.png(0)))["pixel_values"].tolist()
+
+    assert pixels(result) == pixels(base)
+
+
+def test_a_result_records_its_dtype_for_every_part(tiny, tmp_path):
+    local = Local(tiny("qwen3_5"), lora={"rank": 0}, fast_path=False)
+    result = exported(local, tmp_path / "result", dtype="bfloat16")
+    assert {parameter.dtype for parameter in load_whole(result, tiny("qwen3_5")).parameters()} == {torch.bfloat16}
+
+
+def test_a_template_that_only_the_processor_has_reaches_the_tokenizer_too(tiny, tmp_path):
+    base = Path(shutil.copytree(tiny("idefics3"), tmp_path / "base"))
+    template = (base / "chat_template.jinja").read_text()
+    (base / "chat_template.jinja").unlink()
+    (base / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    result = exported(Local(str(base), fast_path=False), tmp_path / "result")
+    assert transformers.AutoTokenizer.from_pretrained(result).chat_template == template
+    assert transformers.Idefics3Processor.get_processor_dict(result)[0]["chat_template"] == template
+    assert_has_processor(result, base)
+
+
+def test_an_adapters_own_processor_wins_and_having_none_is_told(tiny, tmp_path):
+    base = Path(shutil.copytree(tiny("qwen3_5"), tmp_path / "base"))
+    write_adapter(tmp_path / "sft", str(base), target_modules=["q_proj"])
+    for name in PROCESSOR_FILES:
+        (tmp_path / "sft" / name).write_text((base / name).read_text() + "\n")
+    result = exported(Local(str(tmp_path / "sft"), fast_path=False), tmp_path / "result", merge=True)
+    assert_has_processor(result, tmp_path / "sft")
+    for name in PROCESSOR_FILES:
+        (base / name).unlink()
+    assert any("No processor's files" in notice for notice in Local(str(base), fast_path=False).loaded.notices)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "shard"), sample_of([(recipe, shard) for recipe in RECIPES for shard in (True, False)], ("saved", True))
+)
+def test_several_learners_write_the_result_that_one_does(project, tiny, recipe, shard):
+    kind, settings = RECIPES[recipe]
+    base = model = tiny(kind)
+    if recipe == "tower":
+        model = str(project.folder / "sft")
+        write_adapter(model, base, target_modules=["q_proj"])
+    # Adam's first steps follow the sign of the gradient, which would blow rounding up unless ε is large.
+    project.here(model=model, out="alone", steps=2, optimizer={"lr": 1e-2, "eps": 1e-3}, **settings)
+    project.run(out="run", cluster={"learners": 2, "shard": shard})
+    project.here("export", "run", "exported")
+    folders = [project.folder / name for name in ("alone/final", "run/final", "exported")]
+    expected, *others = (logits(load_whole(folder, base)) for folder in folders)
+    assert not torch.allclose(expected, logits(load_whole(model, base)), atol=0.02)
+    for found in others:
+        torch.testing.assert_close(found, expected, atol=0.01, rtol=0)
+    for folder in folders:
+        assert tensors_in(folder).keys() == tensors_in(folders[0]).keys()
+        if kind in vision.FAMILIES:
+            assert_has_processor(folder, base)
