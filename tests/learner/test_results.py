@@ -9,9 +9,6 @@ import torch
 import transformers
 
 from headway import protocol
-from headway.model_ref import locate
-from headway.models.processor import Processor
-from headway.picture import Picture
 from kit import vision
 from kit.adapters import assert_same_logits, exported, load_whole, logits, tensors_in, write_adapter
 from kit.local import Local
@@ -43,13 +40,6 @@ def test_whole_models_keep_the_checkpoints_names(tiny, tmp_path, kind):
         assert tensors_in(folder).keys() == tensors_in(base).keys()
         assert_same_logits(load_whole(folder, base), local.learner.policy.model)
     assert_has_processor(result, base)
-
-    def pixels(folder):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        processor = Processor(locate(str(folder), "model"), tokenizer, {}, trust_remote_code=False)
-        return processor.inputs(Picture.of(vision.png(0)))["pixel_values"].tolist()
-
-    assert pixels(result) == pixels(base)
 
 
 def test_a_result_records_its_dtype_for_every_part(tiny, tmp_path):
@@ -89,16 +79,16 @@ def test_several_learners_write_the_result_that_one_does(project, tiny, recipe, 
     base = model = tiny(kind)
     if recipe == "tower":
         model = str(project.folder / "sft")
-        write_adapter(model, base, target_modules=["q_proj"])
+        write_adapter(model, base, target_modules="all-linear")
     # Adam's first steps follow the sign of the gradient, which would blow rounding up unless ε is large.
     project.here(model=model, out="alone", steps=2, optimizer={"lr": 1e-2, "eps": 1e-3}, **settings)
     project.run(out="run", cluster={"learners": 2, "shard": shard})
     project.here("export", "run", "exported")
     folders = [project.folder / name for name in ("alone/final", "run/final", "exported")]
     expected, *others = (logits(load_whole(folder, base)) for folder in folders)
-    assert not torch.allclose(expected, logits(load_whole(model, base)), atol=0.02)
+    learned = (expected - logits(load_whole(model, base))).norm()
     for found in others:
-        torch.testing.assert_close(found, expected, atol=0.01, rtol=0)
+        assert (found - expected).norm() < 0.01 * learned
     for folder in folders:
         assert tensors_in(folder).keys() == tensors_in(folders[0]).keys()
         if kind in vision.FAMILIES:

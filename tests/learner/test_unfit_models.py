@@ -14,18 +14,20 @@ from kit.adapters import tensors_in
 from kit.local import Local
 from kit.runs import sample_of
 
-PLACES = {
-    "loading": "headway.models.loading:load",
-    "planning": "headway.learner.assembly:planner_for",
-    "first pass": "transformers.models.llama.modeling_llama:LlamaMLP.forward",
-}
+
+@pytest.mark.parametrize("learners", sample_of([1, 2], 1))
+def test_a_forward_that_raises_is_not_retried(project, tiny, learners):
+    model = tiny(num_key_value_heads=3)  # which do not divide its four heads
+    command = project.run(code=2, model=model, cluster={"learners": learners})
+    assert "running it for the first time" in command.output and "raised RuntimeError" in command.output
+    assert not project.incidents
 
 
-@pytest.mark.parametrize(
-    ("place", "learners"), sample_of([(place, count) for place in PLACES for count in (1, 2)], ("first pass", 1))
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("learners", [1, 2])
+@pytest.mark.parametrize("place", ["headway.models.loading:load", "headway.learner.assembly:planner_for"])
 def test_an_error_in_starting_up_is_not_retried(project, place, learners):
-    fault = {"at": PLACES[place], "do": "raise KeyError('head_dim')", "times": 99}
+    fault = {"at": place, "do": "raise KeyError('head_dim')", "times": 99}
     command = project.run(code=2, faults=[fault], cluster={"learners": learners})
     assert "KeyError: 'head_dim'" in command.output and "cannot be used with these settings" in command.output
     assert len(command.fired()) <= learners and not project.incidents

@@ -91,9 +91,11 @@ def test_learning_sampling_the_reference_and_exports_agree_with_peft(tiny, tmp_p
 @pytest.mark.parametrize("case", sample_of(list(OPTIONS), "dora", "saved", "experts"))
 def test_half_precision_passes_the_load_check_and_keeps_nearly_the_gradient(tiny, case):
     kind, options = OPTIONS[case]
+    # With one expert for each token, a tie that rounding breaks the other way changes all of a layer's output.
+    model = tiny(kind, num_experts_per_tok=2) if kind == "gpt_oss" else tiny(kind)
     gradients = []
     for dtype in ("bfloat16", "float32"):
-        local = Local(tiny(kind), lora={"rank": 4, **options}, dtype=dtype).perturb(0.02)
+        local = Local(model, lora={"rank": 4, **options}, dtype=dtype).perturb(0.02)
         assert not local.warnings and not any("looser" in notice for notice in local.loaded.notices)
         gradients.append(local.teach(uneven_groups())[1])
     assert_same_gradient(*gradients, tolerance=0.4)

@@ -1,5 +1,7 @@
 """Runs from releases that loaded Qwen3.5's language model alone, and trained Gemma 3's tower, still go on."""
 
+import json
+
 import pytest
 import safetensors.numpy
 import transformers
@@ -33,7 +35,8 @@ def test_such_a_run_evaluates_exports_and_resumes(project, tiny, monkeypatch, ki
     assert_same_logits(Local(str(project.out / "final"), fast_path=False).learner.policy.model, trained)
     project.here("export", "run", "exported")
     assert_same_logits(load_whole(project.folder / "exported", base), trained)
-    assert f'"eval_reward": {project.metrics[-1]["eval_reward"]}' in project.here("eval", "run", "--json")
+    output = project.here("eval", "run", "--json")
+    assert json.loads(output[output.index("{") :])["reward"] == project.metrics[-1]["eval_reward"]
     project.here(steps=3)
     last, expected = history(project.out)[-1], history(project.folder / "whole")[-1]
     for name in ("reward", "grad_norm", "eval_reward"):

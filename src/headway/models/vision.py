@@ -131,7 +131,9 @@ class Vision:
         with_pictures = embeddings.flatten(0, 1).index_copy(0, self._upload(places), shown[:, 0])
         arguments = arguments | {"inputs_embeds": with_pictures.view_as(embeddings)}
         if shown.shape[1] > 1:
-            arguments["visual_pos_masks"] = devices.upload(tokens.in_picture.reshape(embeddings.shape[:2]), self._device)
+            arguments["visual_pos_masks"] = devices.upload(
+                tokens.in_picture.reshape(embeddings.shape[:2]), self._device
+            )
             arguments["deepstack_visual_embeds"] = shown[:, 1:].unbind(1)
         return arguments
 
