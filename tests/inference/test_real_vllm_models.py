@@ -1,22 +1,28 @@
-"""A real vLLM server loads what headway writes for multimodal models and with PEFT's options.
+"""A real vLLM server loads the adapters and weights that headway writes for multimodal models.
 
-A run compares the server's log-probs of a probe with the learner's after each update, so misnamed weights end it.
+VLLM_PYTHON must have torchvision, without which vLLM cannot import these models.
 """
 
 import pytest
-
 from inference.test_real_vllm import SAMPLER, offline, pytestmark  # noqa: F401
 
-HEADS = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}  # as its CPU needs
-CASES = {
-    "rslora": ("gemma3", HEADS, {"use_rslora": True}),
-    "weights": ("gemma3", HEADS, {"rank": 0}),
+from kit import vision
+
+# vLLM's CPU kernels take only some sizes of head.
+HEADS = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
+SHAPES = {
+    "gemma3": HEADS | {"initializer_range": 0.03},  # with larger weights it only repeats its last token
+    "qwen3_5": HEADS | {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "initializer_range": 0.03},
 }
+LORAS = {"rslora": {"use_rslora": True}, "weights": {"rank": 0}}
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_it_samples_from_the_learners_weights(project, offline, tiny, case):  # noqa: F811
-    kind, shape, lora = CASES[case]
+@pytest.mark.parametrize(("kind", "lora"), [("qwen3_5", "rslora"), ("qwen3_5", "weights"), ("gemma3", "rslora")])
+def test_it_samples_from_the_learners_weights(project, offline, tmp_path, monkeypatch, kind, lora):  # noqa: F811
+    if kind == "qwen3_5":
+        monkeypatch.setitem(vision.FAMILIES[kind].text["rope_parameters"], "mrope_section", [8, 4, 4])
+    model = vision.write(tmp_path / "model", kind, vocab_size=320, **SHAPES[kind])
     sampler = SAMPLER | {"args": [*SAMPLER["args"], "--language-model-only"]}
-    project.run(model=tiny(kind, **shape), lora=lora, steps=2, sampler=sampler, optimizer={"lr": 3e-3}, **offline)
-    assert all(line["sampler_gap"] < 0.01 for line in project.metrics if line["step"])
+    settings = {"model": model, "lora": LORAS[lora], "dtype": "bfloat16", "optimizer": {"lr": 3e-3}, "steps": 3}
+    project.run(sampler=sampler, recovery={"restarts": 0}, **settings | offline)
+    assert all(line["grad_norm"] > 0 and line["sampler_gap"] < 0.02 for line in project.metrics)

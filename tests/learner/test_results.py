@@ -71,6 +71,30 @@ def test_an_adapters_own_processor_wins_and_having_none_is_told(tiny, tmp_path):
     assert any("No processor's files" in notice for notice in Local(str(base), fast_path=False).loaded.notices)
 
 
+@pytest.mark.slow
+def test_several_learners_write_a_models_own_code_too(project, tiny):
+    base = Path(shutil.copytree(tiny(), project.folder / "base"))
+    (base / "own.py").write_text("from transformers import LlamaForCausalLM\nclass Own(LlamaForCausalLM): pass\n")
+    config = json.loads((base / "config.json").read_text()) | {"auto_map": {"AutoModelForCausalLM": "own.Own"}}
+    (base / "config.json").write_text(json.dumps(config))
+    settings = {"model": str(base), "trust_remote_code": True, "lora": {"rank": 0}, "steps": 1}
+    project.run(cluster={"learners": 2}, env={"HF_MODULES_CACHE": str(project.folder / "modules")}, **settings)
+    assert (project.out / "final/own.py").read_text() == (base / "own.py").read_text()
+    assert json.loads((project.out / "final/config.json").read_text())["auto_map"] == config["auto_map"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["weights", "saved", "experts"])
+def test_sharded_learners_train_them_in_half_precision(project, tiny, recipe):
+    kind, settings = RECIPES[recipe]
+    command = project.run(
+        model=tiny(kind), dtype="bfloat16", cluster={"learners": 2, "shard": True}, steps=2, **settings
+    )
+    assert "is off, because" not in command.output
+    assert all(line["grad_norm"] > 0 and line["sampler_gap"] < 0.1 for line in project.metrics)
+    load_whole(project.out / "final", tiny(kind))
+
+
 @pytest.mark.parametrize(
     ("recipe", "shard"), sample_of([(recipe, shard) for recipe in RECIPES for shard in (True, False)], ("saved", True))
 )

@@ -101,6 +101,18 @@ def test_half_precision_passes_the_load_check_and_keeps_nearly_the_gradient(tiny
     assert_same_gradient(*gradients, tolerance=0.4)
 
 
+@pytest.mark.parametrize("case", ["dora", "saved", "experts"])
+def test_memory_is_planned_for_the_parameters_that_will_be_trained(tiny, tmp_path, case):
+    kind, options = OPTIONS[case]
+    real = load(tiny(kind), lora=options)
+    real.adapter.save_pretrained(tmp_path)
+    for model in (tiny(kind), str(tmp_path)):
+        planned = loading.load(
+            locate(model, "model"), config_for(model, lora=options), torch.device("meta"), real.dtype
+        )
+        assert {n: p.shape for n, p in planned.trained.items()} == {n: p.shape for n, p in real.trained.items()}
+
+
 def test_a_new_dora_leaves_a_half_precision_model_as_it_was(tiny):
     policy = load(tiny(), torch.bfloat16, lora={"use_dora": True})
     with policy.autocast():

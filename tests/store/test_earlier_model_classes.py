@@ -44,6 +44,13 @@ def test_such_a_run_evaluates_exports_and_resumes(project, tiny, monkeypatch, ki
     load_whole(project.out / "final", base)
 
 
+def test_a_replay_from_step_0_starts_from_the_same_adapter(tiny, monkeypatch):
+    now = Local(tiny("qwen3_5"), fast_path=False).weights()
+    monkeypatch.setattr(loading, "_auto_class", lambda *_: transformers.AutoModelForCausalLM)
+    earlier = Local(tiny("qwen3_5"), fast_path=False).weights()
+    assert all(a.equal(b) for a, b in zip(now.values(), earlier.values(), strict=True))
+
+
 def test_a_checkpoint_with_weights_that_have_no_place_is_refused(tiny, tmp_path):
     Local(tiny(), fast_path=False).learner.save(tmp_path)
     fewer = Local(tiny(), lora={"targets": ["q_proj"]}, fast_path=False)
