@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from headway.picture import Pictures
 from headway.utils.pickled_value import PickledValue
 from headway.utils.text import scrub, shorten
 
@@ -29,9 +30,31 @@ def as_messages(prompt: Prompt) -> list[Message]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
-def content_key(prompt_ids: Ids) -> bytes:
+def answer_of(message: Message) -> Any:
+    """Return a message's content without its thought."""
+    return message.get("answer_content", message.get("content"))
+
+
+def thought_apart(message: Message) -> Message:
+    """Return a message in the shape that the OpenAI API and chat templates know: only the answer is in `content`."""
+    if "answer_content" not in message:
+        return message
+    apart = message | {"content": answer_of(message)}
+    del apart["answer_content"]
+    if not apart.get("reasoning_content"):
+        apart.pop("reasoning_content", None)
+    return apart
+
+
+def last_reply(messages: Sequence[Message]) -> Message:
+    """Return the model's last message. An episode that failed before its first turn gets an empty one."""
+    replies = (message for message in reversed(messages) if message.get("role") == "assistant")
+    return next(replies, {"role": "assistant", "content": ""})
+
+
+def content_key(prompt_ids: Ids, pictures: Pictures = ()) -> bytes:
     """Return what identifies a prompt. Cached pages, kept prefills and the choice of a vLLM server all go by it."""
-    return prompt_ids.tobytes()
+    return prompt_ids.tobytes() + "".join(placed.picture.key for placed in pictures).encode()
 
 
 def common_length(a: Sequence[Any] | Ids, b: Sequence[Any] | Ids) -> int:
@@ -53,6 +76,19 @@ class Task:
     prompt: Prompt
     prompt_ids: Ids
     columns: Mapping[str, Any]
+    pictures: Pictures = ()  # among `prompt_ids`
+
+
+class Parts(NamedTuple):
+    """The thought and the answer of a completion that has a thought, each without markers or special tokens."""
+
+    thought: str
+    answer: str
+
+    @property
+    def fields(self) -> Message:
+        """What they add to a message. Its `content` is the completion's text, which may hold both."""
+        return {"reasoning_content": self.thought, "answer_content": self.answer}
 
 
 class Segment(NamedTuple):
@@ -80,6 +116,8 @@ class Completion:
     finish: Finish
     segments: tuple[Segment, ...] = ()  # given unless all of it is one sequence after the prompt
     messages: list[Message] | None = None  # of an episode with turns
+    pictures: Pictures = ()  # among `ids`, from tool results or an agent
+    parts: Parts | None = None  # of a completion without turns, once it is decoded, if it has a thought
 
     def __post_init__(self) -> None:
         ids, flags, logprobs = len(self.ids), len(self.sampled), len(self.logprobs)
@@ -94,7 +132,9 @@ class Completion:
 
     def as_messages(self, text: str) -> list[Message]:
         """Return the messages after the prompt. `text` is what a completion without turns decodes to."""
-        return [{"role": "assistant", "content": text}] if self.messages is None else self.messages
+        if self.messages is not None:
+            return self.messages
+        return [{"role": "assistant", "content": text, **(self.parts.fields if self.parts else {})}]
 
     @property
     def turns(self) -> list[int]:
@@ -133,6 +173,7 @@ class Rollout:
     text: str
     version: int = 0  # steps finished by the weights that sampled it
     raw_text: str = ""  # with special tokens and what the template wrote of it, if a reward wants that
+    tagged_text: str = ""  # if it has a thought: with that in <think> tags, whatever the model's own markers are
 
     # Only for an episode with turns:
     history: list[Message] | None = None  # the whole conversation, as its last turn left it
@@ -231,6 +272,8 @@ class TrainingSample:
     prompt_ids: Ids
     ids: Ids
     loss_mask: Flags  # for each of `ids`, whether it is trained on
+    prompt_pictures: Pictures = ()
+    pictures: Pictures = ()  # among `ids`
     segments: tuple[Segment, ...] = ()  # the controller cuts these apart, so a learner sees none
     weight: float = 0.0  # of each token's policy loss, with the whole update's denominator already in it
 
@@ -252,7 +295,7 @@ class TrainingSample:
 
     @property
     def prompt_key(self) -> bytes:
-        return content_key(self.prompt_ids)
+        return content_key(self.prompt_ids, self.prompt_pictures)
 
 
 MicroBatch = list[TrainingSample]

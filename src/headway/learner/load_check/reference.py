@@ -28,6 +28,7 @@ _LEAST_ALLOWED = 2e-3
 _LARGE_ERROR = 0.5
 _ASSUMED_ERROR = 0.04  # of half precision, for a model that cannot be run in float32
 _TOKEN_WEIGHT = 0.125  # about what a token has in float16 training, with the loss scale
+_LOWER_SCALE = 64
 
 
 class MismatchError(UnsupportedError):
@@ -38,6 +39,10 @@ class MismatchError(UnsupportedError):
 class _Result:
     logprobs: Tensor
     gradients: dict[str, Tensor]  # of a sharded parameter, this rank's rows
+
+    @property
+    def is_finite(self) -> bool:
+        return all(bool(gradient.isfinite().all()) for gradient in self.gradients.values())
 
 
 class Reference:
@@ -57,6 +62,10 @@ class Reference:
         self.notices: list[str] = []
         with _every_layer_differentiable(policy.model), policy.autocast():
             plain = self._measure(self._plain_logprobs)
+        if policy.dtype == torch.float16 and not policy.shards and not plain.is_finite:
+            self._weights /= _LOWER_SCALE  # as an update would lower its loss scale
+            with policy.autocast():
+                plain = self._measure(self._plain_logprobs)
         self._truth = plain
         self._own_errors = (0.0, 0.0)  # of its log-probs and of its gradient
         if policy.dtype != torch.float32:
@@ -114,8 +123,9 @@ class Reference:
             policy.model.zero_grad()
 
     def _plain_logprobs(self) -> Tensor:
-        inputs, wanted = self._policy.padded(self.batch)
-        logits = self._policy.model(**inputs, use_cache=False).logits.flatten(0, -2)[wanted].float()
+        tokens, mask, wanted = self._policy.padded(self.batch)
+        output = self._policy.model(input_ids=self._policy.tensor(tokens.ids), attention_mask=mask, use_cache=False)
+        logits = output.logits.flatten(0, -2)[wanted].float()
         self.mean_logit = float(logits.detach().mean(-1).abs().mean())
         targets = self._policy.tensor(np.concatenate([sample.ids for sample in self.batch]))
         return logits.log_softmax(-1).gather(1, targets[:, None])[:, 0]  # type: ignore[no-any-return]
