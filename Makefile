@@ -90,14 +90,14 @@ test-install: setup
 test-all: setup
 	$(BIN)/pytest -m 'not gpu' $(PARALLEL) \
 		$(addprefix --ignore tests/,controller/test_soak.py controller/test_sequences.py project/test_install.py \
-		runtime/test_ray.py inference/test_real_vllm.py)
+		runtime/test_ray.py inference/test_real_vllm.py inference/test_real_vllm_models.py)
 	$(MAKE) --no-print-directory test-sim MARKS=gpu
 
 test-ray: setup
 	$(BIN)/pytest tests/runtime/test_ray.py -m slow -s
 
 test-vllm: setup
-	$(BIN)/pytest tests/inference/test_real_vllm.py -m slow -s
+	$(BIN)/pytest tests/inference/test_real_vllm*.py -m slow -s
 
 bench-scale: setup
 	$(BIN)/python -m bench.long

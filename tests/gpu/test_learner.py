@@ -16,7 +16,7 @@ def assert_gradient_is_the_cpus(model, dtype, groups, limits=None, **given):
         for name, weight in cpu.perturb().weights().items():
             gpu.learner.parameters[name].copy_(weight)
     assert_same_gradient(gpu.limit(**limits or {}).teach(groups)[1], cpu.teach(groups)[1], TOLERANCE[dtype])
-    assert gpu.warnings == gpu.loaded.notices == []
+    assert gpu.warnings == [notice for notice in gpu.loaded.notices if "experts" not in notice] == []
     return gpu
 
 

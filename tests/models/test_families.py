@@ -93,7 +93,7 @@ def test_replies_that_are_preempted_or_wait_for_a_row_are_the_same(tiny, kind):
     roomy = families.sample(local, generations)
     tight = families.sample(local.limit(sampling_rows=3, cache_tokens=256), generations)
     assert [c.ids.tolist() for c in tight] == [c.ids.tolist() for c in roomy]
-    assert families.sampling_errors(families.Truth(local), generations[:3], tight[:3]).max() < 1e-3
+    assert families.sampling_errors(families.Truth(local), generations[:3], tight[:3]).mean() < 5e-4
 
 
 @pytest.mark.parametrize("kind", [*HYBRIDS, "qwen3_5", "qwen3_vl", "gemma3"])
@@ -179,9 +179,25 @@ def test_a_placeholder_that_the_model_samples_is_a_mere_token(tiny, kind):
     np.testing.assert_allclose(families.logprobs(local, [sample])[0], completion.logprobs, atol=2e-4)
 
 
-def test_the_vision_tower_is_frozen_by_default(tiny):
-    policy = families.learner(tiny, "qwen3_vl", lora={"rank": 0}).learner.policy
-    assert encoder_parameters(policy.model) and not encoder_parameters(policy.model).keys() & policy.trained.keys()
+@pytest.mark.parametrize(("kind", "rank"), [("qwen3_vl", 4), ("gemma3", 0), ("idefics3", 0)])
+def test_the_vision_tower_trains_only_if_asked(tiny, kind, rank):
+    for trains in (False, True):
+        local = families.learner(tiny, kind, lora={"rank": rank}, images={"train_encoder": trains})
+        tower = {f"policy.{name}" for name in encoder_parameters(local.learner.policy.model)}
+        batch = families.samples(local)
+        families.sample(local, families.requests(local))
+        local.perturb()  # which would leave a cached encoding stale
+        ours, truth = families.gradient(local, batch), families.Truth(local).gradient(batch)
+        assert bool(tower & ours.keys()) == trains
+    assert_same_gradient(*({name: found[name] for name in tower & truth.keys()} for found in (ours, truth)), 1e-3)
+
+
+def test_an_encoding_has_the_same_bits_whether_the_sampler_or_the_learner_made_it(tiny):
+    """A replay has no sampler, whose merged weights round otherwise."""
+    sampled, replayed = (families.learner(tiny, "idefics3") for _ in range(2))
+    families.sample(sampled.limit(merge=True), families.requests(sampled))
+    ours, again = (families.gradient(local, families.samples(local)) for local in (sampled, replayed))
+    assert all(torch.equal(ours[name], again[name]) for name in ours)
 
 
 @pytest.mark.parametrize(

@@ -150,8 +150,12 @@ def test_experts_are_left_out_unless_named_and_a_notice_says_so(tiny, targets, a
         ("qwen3_moe", {"lora": {"targets": ["down_proj"]}}, "It has: .*experts, experts.down_proj"),
         ("llama", {"lora": EXPERTS}, 'no linear layer "experts"'),
         ("llama", {"lora": {"modules_to_save": ["lm_haed"]}}, 'no module "lm_haed".*lm_head'),
-        ("llama", {"lora": {"modules_to_save": ["embed_tokens"]}, "train_layers": 1}, "stays frozen"),
-        ("qwen3_5", {"lora": {"modules_to_save": ["merger"]}}, "stays frozen"),
+        (
+            "llama",
+            {"lora": {"modules_to_save": ["embed_tokens"]}, "train_layers": 1},
+            "in the vision tower or its projector, or lies below",
+        ),
+        ("qwen3_5", {"lora": {"modules_to_save": ["merger"]}}, "in the vision tower or its projector, or lies below"),
     ],
 )
 def test_what_cannot_work_is_refused(tiny, kind, given, message):

@@ -323,6 +323,8 @@ class Features(Table):
     """Run an RMS norm as one operation."""
     paged_cache: bool = True
     """Sample with headway's own engine instead of transformers' `generate`."""
+    left_padding: bool = True
+    """Without that engine, give `generate` prompts of different lengths in one batch."""
     decode_kernel: bool = True
     """Attend to that cache with a Triton kernel on a GPU, or a C kernel on a CPU."""
     merged_weights: bool = True

@@ -171,10 +171,11 @@ class Planner:
             parts["logits"] = head
         else:
             parts["backward pass"] = backward
+        layers = [size.trained_layers if checkpointing else 1 for size in sizes]  # between which a copy is divided
+        parts["adapted experts"] = max(size.adapted_experts // n for size, n in zip(sizes, layers, strict=True))
         if self._shards > 1:
             parts["gathered layers"] = sum(size.in_flight * (1 if size.frozen else 4) for size in sizes)
         elif not config.lora.rank:
-            layers = [size.trained_layers if checkpointing else 1 for size in sizes]
             parts["autocast's copy"] = max(size.trained_matrices // n for size, n in zip(sizes, layers, strict=True))
         return {name: size for name, size in parts.items() if size}
 

@@ -16,16 +16,18 @@ PROCESSOR_CONFIGS = ("processor_config.json", "preprocessor_config.json", "video
 _TEMPLATE = "chat_template.json"  # where older processors keep theirs; a tokenizer does not read it
 
 
-def read(model_ref: ModelRef, model: Any) -> dict[str, bytes]:
+def read(model_ref: ModelRef, model: Any, *, with_template: bool) -> dict[str, bytes]:
     """Return the files by name. They are copied, since transformers cannot load most processors without torchvision.
 
-    An adapter's own processor wins over its base's.
+    An adapter's own processor wins over its base's. Without `with_template` its chat template is left out, since it
+    would win over the user's.
     """
+    names = (*PROCESSOR_CONFIGS, _TEMPLATE) if with_template else PROCESSOR_CONFIGS
     paths: list[Path] = []
     if is_multimodal(model):
-        paths = _existing(model_ref, (*PROCESSOR_CONFIGS, _TEMPLATE))
+        paths = _existing(model_ref, names)
         if model_ref.base and not paths:
-            paths = _existing(model_ref.base, (*PROCESSOR_CONFIGS, _TEMPLATE))
+            paths = _existing(model_ref.base, names)
     if getattr(model.config, "auto_map", None):
         for config in _existing(model_ref.root, ("config.json",)):
             paths += config.parent.glob("*.py")

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from headway.config.config import Config
-from headway.models.anatomy import LAYERS_WITHOUT_ATTENTION, blocks_of
+from headway.models import adapters
+from headway.models.anatomy import LAYERS_WITHOUT_ATTENTION, blocks_of, has_experts
 from headway.models.policy import PolicyModel
 
 _QUANTIZED_BYTES = 0.5625  # 4 bits, and a float32 scale for every 64
@@ -30,6 +31,7 @@ class ModelSize:
     whole: int  # every weight in the compute precision
     merged: int  # the second copy that decoding may make
     trained_matrices: int  # in the compute precision, over all layers: the copy that autocast makes
+    adapted_experts: int  # in the compute precision, over all layers: the copy that has their LoRA added
     trained_head: int  # the output layer in float32, if it is trained
     in_flight: int  # what FSDP has gathered at one time: two layers, and all that is outside the layers
     cache_per_token: int
@@ -57,9 +59,9 @@ class ModelSize:
         head_size = widths.hidden * vocabulary
         head_trained = head is not None and head.weight.requires_grad
 
-        merged_count = counts.matrices
-        if policy.adapter:
-            merged_count -= counts.trained_matrices
+        wrappers = adapters.parameter_layers(policy.model)
+        adapted_experts = sum(getattr(layer.get_base_layer(), layer.parameter_name).numel() for layer in wrappers)
+        merged_count = counts.linear + adapted_experts
         on_cpu = policy.device == torch.device("cpu")  # where even a frozen output layer is packed anew
         if head_trained or on_cpu:
             merged_count += head_size
@@ -72,6 +74,7 @@ class ModelSize:
             whole=itemsize * counts.total,
             merged=itemsize * merged_count,
             trained_matrices=itemsize * counts.trained_matrices if itemsize < 4 else 0,
+            adapted_experts=itemsize * adapted_experts,
             trained_head=4 * head_size if head_trained else 0,
             in_flight=itemsize * (outside_layers + two_layers),
             cache_per_token=2 * layers * widths.keys * itemsize,
@@ -93,8 +96,8 @@ class ModelSize:
 class _ParameterCounts:
     total: int = 0
     in_layers: int = 0
-    matrices: int = 0  # in the layers
-    trained_matrices: int = 0
+    linear: int = 0  # the weights of the layers' linear parts, without any adapter
+    trained_matrices: int = 0  # in the layers
     frozen_bytes: float = 0.0
 
 
@@ -140,8 +143,8 @@ def _count_parameters(policy: PolicyModel, config: Config) -> _ParameterCounts:
         counts.total += count
         if in_layer:
             counts.in_layers += count
-        if is_matrix:
-            counts.matrices += count
+        if in_layer and parameter.ndim == 2 and not (policy.adapter and parameter.requires_grad):
+            counts.linear += count
 
         if parameter.requires_grad:
             if is_matrix:
@@ -162,8 +165,7 @@ def _widths_of(policy: PolicyModel) -> _Widths:
     layers = []
     for number, block in enumerate(blocks_of(policy.model)):
         differs = getattr(model_config, "is_heterogeneous", False)
-        has_experts = any("experts" in name for name, _ in block.named_parameters())
-        widths = _layer_widths(model_config.per_layer_config[number] if differs else model_config, has_experts)
+        widths = _layer_widths(model_config.per_layer_config[number] if differs else model_config, has_experts(block))
         kind = kinds[number] if number < len(kinds) else None
         if kind in LAYERS_WITHOUT_ATTENTION:
             widths = replace(widths, queries=0, keys=0)
@@ -171,12 +173,12 @@ def _widths_of(policy: PolicyModel) -> _Widths:
             widths = replace(widths, mlp=0)
         layers.append(astuple(widths))
     if not layers:
-        return _layer_widths(model_config, has_experts=False)
+        return _layer_widths(model_config, with_experts=False)
     hidden, queries, keys, mlp = (math.ceil(statistics.mean(widths)) for widths in zip(*layers, strict=True))
     return _Widths(hidden=hidden, queries=queries, keys=keys, mlp=mlp)
 
 
-def _layer_widths(model_config: Any, has_experts: bool) -> _Widths:
+def _layer_widths(model_config: Any, with_experts: bool) -> _Widths:
     """Read a layer's widths from a transformers config, and guess those that it does not give."""
     hidden = getattr(model_config, "hidden_size", 1024)
     heads = getattr(model_config, "num_attention_heads", None) or 1
@@ -185,7 +187,7 @@ def _layer_widths(model_config: Any, has_experts: bool) -> _Widths:
     mlp = getattr(model_config, "intermediate_size", None)
     if not isinstance(mlp, int):
         mlp = 4 * hidden
-    if has_experts:  # each that is chosen gets its own copy of the token too
+    if with_experts:  # each that is chosen gets its own copy of the token too
         experts = (
             getattr(model_config, "num_experts_per_tok", None) or getattr(model_config, "top_k_experts", None) or 2
         )

@@ -45,10 +45,14 @@ class Startup:
         with phase("downloading and loading the model", Pace.PATIENT):
             trusted = config.trust_remote_code
             self.tokenizer = load.sources.tokenizer.load(transformers.AutoTokenizer, trust_remote_code=trusted)
+            self.tokenizer.chat_template = config.chat_template or self.tokenizer.chat_template
             self._models = self._load_models(dtype)
             self.policy = self._models["policy"]
             writes_result = load.purpose in ("train", "export")
-            self.model_files = model_files.read(load.sources.policy, self.policy.model) if writes_result else {}
+            self.model_files: dict[str, bytes] = {}
+            if writes_result:
+                own_template = not config.chat_template
+                self.model_files = model_files.read(load.sources.policy, self.policy.model, with_template=own_template)
         self._notices += self._model_notices(writes_result)
         if load.shard:
             with phase("sharding the model", Pace.OPAQUE):

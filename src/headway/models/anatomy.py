@@ -29,6 +29,20 @@ def encoder_parameters(model: Any) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if id(parameter) not in for_text}
 
 
+def vision_parameters(model: Any) -> dict[str, nn.Parameter]:
+    """Return those of `encoder_parameters` that a picture passes through."""
+    return {name: parameter for name, parameter in encoder_parameters(model).items() if "audio" not in name}
+
+
+def encoder_modules(model: Any) -> set[nn.Module]:
+    """Return the modules that hold nothing but `encoder_parameters`."""
+    own = {id(parameter) for parameter in encoder_parameters(model).values()}
+    if not own:
+        return set()
+    held = {module: {id(parameter) for parameter in module.parameters()} for module in model.modules()}
+    return {module for module, parameters in held.items() if parameters and parameters <= own}
+
+
 def blocks_of(model: Any) -> nn.ModuleList:
     """Return the language model's stack of layers: its list that holds the most parameters."""
     lists = (module for module in language_model_of(model).modules() if isinstance(module, nn.ModuleList))
@@ -37,9 +51,10 @@ def blocks_of(model: Any) -> nn.ModuleList:
 
 def encoder_blocks(model: Any) -> list[nn.Module]:
     """Return the layers of the vision tower, and of any other encoder."""
-    own = {id(parameter) for parameter in encoder_parameters(model).values()}
-    blocks: list[nn.Module] = []
-    for module in model.modules():
-        if isinstance(module, nn.ModuleList) and id(next(module.parameters(), None)) in own:
-            blocks += module
-    return blocks
+    inside = encoder_modules(model)
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList) and module in inside]
+    return [block for blocks in lists for block in blocks]
+
+
+def has_experts(module: nn.Module) -> bool:
+    return any("experts" in name for name, _ in module.named_parameters())

@@ -14,7 +14,7 @@ from headway.config.config import Config
 from headway.errors import InputError
 from headway.model_ref import ModelRef
 from headway.models import adapters, hub_kernels, new_adapter, saved_adapter
-from headway.models.anatomy import blocks_of, encoder_parameters
+from headway.models.anatomy import blocks_of, encoder_parameters, vision_parameters
 from headway.models.devices import is_out_of_memory
 from headway.models.policy import PolicyModel
 from headway.utils.text import summarize
@@ -36,11 +36,15 @@ def load(
     load_dtype = torch.float32 if all_trained and dtype else dtype
     model = _load_base(model_ref.root, config, device, load_dtype, trunk)
     first = _first_trained_layer(model, config)
+    if config.images.train_encoder and config.train_layers:
+        raise InputError(
+            "train_layers freezes all below the top layers, the vision tower too. Remove it, or images.train_encoder."
+        )
     adapter = None
     if model_ref.base:
         adapter = _continue_adapter(model, model_ref, config)
     elif config.lora.rank:
-        adapter = new_adapter.add(model, config.lora, first)
+        adapter = new_adapter.add(model, config.lora, first, with_encoder=config.images.train_encoder)
     elif getattr(model, "is_quantized", False):
         raise InputError(
             f"{model_ref.name} is a quantized checkpoint, whose own weights cannot be trained. "
@@ -50,11 +54,14 @@ def load(
         _freeze_below(model, first)
     if adapter:
         adapter.peft_config["default"].revision = model_ref.root.revision
-    _freeze_encoder(model, dtype)
+    _freeze_encoder(model, dtype, keep_vision=config.images.train_encoder)
+    if config.images.train_encoder and not any(p.requires_grad for p in vision_parameters(model).values()):
+        lack = "adapts no part of the vision tower" if model_ref.base else "has no vision tower"
+        raise InputError(f"images.train_encoder is set, but {model_ref.name} {lack}. Remove that setting.")
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError(
             f"{model_ref.name} adapts only the vision tower, which stays frozen, so nothing would be trained. "
-            "Merge it into its base, and train that."
+            "Set images.train_encoder, or merge it into its base and train that."
         )
     if trunk:
         head = model.get_output_embeddings()
@@ -179,12 +186,15 @@ def _freeze_below(model: Any, first: int) -> None:
         module.requires_grad_(False)
 
 
-def _freeze_encoder(model: Any, dtype: torch.dtype | None) -> None:
-    """Freeze the vision tower and its projector, and hold them in the compute precision.
+def _freeze_encoder(model: Any, dtype: torch.dtype | None, *, keep_vision: bool) -> None:
+    """Freeze the encoders and their projectors, and hold them in the compute precision.
 
     That includes any part of a loaded adapter in them. All else follows from `requires_grad`.
     """
-    for parameter in encoder_parameters(model).values():
+    kept = vision_parameters(model) if keep_vision else {}
+    for name, parameter in encoder_parameters(model).items():
+        if name in kept:
+            continue
         parameter.requires_grad_(False)
         if dtype and parameter.dtype == torch.float32:
             parameter.data = parameter.data.to(dtype)

@@ -15,14 +15,17 @@ from transformers.pytorch_utils import Conv1D
 from headway.config.tables import ALL_LINEAR, Lora, names_experts
 from headway.errors import InputError, did_you_mean
 from headway.models import hub_kernels
-from headway.models.anatomy import blocks_of, encoder_parameters
+from headway.models.anatomy import blocks_of, encoder_parameters, vision_parameters
 from headway.utils.text import summarize
 
 
 @hub_kernels.hidden()
-def add(model: Any, settings: Lora, first: int) -> Any:
-    """Add LoRA to the blocks from number `first` on, and return the PeftModel. Raises InputError."""
+def add(model: Any, settings: Lora, first: int, *, with_encoder: bool) -> Any:
+    """Add LoRA to the blocks from number `first` on, and perhaps the vision tower. Return the PeftModel."""
     modules = _modules_in(model, blocks_of(model)[first:])
+    if with_encoder:
+        owners = [name.rpartition(".")[0] for name in vision_parameters(model)]
+        modules |= {name: model.get_submodule(name) for name in owners}
     linear = {name: module for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D)}
     experts = fused_experts(modules)
     saved = _modules_to_save(model, settings.modules_to_save, first)
@@ -142,8 +145,8 @@ def _modules_to_save(model: Any, wanted: list[str], first: int) -> list[str]:
             raise InputError(f'lora.modules_to_save: the model has no module "{target}" with weights.{hint}')
         if not _ending_in(target, trainable):
             raise InputError(
-                f'lora.modules_to_save: "{target}" stays frozen, as do the vision tower, its projector and all that '
-                "lies below train_layers. Remove it."
+                f'lora.modules_to_save: "{target}" is in the vision tower or its projector, or lies below '
+                "train_layers. Remove it."
             )
         chosen += _ending_in(target, trainable)
     for name in chosen:

@@ -147,6 +147,9 @@ def _lora(conversion: Conversion, wanted: bool, rank_name: str, default_rank: in
         conversion.carry("lora.alpha", "lora_alpha", float, 32.0)
         targets = conversion.get("target_modules lora_target_modules", as_list)
         conversion.put("lora.targets", None if targets == ["all-linear"] else targets)
+        conversion.carry("lora.use_rslora", "use_rslora", as_flag)
+        conversion.carry("lora.use_dora", "use_dora", as_flag)
+        conversion.carry("lora.modules_to_save", "modules_to_save lora_modules_to_save", as_list)
 
 
 def _common(conversion: Conversion, defaults: _Defaults) -> None:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from headway.models import adapters
+from headway.models.anatomy import encoder_modules
 from headway.models.patching import replace_forward
 from headway.models.policy import PolicyModel
 from headway.utils.progress import tick
@@ -33,7 +34,7 @@ def merge(policy: PolicyModel, rows: int, undo: contextlib.ExitStack) -> None:
     head = policy.fast.head
     siblings = policy.fast.siblings
     output_layer = policy.model.get_output_embeddings()
-    layers = [head.layer if head and layer is output_layer else layer for layer in _mergeable(policy.model)]
+    layers = [head.layer if head and layer is output_layer else layer for layer in _text_layers(policy.model)]
     fused = set(itertools.chain(*siblings))
     singles = [[layer] for layer in layers if layer not in fused]
     for family in (*siblings, *singles):
@@ -62,7 +63,7 @@ def find_siblings(model: nn.Module, run: Callable[[], object]) -> list[list[nn.M
     """Return the layers that run() calls one after the other on one tensor, such as query, key and value."""
     calls: list[tuple[nn.Module, Tensor]] = []
     with contextlib.ExitStack() as stack:
-        for layer in _mergeable(model):
+        for layer in _text_layers(model):
             stack.enter_context(layer.register_forward_pre_hook(lambda module, x: calls.append((module, x[0]))))
         run()
     called_modules = {module for module, _ in calls}
@@ -74,6 +75,12 @@ def find_siblings(model: nn.Module, run: Callable[[], object]) -> list[list[nn.M
         if len(family) > 1:
             families.append(family)
     return families
+
+
+def _text_layers(model: nn.Module) -> list[nn.Module]:
+    """Return the layers to merge. A vision tower's are left alone, since the learner uses its features too."""
+    encoder = encoder_modules(model)
+    return [layer for layer in _mergeable(model) if layer not in encoder]
 
 
 def _mergeable(module: Any) -> Iterator[nn.Module]:

@@ -24,6 +24,8 @@ def refuse_unsupported(config: Config, policy: ModelRef, *, on_gpus: bool) -> No
             "max_lag needs vLLM's log-probs over the whole vocabulary, which it gives only at temperature 1 or without "
             "top_p, top_k and repetition_penalty. Remove one of them."
         )
+    if config.images.train_encoder:
+        raise InputError(f"vLLM would sample with the vision tower as it was. Remove images.train_encoder, {instead}.")
     takes_experts = policy.root.model_type in _TAKES_FUSED_EXPERTS
     if variants := [name for name in policy.variants if not (name == "target_parameters" and takes_experts)]:
         raise InputError(

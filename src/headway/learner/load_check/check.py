@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from peft.tuners.lora import LoraLayer
 
 from headway.config.config import Config
 from headway.distributed.fsdp import local
@@ -131,7 +132,7 @@ class LoadCheck:
     def _why_unwanted(self, name: str) -> str | None:
         feature = FEATURES[name]
         config = self._config
-        if not getattr(config.features, name, True):
+        if not getattr(config.features, name):
             return f"features.{name} is false"
         if name == "prefix_tree" and not config.fast_path:
             return "fast_path is false"
@@ -174,7 +175,8 @@ def _disturb_adapters(policy: PolicyModel, restore: contextlib.ExitStack) -> Non
     A new adapter adds 0, and half of its gradient is 0, so a kernel that left it out would pass.
     """
     generator = torch.Generator().manual_seed(0)
-    for layer in adapters.plain_layers(policy.model):
+    dora = [layer for layer in policy.model.modules() if isinstance(layer, LoraLayer) and adapters.is_dora(layer)]
+    for layer in (*adapters.plain_layers(policy.model), *dora, *adapters.parameter_layers(policy.model)):
         up: Any = local(layer.lora_B["default"].weight)
         restore.callback(up.copy_, up.clone())
         size = _ADAPTER_NOISE / (layer.scaling["default"] * layer.r["default"] ** 0.5)

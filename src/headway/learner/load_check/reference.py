@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from headway.distributed.fsdp import local
 from headway.errors import InputError
 from headway.models import devices
-from headway.models.anatomy import blocks_of
+from headway.models.anatomy import blocks_of, has_experts
 from headway.models.attention import UnsupportedError
 from headway.models.patching import replace_forward
 from headway.models.policy import PolicyModel
@@ -26,7 +26,7 @@ from headway.utils.text import summarize
 
 _LEAST_ALLOWED = 2e-3
 _LARGE_ERROR = 0.5
-_ASSUMED_ERROR = 0.04  # of half precision, for a model that cannot be run in float32
+_ASSUMED_ERROR = 0.04  # of half precision, where the probe cannot show it
 _TOKEN_WEIGHT = 0.125  # about what a token has in float16 training, with the loss scale
 _LOWER_SCALE = 64
 
@@ -100,6 +100,8 @@ class Reference:
             with _in_float32(self._policy):
                 self._truth = self._measure(self._plain_logprobs)
             self._own_errors = self._errors(plain)
+            if has_experts(self._policy.model):  # rounding may send a token to another expert in any pass but this one
+                self._own_errors = max(self._own_errors[0], _ASSUMED_ERROR), max(self._own_errors[1], _ASSUMED_ERROR)
         except (RuntimeError, TypeError) as error:
             if self._policy.shards or devices.is_out_of_memory(error):
                 raise
