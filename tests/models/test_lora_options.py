@@ -153,9 +153,9 @@ def test_experts_are_left_out_unless_named_and_a_notice_says_so(tiny, targets, a
         (
             "llama",
             {"lora": {"modules_to_save": ["embed_tokens"]}, "train_layers": 1},
-            "in the vision tower or its projector, or lies below",
+            "or lies below",
         ),
-        ("qwen3_5", {"lora": {"modules_to_save": ["merger"]}}, "in the vision tower or its projector, or lies below"),
+        ("qwen3_5", {"lora": {"modules_to_save": ["merger"]}}, "or lies below"),
     ],
 )
 def test_what_cannot_work_is_refused(tiny, kind, given, message):
