@@ -94,6 +94,16 @@ def test_an_incident_names_a_picture_and_holds_none(seeing):
     assert ("<picture " in incident, "PNG" in incident) == (True, False)
 
 
+def test_a_url_is_downloaded_only_if_allowed(seeing, server):
+    seeing.write_rows("data.jsonl", [{"prompt": "Hi", "image": server.url}])
+    assert ("set images.urls = true" in seeing.here(code=2), server.requests) == (True, 0)
+    assert ("is none of PNG" in seeing.here(code=2, images={"urls": True}), server.requests) == (True, 1)
+
+
+def test_a_setting_for_pictures_is_idle_without_any(project):
+    assert "images.urls has no effect" in project.here("check", "run.toml", images={"urls": True})
+
+
 def test_a_text_only_model_exits_2(seeing, tiny):
     assert "data.jsonl, line 1 has a picture, and" in seeing.here(model=tiny(), code=2)
 

@@ -354,3 +354,14 @@ def test_no_url_is_fetched_unless_allowed(site):
 def test_a_download_is_bounded(site, path, seconds, message):
     with pytest.raises(headway.InputError, match=rf"data\[0\].*/{path} .*{message}"):
         Rows([{"prompt": "x", "image": f"{site.url}/{path}"}], "prompt", urls=pictures.Urls(True, seconds))
+
+
+def test_line_breaks_that_merge_with_gemmas_are_given_back_to_a_server(tmp_path):
+    """Gemma puts two line breaks either side of a picture, and has one token for any number of them."""
+    model = vision.write(tmp_path / "model", "gemma3")
+    rows = read([{"prompt": "a\n<image><image>\nb", "images": [A, B]}])
+    made = renderer(model, rows)
+    made.tokenizer.add_tokens(["\n" * count for count in (2, 3, 4)])
+    ids, placed = made.encode_with("a\n<start_of_image><start_of_image>\nb", [Picture.of(A), Picture.of(B)])
+    assert made.encode("\n" * 4)[0] in ids
+    assert made.processor.collapsed(ids, placed) == made.encode("a\n<start_of_image><start_of_image>\nb")

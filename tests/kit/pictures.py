@@ -19,9 +19,9 @@ def with_pictures(project, model, count=6):
     return project
 
 
-def write_caller(folder, *likely, kind="idefics3"):
+def write_caller(folder, *likely, **text_changes):
     """A random model that reads pictures, for which each of these texts is one token, and as likely as EOS."""
-    model = transformers.AutoModelForImageTextToText.from_pretrained(vision.write(folder, kind))
+    model = transformers.AutoModelForImageTextToText.from_pretrained(vision.write(folder, "idefics3", **text_changes))
     words = transformers.AutoTokenizer.from_pretrained(folder)
     words.add_tokens(list(likely))
     model.resize_token_embeddings(len(words), mean_resizing=False)

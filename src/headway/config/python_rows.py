@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
-_PICTURE_COLUMNS = ("image", "images")
+from PIL import Image
+
+from headway.content import PICTURE_COLUMNS
+from headway.picture import data_url, png_of
 
 
-def with_plain_pictures(column: str, value: Any) -> Any:
-    """Return a column's value with a string for each of its pictures. Raises ValueError for a damaged PIL image.
+def with_plain_pictures(column: str, value: Any, row: str) -> Any:
+    """Return a column's value with a string for each of its pictures. Raises ValueError, naming the `row`.
 
     Pictures lie in `image`, in `images` and in the parts of messages. Any other value is returned as it is.
     """
-    if column in _PICTURE_COLUMNS:
-        return _plain(value)
+    if column in PICTURE_COLUMNS:
+        return _plain(value, row)
     if not _is_list(value) or not any(_has_parts(message) for message in value):
         return value
-    return [message | {"content": _plain(message["content"])} if _has_parts(message) else message for message in value]
+    return [
+        message | {"content": _plain(message["content"], row)} if _has_parts(message) else message for message in value
+    ]
 
 
 def _is_list(value: Any) -> bool:
@@ -30,24 +34,21 @@ def _has_parts(message: object) -> bool:
     return isinstance(message, dict) and "role" in message and _is_list(message.get("content"))
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, row: str) -> Any:
     if isinstance(value, dict):
-        return {key: _plain(inner) for key, inner in value.items()}
+        return {key: _plain(inner, row) for key, inner in value.items()}
     if _is_list(value):
-        return [_plain(inner) for inner in value]
+        return [_plain(inner, row) for inner in value]
     if isinstance(value, os.PathLike):
         return Path(value).expanduser().absolute().as_uri()
-    pil = sys.modules.get("PIL.Image")
-    is_image = pil is not None and isinstance(value, pil.Image)
-    if not (is_image or isinstance(value, bytes | bytearray)):
+    if isinstance(value, bytes | bytearray):
+        return data_url(bytes(value), "unknown")
+    if not isinstance(value, Image.Image):
         return value
-    from headway.picture import data_url, png_of
-
-    if not is_image:
-        return data_url(value, "unknown")
     try:
-        if getattr(value, "tile", None) and getattr(value, "filename", "") and value.tell() == 0:  # not decoded yet
-            return Path(value.filename).absolute().as_uri()
+        file = getattr(value, "filename", "")
+        if file and getattr(value, "tile", None) and value.tell() == 0:  # it is not decoded yet, so it is its file
+            return Path(file).absolute().as_uri()
         return data_url(png_of(value), "png")
     except Exception as error:
-        raise ValueError(f"its picture is damaged ({error}). Replace it") from None
+        raise ValueError(f"the picture in {row} is damaged ({error}). Replace it") from None

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, field_validator, model_validator
 
 from headway.config.functions import Function
+from headway.config.python_rows import with_plain_pictures
 from headway.config.schema import Code, Count, Device, NonNegative, Positive, Share, Table, Text, Texts, Whole, listed
 from headway.errors import did_you_mean
 from headway.utils.pickled_value import wrap
@@ -36,13 +37,13 @@ def _as_data(value: object) -> object:
 
 def _records(rows: Any) -> list[object]:
     records = rows.to_dict("records") if hasattr(rows, "iterrows") else rows
-    return [_record(row) for row in records]
+    return [_record(row, f"data[{number}]") for number, row in enumerate(records)]
 
 
-def _record(row: object) -> object:
+def _record(row: object, where: str) -> object:
     if isinstance(row, Mapping):
-        return {str(column): wrap(value) for column, value in row.items()}
-    return wrap(row)
+        return {str(column): wrap(with_plain_pictures(str(column), value, where)) for column, value in row.items()}
+    return wrap(with_plain_pictures("", row, where))
 
 
 Data = Annotated[

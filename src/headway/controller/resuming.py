@@ -22,14 +22,14 @@ FREE = (
     "sampling.max_new_tokens", "sampling.top_p", "sampling.top_k", "sampling.stop", "sampling.eos_token_ids",
     "sampling.repetition_penalty",
     "eval", "checkpoint", "deadlines", "recovery", "user_code", "memory", "features", "notify",
-    "episodes", "mcp", "judge", "cluster", "sampler", "max_lag", "trackers",
+    "episodes", "mcp", "judge", "cluster", "sampler", "max_lag", "trackers", "images.urls",
 )  # fmt: skip
 # Of those, what changes only where and how fast a run goes, or what it shows. A finished run stays the same run.
 _OPERATIONAL = (
     "steps", "epochs", "device", "fast_path", "trust_remote_code", "critic.device", "eval", "checkpoint", "deadlines",
     "recovery.restarts", "recovery.patience", "recovery.max_failed", "user_code", "memory", "features", "notify",
     "episodes.concurrency", "episodes.host", "judge.url", "judge.key_env", "judge.concurrency", "cluster", "sampler",
-    "trackers",
+    "trackers", "images.urls",
 )  # fmt: skip
 _BY_NAME = ("rewards", "algorithm.advantage", "algorithm.loss", "tools", "agent", "environment", "environments")
 _BY_IDENTITY = ("model", "tokenizer", "critic.model", "data", "data_encoding", *_BY_NAME)

@@ -7,7 +7,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from headway import protocol
+from headway import content, protocol
 from headway.algorithms.advantages import Advantages
 from headway.config.command import Command
 from headway.controller import identity, inputs
@@ -80,7 +80,12 @@ async def evaluate(context: Context) -> Outcome:
         if all(group.failed for group in groups):
             raise await context.user_code.rewards.give_up("every episode failed")
         completions = [
-            {"prompt": group.task.prompt, "reply": group.texts[0], "reward": group.scores[0].total} for group in groups
+            {
+                "prompt": content.replacing_pictures(group.task.prompt, str),
+                "reply": group.texts[0],
+                "reward": group.scores[0].total,
+            }
+            for group in groups
         ]
         scored = {"checkpoint": str(command.checkpoint), "step": command.step} if command.checkpoint else {}
         return scored | measured | {"replies": completions}
