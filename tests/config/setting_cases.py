@@ -279,7 +279,7 @@ CASES = {
     "judge.weight": Case(2.0, JUDGE, when={"model": "caller"}),
     "judge.concurrency": Case(1, JUDGE),
     "judge.max_chars": Case(1000, JUDGE, when={"sampling": {"max_new_tokens": 400}, "steps": 1}),
-    "judge.images": Case(False, shown_by="rewards/test_judge_pictures.py::test_a_judge_can_be_sent_only_the_text"),
+    "judge.images": Case(False, JUDGE, shown_by="rewards/test_judge_pictures.py::test_a_judge_can_be_sent_only_the_text"),
     "judge.args": Case({"temperature": 0.3}, JUDGE),
     "eval.data": Case("long.jsonl"),
     "eval.share": Case(0.3),

@@ -126,6 +126,9 @@ def test_what_eval_cannot_show_here_is_warned_of_or_shared_with_training():
         "features.flash_attention",
         "features.cuda_graphs",
         "recovery.restarts",
+        "images.processor",
+        "images.urls",
+        "judge.images",
     }
     shared |= {f"deadlines.{name}" for name in ("judge", "outage", "stall", "startup", "ceiling")}
     assert {name for name, case in CASES.items() if case.shown_by and not idle_in_eval(name)} == shared

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -158,13 +159,11 @@ def chat_template_of(model: ModelRef) -> Any:
 
 
 def _load(kind: Any, model: ModelRef, tokenizer: Any, options: Mapping[str, Any]) -> Any:
-    import transformers
-
     arguments = list(inspect.signature(kind.__init__).parameters)
     parts = kind.get_attributes()
     own_options = set(arguments) - {*parts, "self", "kwargs", "chat_template"}
     image_options = {name: value for name, value in options.items() if name not in own_options}
-    images = model.load(transformers.AutoImageProcessor, backend="pil", **image_options)
+    images = _image_processor(model, image_options)
     known = own_options | set(images.valid_kwargs.__annotations__)
     for name in options:
         if name not in known:
@@ -174,6 +173,24 @@ def _load(kind: Any, model: ModelRef, tokenizer: Any, options: Mapping[str, Any]
     settings = {name: value for name, value in (stored | dict(options)).items() if name in own_options}
     given = dict.fromkeys(parts) | {"image_processor": images, "tokenizer": tokenizer}
     return _with_optional_parts(kind)(**given, **settings, chat_template=stored.get("chat_template"))
+
+
+def _image_processor(model: ModelRef, options: Mapping[str, Any]) -> Any:
+    """Load the image processor that uses Pillow.
+
+    transformers 5.17 hides the auto class and some of these when torchvision is missing, though they do not use it. So
+    they are taken from their own modules.
+    """
+    from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES, AutoImageProcessor
+
+    try:
+        return model.load(AutoImageProcessor, backend="pil", **options)
+    except ValueError:
+        name = IMAGE_PROCESSOR_MAPPING_NAMES.get(model.model_type, {}).get("pil")
+        module = f"transformers.models.{model.model_type}.image_processing_pil_{model.model_type}"
+        if not (name and importlib.util.find_spec(module)):
+            raise
+        return model.load(getattr(importlib.import_module(module), name), **options)
 
 
 @functools.cache
