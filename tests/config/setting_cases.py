@@ -140,7 +140,7 @@ CASES = {
     "data_encoding": Case("cp1251", when={"data": "cp1250.csv"}),
     "system_prompt": Case("Be brief."),
     "chat": Case(True),
-    "chat_template": Case("Mine: {% for m in messages %}{{ m.content }}{% endfor %}", needs={"chat": True}),
+    "chat_template": Case("Mine: {% for m in messages %}{{ m.content }}{% endfor %}", when={"chat": True}),
     "chat_template_args": Case({"mood": "calm"}, when={"chat": True, "tokenizer": "other"}),
     "max_prompt_tokens": Case(20, when=LONG),
     "long_prompts": Case("truncate", when=LONG | {"max_prompt_tokens": 20}),
@@ -279,7 +279,9 @@ CASES = {
     "judge.weight": Case(2.0, JUDGE, when={"model": "caller"}),
     "judge.concurrency": Case(1, JUDGE),
     "judge.max_chars": Case(1000, JUDGE, when={"sampling": {"max_new_tokens": 400}, "steps": 1}),
-    "judge.images": Case(False, JUDGE, shown_by="rewards/test_judge_pictures.py::test_a_judge_can_be_sent_only_the_text"),
+    "judge.images": Case(
+        False, JUDGE, shown_by="rewards/test_judge_pictures.py::test_a_judge_can_be_sent_only_the_text"
+    ),
     "judge.args": Case({"temperature": 0.3}, JUDGE),
     "eval.data": Case("long.jsonl"),
     "eval.share": Case(0.3),

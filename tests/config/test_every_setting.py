@@ -127,6 +127,7 @@ def test_what_eval_cannot_show_here_is_warned_of_or_shared_with_training():
         "features.cuda_graphs",
         "recovery.restarts",
         "images.processor",
+        "images.train_encoder",
         "images.urls",
         "judge.images",
     }

@@ -130,7 +130,7 @@ def test_a_run_that_is_killed_while_it_journals_ends_with_the_same_bits(seeing, 
 @pytest.mark.slow
 @pytest.mark.from_scratch
 def test_the_controller_may_import_torch_for_a_processor(seeing):
-    """Up to transformers 5.17 every processor needs it."""
+    """On transformers 5.17, preparing a picture needs it."""
     fault = {"at": "headway.models.processor:Processor.encode", "do": "import torch"}
     seeing.run(steps=1, faults=[fault])
     assert seeing.incidents == []

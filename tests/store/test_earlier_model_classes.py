@@ -22,7 +22,7 @@ def test_such_a_run_evaluates_exports_and_resumes(project, tiny, monkeypatch, ki
     base = tiny(kind)
     with monkeypatch.context() as earlier:
         earlier.setattr(loading, "_auto_class", lambda *_: transformers.AutoModelForCausalLM)
-        earlier.setattr(loading, "_freeze_encoder", lambda *_: None)
+        earlier.setattr(loading, "_freeze_encoder", lambda *_, **__: None)
         project.here(model=base, lora={"rank": rank}, eval={"data": "data.jsonl", "limit": 4}, out="whole", steps=3)
         project.here(out="run", steps=2)
         trained = Local(str(project.out / "final"), fast_path=False).learner.policy.model
