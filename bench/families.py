@@ -11,6 +11,7 @@ import transformers
 from bench import measuring, workloads
 
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+PICTURE_SETTINGS = {"images.processor.do_image_splitting": "false", "memory.merge": "false"}  # as in the example
 # Qwen3.5's architecture, with three gated DeltaNet layers in four, at the size of SmolLM2-135M's layers.
 HYBRID = {
     "hidden_size": 576,
@@ -37,9 +38,9 @@ def write_hybrid(folder: Path) -> int:
 
 
 def write_shapes(folder: Path) -> None:
-    """Write the example's task with a new picture in every row, so that no step gains from an earlier one's."""
+    """Write more of the example's rows than the steps take, so that none meets a picture that is already encoded."""
     draw = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "shapes" / "draw.py"))
-    draw["write"](folder, "shapes", 64, questions=1)
+    draw["write"](folder, "shapes", 64)
 
 
 def main() -> None:
@@ -55,7 +56,7 @@ def main() -> None:
                 model, workload, settings = str(folder / "hybrid"), "long", {}
                 name = f"a random hybrid of {write_hybrid(Path(model)) / 1e6:.0f}M"
             else:
-                model, workload, settings = VISION_MODEL, "shapes", {"images.processor.do_image_splitting": "false"}
+                model, workload, settings = VISION_MODEL, "shapes", PICTURE_SETTINGS
                 name = VISION_MODEL
                 write_shapes(folder)
             ours = measuring.train(folder, workload, args.steps, model=model, **settings)

@@ -1,6 +1,6 @@
 """Draw the pictures, and write train.jsonl and eval.jsonl beside this file: `python examples/shapes/draw.py`.
 
-A picture has one to five shapes in each of two colours, and gives a row for each. No held-out picture is trained on.
+A picture has two to nine circles and squares, and each number is as likely as any other.
 """
 
 import json
@@ -9,37 +9,36 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-PICTURES = {"train": 128, "eval": 50}
+PICTURES = {"train": 112, "eval": 100}
 COLOURS = ["red", "green", "blue"]
 CELLS = 4  # along each side; a cell holds at most one shape
 CELL = 64  # pixels
 
 
-def picture(chance, colours):
+def picture(chance, count):
     image = Image.new("RGB", (CELLS * CELL, CELLS * CELL), "white")
     pen = ImageDraw.Draw(image)
-    for cell, colour in zip(chance.sample(range(CELLS**2), len(colours)), colours, strict=True):
+    for cell in chance.sample(range(CELLS**2), count):
         size = chance.randint(36, 48)
         left, top = (CELL * place + chance.randint(4, CELL - size - 4) for place in divmod(cell, CELLS))
         draw = chance.choice([pen.ellipse, pen.rectangle])
-        draw((left, top, left + size, top + size), fill=colour)
+        draw((left, top, left + size, top + size), fill=chance.choice(COLOURS))
     return image
 
 
-def write(folder, name, pictures, questions=2):
+def write(folder, name, pictures):
     chance = random.Random(name)
     (folder / "pictures").mkdir(parents=True, exist_ok=True)
+    prompt = [{"role": "user", "content": "How many shapes are there?"}]
     lines = []
     for number in range(pictures):
-        counts = {colour: chance.randint(1, 5) for colour in chance.sample(COLOURS, 2)}
+        count = chance.randint(2, 9)
         path = f"pictures/{name}-{number}.png"
-        picture(chance, [colour for colour, count in counts.items() for _ in range(count)]).save(folder / path)
-        for colour in list(counts)[:questions]:
-            prompt = [{"role": "user", "content": f"How many {colour} shapes are there?"}]
-            lines.append(json.dumps({"prompt": prompt, "image": path, "answer": counts[colour]}) + "\n")
+        picture(chance, count).save(folder / path)
+        lines.append(json.dumps({"prompt": prompt, "image": path, "answer": count}) + "\n")
     (folder / f"{name}.jsonl").write_text("".join(lines))
 
 
 if __name__ == "__main__":
-    for split, count in PICTURES.items():
-        write(Path(__file__).parent, split, count)
+    for split, size in PICTURES.items():
+        write(Path(__file__).parent, split, size)

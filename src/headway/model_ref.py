@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -72,6 +72,15 @@ class ModelRef:
             # It would look for a config.json, which an adapter lacks. Offline, that is an error.
             options["config"] = self.root.load(AutoConfig, trust_remote_code=options.get("trust_remote_code"))
         return kind.from_pretrained(self.name, revision=self.revision, **options)
+
+    def existing_files(self, names: Sequence[str]) -> list[Path]:
+        """Return those of these files that the model has, downloading them if need be."""
+        from transformers.utils.hub import cached_file
+
+        # Offline, a file that is not cached counts as missing.
+        quietly = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+        found = [cached_file(self.name, name, revision=self.revision, **quietly) for name in names]
+        return [Path(path) for path in found if path]
 
     def verify(self) -> None:
         """Raise InputError unless the folder still holds what it did when it was located."""

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow hands some others to outside programs
@@ -31,7 +32,7 @@ class Picture:
 
     def open(self) -> Image.Image:
         """Return the picture upright and in RGB, with anything transparent on white."""
-        image = ImageOps.exif_transpose(Image.open(io.BytesIO(self.data), formats=FORMATS))
+        image = _in_8_bits(ImageOps.exif_transpose(Image.open(io.BytesIO(self.data), formats=FORMATS)))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
@@ -50,13 +51,20 @@ def data_url(data: bytes, kind: str) -> str:
 
 
 def png_of(image: Image.Image) -> bytes:
-    """Return a PIL image as a file, upright and with no loss."""
-    upright = ImageOps.exif_transpose(image)
+    """Return a PIL image as a file, upright and with 8 bits a channel."""
+    upright = _in_8_bits(ImageOps.exif_transpose(image))
     if upright.mode not in _PNG_MODES:
         upright = upright.convert("RGBA" if upright.has_transparency_data else "RGB")
     file = io.BytesIO()
     upright.save(file, "PNG", compress_level=3, icc_profile=None)
     return file.getvalue()
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Scale 16-bit grey, as in X-rays and depth maps. Pillow would clip it, to nearly all white."""
+    if not image.mode.startswith("I;16"):
+        return image
+    return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
 
 
 class PlacedPicture(NamedTuple):

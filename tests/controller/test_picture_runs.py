@@ -108,10 +108,14 @@ def test_a_text_only_model_exits_2(seeing, tiny):
     assert "data.jsonl, line 1 has a picture, and" in seeing.here(model=tiny(), code=2)
 
 
-def test_two_learners_of_which_one_has_no_picture_learn_as_one_does(seeing):
+@pytest.mark.parametrize(
+    ("shard", "train_encoder"), sample_of([(False, False), (False, True), (True, False), (True, True)], (True, True))
+)
+def test_two_learners_of_which_one_has_no_picture_learn_as_one_does(seeing, shard, train_encoder):
     """In steps 1 and 3, one prompt of the two has no picture."""
-    seeing.here(out="alone")
-    seeing.run(out="run", cluster={"learners": 2})
+    seeing.here(out="alone", images={"train_encoder": train_encoder})
+    seeing.run(out="run", cluster={"learners": 2, "shard": shard})
+    assert seeing.incidents == []
     for together, alone in zip(seeing.metrics, headway.open_run(seeing.folder / "alone").metrics(), strict=True):
         assert together["reward"] == alone["reward"]
         assert together["grad_norm"] == pytest.approx(alone["grad_norm"], rel=1e-3)

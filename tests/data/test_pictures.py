@@ -21,6 +21,7 @@ import pytest
 from PIL import Image
 
 import headway
+from headway.cli import flags as cli_flags
 from headway.config import settings
 from headway.data import pictures
 from headway.data.renderer import Renderer
@@ -177,6 +178,8 @@ def png_header(width, height):
     ("row", "message"),
     [
         ({"image": "gone.png"}, 'in "image", the picture gone.png cannot be read at /'),
+        ({"image": "gone.jfif "}, "cannot be read at /"),
+        ({"image": "no-ending"}, "has 'no-ending' in \"image\", which is not the name of an image file"),
         ({"image": "pipe.png"}, "pipe.png is not a file"),
         ({"image": "huge.png"}, "huge.png is over 32 MB"),
         ({"image": A[:-200]}, "the picture is damaged"),
@@ -198,6 +201,39 @@ def test_a_bad_picture_names_its_row(row, message):
     with pytest.raises(headway.InputError, match=rf"data\[1\].*{re.escape(message)}") as raised:
         read([{"prompt": "Fine", "image": A}, {"prompt": "Bad"} | row])
     assert len(str(raised.value)) < 400
+
+
+def test_16_bit_grey_is_scaled_and_32_bits_are_refused():
+    grey = Image.fromarray(np.array([[300, 30_000, 60_300]], np.uint16))
+    file = io.BytesIO()
+    grey.save(file, "PNG")
+    for image in (grey, file.getvalue()):
+        picture = read([{"prompt": "Look", "image": image}])[0]["image"]
+        assert np.asarray(picture.open())[0, :, 0].tolist() == [1, 117, 235]
+    with pytest.raises(headway.InputError, match="32 bits a pixel"):
+        read([{"prompt": "Look", "image": grey.convert("F")}])
+
+
+def test_ms_swifts_inline_pictures_are_read():
+    row = read([{"query": f"Is <img>{data_url(A)}</img> red?"}], data_dialect="swift")[0]
+    assert row["prompt"] == user(text("Is "), IMAGE | {"image": Picture.of(A)}, text(" red?"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags", "parts"),
+    [
+        ("idefics3", "do_image_splitting false", 4),
+        ("idefics3", "image_seq_len 1", 3),
+        ("qwen3_vl", "max_pixels 256", 4),
+        ("gemma3", "do_pan_and_scan true pan_and_scan_min_crop_size 16 pan_and_scan_max_num_crops 2", 48),
+    ],
+)
+def test_processor_options_from_the_command_line_take_effect(tiny, kind, flags, parts):
+    words = [f"--images.processor.{word}" if n % 2 == 0 else word for n, word in enumerate(flags.split())]
+    given = cli_flags.parse(words)
+    given["images"]["processor"] |= {"pan_and_scan_min_ratio_to_activate": 1.2} if kind == "gemma3" else {}
+    made = renderer(tiny(kind), read([{"prompt": "Look", "image": A}]), **given)
+    assert made.processor.expansion(Picture.of(png(0, 64, 16))).parts == parts
 
 
 def test_a_damaged_pil_image_names_its_row():

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from headway import protocol
-from kit import vision
+from kit import families, vision
 from kit.adapters import assert_same_logits, exported, load_whole, logits, tensors_in, write_adapter
 from kit.local import Local
 from kit.runs import sample_of
@@ -46,6 +46,43 @@ def test_a_result_records_its_dtype_for_every_part(tiny, tmp_path):
     local = Local(tiny("qwen3_5"), lora={"rank": 0}, fast_path=False)
     result = exported(local, tmp_path / "result", dtype="bfloat16")
     assert {parameter.dtype for parameter in load_whole(result, tiny("qwen3_5")).parameters()} == {torch.bfloat16}
+
+
+def test_what_picks_the_experts_stays_in_float32(tiny, tmp_path):
+    local = Local(tiny("nemotron_h"), lora={"rank": 0}, dtype="bfloat16", fast_path=False)
+    bias = torch.tensor([8.01, 8.02, 8.03, 8.0])
+    local.learner.policy.model.model.layers[1].mixer.gate.e_score_correction_bias.copy_(bias)
+    local.answer(protocol.PublishWeights(tmp_path / "published"))
+    for folder in (tmp_path / "published", exported(local, tmp_path / "result", dtype="bfloat16")):
+        stored = tensors_in(folder)
+        assert [x.tolist() for name, x in stored.items() if "e_score" in name] == [bias.tolist()]
+        assert stored["lm_head.weight"].dtype == torch.bfloat16
+
+
+def test_an_adapters_own_processor_prepares_the_pictures(tiny, tmp_path):
+    write_adapter(tmp_path, tiny("qwen3_5"), target_modules=["q_proj"])
+    pixels = json.loads(Path(tiny("qwen3_5"), "preprocessor_config.json").read_text())
+    small = pixels | {"size": {"shortest_edge": 64, "longest_edge": 64}}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(small))
+    local = Local(str(tmp_path), pictures=True, fast_path=False)
+    assert len(families.encode(local, "{}", 0)[0]) == 1  # the base's would give 6
+
+
+def test_the_processors_options_are_saved_with_the_result(tiny, tmp_path):
+    options = {"do_image_splitting": False, "image_seq_len": 2}
+    result = exported(Local(tiny("idefics3"), fast_path=False, images={"processor": options}), tmp_path / "result")
+    processor = transformers.AutoProcessor.from_pretrained(result)
+    assert (processor.image_processor.do_image_splitting, processor.image_seq_len) == (False, 2)
+
+
+@pytest.mark.parametrize("target", ["embed_tokens", "lm_head"])
+def test_merging_lora_on_one_of_two_tied_matrices_leaves_the_other(tiny, tmp_path, target):
+    base = tiny("llama", tie_word_embeddings=True)
+    write_adapter(tmp_path / "sft", base, target_modules=["q_proj", target])
+    assert Local(str(tmp_path / "sft")).warnings == []
+    trained, merged = (Local(str(tmp_path / "sft"), fast_path=False).perturb() for _ in range(2))
+    result = exported(merged, tmp_path / "result", merge=True)
+    assert_same_logits(load_whole(result, base), trained.learner.policy.model)
 
 
 def test_a_template_that_only_the_processor_has_reaches_the_tokenizer_too(tiny, tmp_path):

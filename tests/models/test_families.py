@@ -188,7 +188,7 @@ def test_the_vision_tower_trains_only_if_asked(tiny, kind, rank):
         families.sample(local, families.requests(local))
         local.perturb()  # which would leave a cached encoding stale
         ours, truth = families.gradient(local, batch), families.Truth(local).gradient(batch)
-        assert bool(tower & ours.keys()) == trains
+        assert bool(tower & ours.keys()) == trains and local.loaded.notices == []
     assert_same_gradient(*({name: found[name] for name in tower & truth.keys()} for found in (ours, truth)), 1e-3)
 
 

@@ -16,7 +16,7 @@ from headway.errors import InputError
 from headway.utils.arguments import accept_flags, given_flags
 
 _SETTINGS_FILES = (".toml", ".yaml", ".yml")
-_FREE_FORM = re.compile(r"^(chat_template_args|judge\.args)\.")  # tables that hold whatever the user likes
+_FREE_FORM = re.compile(r"^(chat_template_args|judge\.args|images\.processor)\.")  # tables with no schema
 _NUMBER = re.compile(r"-?\d+(\.(0|\d*[1-9]))?([eE][-+]?\d+)?")  # but not 1.10, which may be a version
 _NAMED = ("algorithm", "sampler")  # tables that may be given as just their name
 _LISTS = ("rewards", "tools", "mcp", "trackers")  # of tables, whose keys are given inline

@@ -45,6 +45,8 @@ def _plain(value: Any, row: str) -> Any:
         return data_url(bytes(value), "unknown")
     if not isinstance(value, Image.Image):
         return value
+    if value.mode in ("I", "F"):
+        raise ValueError(f"the picture in {row} has 32 bits a pixel, whose range is not known. Scale it to 8 or 16")
     try:
         file = getattr(value, "filename", "")
         if file and getattr(value, "tile", None) and value.tell() == 0:  # it is not decoded yet, so it is its file

@@ -13,8 +13,8 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 _UNREAD_KEYS = ("video", "videos", "audio", "audios")  # as TRL, verl and ms-swift name them
 _MEDIA_WORD = re.compile("image|img|picture|photo|video|audio", re.I)
 _MEDIA_NAME = re.compile(
-    r"^data:(image|video|audio)/|^(/9j/|iVBORw0KGgo)|^(https?|file)://"  # the second is JPEG or PNG in base64
-    r"|\.(png|jpe?g|gif|webp|bmp|tiff?|mp4|mov|avi|mkv|webm|wav|mp3|flac|ogg)$",
+    r"^data:(image|video|audio)/|^(/9j/|iVBORw0KGgo|UklGR|R0lGOD)|^(https?|file)://"  # the second is a file in base64
+    r"|\.(png|jpe?g|jfif|gif|webp|avif|heic|bmp|tiff?|mp4|mov|avi|mkv|webm|wav|mp3|flac|ogg)\s*$",
     re.I,
 )
 

@@ -10,6 +10,7 @@ from headway.data import messages
 from headway.data.pictures import PictureError, is_picture_part, source_of
 from headway.picture import Picture
 from headway.types import Message
+from headway.utils.text import shorten
 
 Read = Callable[[object], Picture]
 _Pieces = list[content.Piece | None]  # of one message. None is a place for one of the column's pictures
@@ -35,7 +36,10 @@ def with_pictures(row: dict[str, Any], prompt_column: str, read: Read) -> dict[s
     if column:
         given = row[column]
         items = given if isinstance(given, list | tuple) else [given]
-        pictures = [_read(read, item, f'in "{column}"') for item in items if _holds_something(item)]
+        try:
+            pictures = [_read(read, item, f'in "{column}"') for item in items if _holds_something(item)]
+        except RowError as error:
+            raise RowError(f"{error} If the model is not meant to see it, give that column another name.") from None
         row = row | {column: pictures if isinstance(given, list | tuple) else pictures[0]}
     if isinstance(prompt, str):
         if content.TAG in prompt:
@@ -44,11 +48,18 @@ def with_pictures(row: dict[str, Any], prompt_column: str, read: Read) -> dict[s
     return row | {prompt_column: _filled(prompt, pictures, read)}
 
 
-def lacks_pictures(row: dict[str, Any], prompt_column: str) -> bool:
-    """Return whether a row without pictures has a tag for one."""
+def why_incomplete(row: dict[str, Any], prompt_column: str) -> str | None:
+    """Return why a row without pictures seems to have lost one, for when other rows have some. It follows its name."""
     prompt = messages.as_text(row[prompt_column])
     texts = [prompt] if isinstance(prompt, str) else [m.get("content") for m in prompt if m["role"] == "user"]
-    return any(content.TAG in (text or "") for text in texts)
+    if column := _picture_column(row, prompt_column, expected=True):
+        return (
+            f'has {shorten(repr(row[column]), 60)} in "{column}", which is not the name of an image file, as other '
+            "rows have there. Give the file an ending such as .png, or leave the value empty."
+        )
+    if any(content.TAG in (text or "") for text in texts):
+        return f'has {content.TAG} in its prompt, but no picture. Put one in "image" or "images", or remove the tag.'
+    return None
 
 
 def _picture_column(row: dict[str, Any], prompt_column: str, *, expected: bool) -> str | None:

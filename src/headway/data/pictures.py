@@ -27,7 +27,7 @@ MOST_PIXELS = 64_000_000
 
 _PART_TYPES = ("image", "image_url", "input_image")
 _SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "base64")  # where a part or a struct has its picture
-_BASE64 = re.compile(r"data:[^,]{0,200};base64,|(?=/9j/|iVBORw0KGgo)")  # a data URL, or a bare JPEG or PNG
+_BASE64 = re.compile(r"data:[^,]{0,200};base64,|(?=/9j/|iVBORw0KGgo|UklGR|R0lGOD)")  # a data URL, or a bare file
 _REMEMBERED = 100_000  # pictures that are not decoded again if another row has them too
 _TOO_LARGE = f"is over {LARGEST_FILE >> 20} MB. Scale it down."
 
@@ -195,6 +195,8 @@ def _check(picture: Picture) -> None:
 
 
 def _check_pixels(image: Image.Image) -> None:
+    if image.mode in ("I", "F"):
+        raise PictureError("has 32 bits a pixel, whose range is not known. Scale it to 8 or 16 bits.")
     if image.width * image.height > MOST_PIXELS:
         raise PictureError(
             f"has {image.width} x {image.height} pixels, over {MOST_PIXELS // 10**6} million. Scale it down."

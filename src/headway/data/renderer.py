@@ -71,7 +71,7 @@ class Renderer:
         self.pictures_unread = ""  # why a multimodal model is shown none in its turns, if that is so
         self.first_cropped: str | None = None  # the first row that lost a picture by being truncated
         if reads_pictures(whole_config):
-            self._prepare_for_pictures(policy, in_data=bool(first_with_pictures))
+            self._prepare_for_pictures(models.policy, in_data=bool(first_with_pictures))
         elif first_with_pictures:
             raise InputError(
                 f"{first_with_pictures} has a picture, and {policy.name} reads only text. Use a vision-language model, "

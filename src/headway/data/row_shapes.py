@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 _QUERIES = ("query", "prompt", "input", "instruction", "question", "problem")
 _DIALOGUES = ("messages", "conversations", "conversation")
+_INLINE_PICTURE = re.compile("<img>([^<>]+)</img>")
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant"}
 
 
@@ -18,12 +20,25 @@ def reshape(row: dict[str, Any], dialect: str, column: str) -> dict[str, Any]:
     """Return the row with its prompt in `column`. One without the dialect's shape is left for the checks to explain."""
     try:
         if dialect == "swift":
-            return row | {column: _swift(row)}
+            return _with_inline_pictures(row | {column: _swift(row)}, column)
         if dialect == "tinyzero":  # its one message is a whole prompt already, template and all
             return row | {column: row[column][0]["content"]}
     except (LookupError, TypeError, ValueError, AttributeError, StopIteration):
         pass
     return row
+
+
+def _with_inline_pictures(row: dict[str, Any], column: str) -> dict[str, Any]:
+    """Move the pictures that ms-swift lets a text name, as `<img>path</img>`, into `images`."""
+    texts = [message["content"] for message in row[column] if isinstance(message.get("content"), str)]
+    named = [path for text in texts for path in _INLINE_PICTURE.findall(text)]
+    if not named or row.get("images"):
+        return row
+    messages = [
+        m | {"content": _INLINE_PICTURE.sub("<image>", m["content"])} if isinstance(m.get("content"), str) else m
+        for m in row[column]
+    ]
+    return row | {column: messages, "images": named}
 
 
 def _swift(row: dict[str, Any]) -> list[dict[str, Any]]:

@@ -132,7 +132,7 @@ class Rows:
         store = self.store
         summary = store.summary
         digest = hashlib.sha256()
-        first_with_bare_tag = None
+        incomplete: tuple[int, str] | None = None  # the first row that seems to have lost a picture, and why
         for weight, raw in read:
             stored = len(store)
             row, written = self._checked(raw, stored)
@@ -141,13 +141,10 @@ class Rows:
             has_pictures = isinstance(shown, list) and bool(content.pictures_in(shown))
             if has_pictures and summary.first_with_pictures is None:
                 summary.first_with_pictures = stored
-            if not has_pictures and first_with_bare_tag is None and picture_rows.lacks_pictures(row, self._column):
-                first_with_bare_tag = stored
-            if first_with_bare_tag is not None and summary.first_with_pictures is not None:
-                raise InputError(
-                    f"{self._place(first_with_bare_tag)} has {content.TAG} in its prompt, but no picture. "
-                    'Give it one in "image" or "images", or remove the tag.'
-                )
+            if not (has_pictures or incomplete) and (why := picture_rows.why_incomplete(row, self._column)):
+                incomplete = stored, why
+            if incomplete and summary.first_with_pictures is not None:
+                raise InputError(f"{self._place(incomplete[0])} {incomplete[1]}")
             kept = row | {self._column: messages.as_text(prompt)}
             store.append(kept, _hash(shown), _hash(_words(shown)), has_pictures=has_pictures)
             store.note_picture_files(self._pictures.files_read)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft.tuners.lora import LoraLayer
 from transformers.core_model_loading import revert_weight_conversion
 
 from headway.distributed.fsdp import local
@@ -56,16 +57,28 @@ def _unshared(named: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 def _save_pretrained(policy: PolicyModel, folder: Path, dtype: torch.dtype) -> None:
     """Let transformers write a model that one learner holds whole. It also copies any code of the model's own."""
-    model = policy.adapter.merge_and_unload() if policy.adapter else policy.model
-    model = model.to("cpu", dtype)
+    model = _merged(policy.adapter) if policy.adapter else policy.model
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        tensor.data = tensor.data.to("cpu", _stored_dtype(model, name, tensor, dtype))
     head = model.get_output_embeddings()
     if policy.adapter and head is not None and head.weight is not model.get_input_embeddings().weight:
-        for part in (model.config, model.config.get_text_config()):  # modules_to_save may have untied them
+        for part in (model.config, model.config.get_text_config()):  # the adapter has untied them
             part.tie_word_embeddings = False
     _record_dtype(model.config, dtype)
     if not model.generation_config.do_sample:  # transformers loads this mix but refuses to save it
         model.generation_config.update(temperature=None, top_p=None, top_k=None)
     model.save_pretrained(folder, max_shard_size="5GB")
+
+
+def _merged(adapter: Any) -> Any:
+    """Return the model with its adapter merged in. LoRA on one of two tied matrices must not change the other."""
+    model = adapter.get_base_model()
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    for layer in layers:
+        if isinstance(layer, LoraLayer):
+            base = layer.get_base_layer()
+            base.weight = torch.nn.Parameter(base.weight.detach().clone(), requires_grad=False)
+    return adapter.merge_and_unload()
 
 
 def _write_in_pieces(policy: PolicyModel, folder: Path, ranks: ProcessGroup, dtype: torch.dtype) -> None:
@@ -77,7 +90,8 @@ def _write_in_pieces(policy: PolicyModel, folder: Path, ranks: ProcessGroup, dty
     layout = tensors.layout(named, "model", together=_layer_of)
     # transformers renames and fuses weights as it loads them, and vLLM reads only the checkpoint's own names.
     as_stored = functools.partial(revert_weight_conversion, model)
-    tensors.save(named, folder, layout, ranks, dtype, convert=as_stored)
+    dtypes = {name: _stored_dtype(model, name, part.tensor, dtype) for name, part in named.items()}
+    tensors.save(named, folder, layout, ranks, dtypes, convert=as_stored)
     if ranks.rank == 0:
         weight_map: dict[str, str] = {}
         for file, names in layout.items():
@@ -90,6 +104,14 @@ def _write_in_pieces(policy: PolicyModel, folder: Path, ranks: ProcessGroup, dty
         model_config.architectures = [type(model).__name__.removeprefix("FSDP")]
         model_config.save_pretrained(folder)
         files.write_durably(folder / "generation_config.json", model.generation_config.to_json_string().encode())
+
+
+def _stored_dtype(model: Any, name: str, tensor: torch.Tensor, wanted: torch.dtype) -> torch.dtype:
+    """Return the precision in which to write a tensor. Some stay in float32, such as the bias that picks experts."""
+    if not tensor.is_floating_point():
+        return tensor.dtype
+    in_float32 = any(re.search(pattern, name) for pattern in model._keep_in_fp32_modules_strict or ())
+    return torch.float32 if in_float32 else wanted
 
 
 def _record_dtype(model_config: Any, dtype: torch.dtype) -> None:

@@ -6,8 +6,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from transformers.utils.hub import cached_file
-
 from headway.model_ref import ModelRef
 from headway.models.anatomy import is_multimodal
 from headway.store import files
@@ -25,11 +23,11 @@ def read(model_ref: ModelRef, model: Any, *, with_template: bool) -> dict[str, b
     names = (*PROCESSOR_CONFIGS, _TEMPLATE) if with_template else PROCESSOR_CONFIGS
     paths: list[Path] = []
     if is_multimodal(model):
-        paths = _existing(model_ref, names)
+        paths = model_ref.existing_files(names)
         if model_ref.base and not paths:
-            paths = _existing(model_ref.base, names)
+            paths = model_ref.base.existing_files(names)
     if getattr(model.config, "auto_map", None):
-        for config in _existing(model_ref.root, ("config.json",)):
+        for config in model_ref.root.existing_files(("config.json",)):
             paths += config.parent.glob("*.py")
     return {path.name: path.read_bytes() for path in paths}
 
@@ -41,17 +39,3 @@ def write(contents: dict[str, bytes], tokenizer: Any, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
     for name, data in contents.items():
         files.write_durably(folder / name, data)
-
-
-def _existing(model_ref: ModelRef, names: tuple[str, ...]) -> list[Path]:
-    found = [
-        cached_file(
-            model_ref.name,
-            name,
-            revision=model_ref.revision,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,  # offline, a file that is not cached
-        )
-        for name in names
-    ]
-    return [Path(path) for path in found if path]

@@ -16,7 +16,7 @@ from headway.learner.load_check.check import LoadCheck
 from headway.models import devices, loading, new_adapter
 from headway.models.anatomy import encoder_parameters, is_multimodal
 from headway.models.policy import PolicyModel
-from headway.models.processor import Processor
+from headway.models.processor import Processor, with_options
 from headway.utils import user_files
 from headway.utils.progress import Pace, phase
 
@@ -53,6 +53,7 @@ class Startup:
             if writes_result:
                 own_template = not config.chat_template
                 self.model_files = model_files.read(load.sources.policy, self.policy.model, with_template=own_template)
+                self.model_files |= with_options(self.model_files, self.policy.model.config, config.images.processor)
         self._notices += self._model_notices(writes_result)
         if load.shard:
             with phase("sharding the model", Pace.OPAQUE):
@@ -84,7 +85,7 @@ class Startup:
         policy = self.policy
         if load.pictures:
             with phase("trying a picture", Pace.OPAQUE):
-                self.check.add_vision(self._load_processor)
+                self.check.add_vision(self._load_processor())
         notices = self._notices + self.check.close()
         del self.check  # its gradients make room for the optimizer's state
         devices.release_memory()
@@ -122,7 +123,7 @@ class Startup:
             return
         if not source.base and (notice := new_adapter.experts_left_out(model, load.config.lora)):
             yield notice
-        if any(".default" in name for name in encoder_parameters(model)):
+        if any(".default" in name and not p.requires_grad for name, p in encoder_parameters(model).items()):
             yield f"{source.name} also adapts the vision tower or its projector. That part is kept, and not trained."
             if load.config.sampler.name == "vllm":
                 yield (
@@ -132,7 +133,7 @@ class Startup:
 
     def _load_processor(self) -> Processor:
         config = self._load.config
-        model = self._load.sources.policy.root
+        model = self._load.sources.policy
         return Processor(model, self.tokenizer, config.images.processor, trust_remote_code=config.trust_remote_code)
 
     def _describe(self) -> str:

@@ -61,7 +61,7 @@ def save(
     folder: Path,
     files: Mapping[str, list[str]],
     ranks: ProcessGroup,
-    dtype: torch.dtype | None = None,
+    dtypes: Mapping[str, torch.dtype] | None = None,
     convert: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict,
 ) -> dict[str, int]:
     """Write the tensors, with the learners taking the files in turn. Return the CRC-32 of each that this one wrote."""
@@ -73,7 +73,7 @@ def save(
             tensor, rows = tensors[name]
             whole = tensor if rows is None else ranks.whole(tensor, rows)
             if ours:
-                content[name] = whole.detach().to("cpu", dtype if whole.is_floating_point() else None)
+                content[name] = whole.detach().to("cpu", dtypes[name] if dtypes else None)
         if ours:
             data = safetensors.torch.save(
                 {name: x.contiguous() for name, x in convert(content).items()}, {"format": "pt"}

@@ -111,7 +111,7 @@ def _forward(layer: Any, x: Tensor) -> Tensor:
         output = base(rows)
         low_rank = F.linear(rows, down).to(output.dtype)
         output = output.addmm(low_rank, up.to(output.dtype).T, alpha=scale)
-    return output.view(*x.shape[:-1], -1)
+    return output.view(*x.shape[:-1], output.shape[-1])
 
 
 class _Adapted(torch.autograd.Function):

@@ -17,7 +17,7 @@ from headway.distributed.fsdp import Shards, local
 from headway.distributed.process_group import ProcessGroup
 from headway.errors import InputError
 from headway.models import adapters, attention, devices
-from headway.models.anatomy import blocks_of, encoder_blocks, language_model_of
+from headway.models.anatomy import blocks_of, encoder_blocks, encoder_parameters, language_model_of
 from headway.models.attention import KeysValues, LayerCounter, Layout, State
 from headway.models.head import Head
 from headway.models.kernels import paged
@@ -94,8 +94,9 @@ class PolicyModel:
             if hasattr(module, "warn_if_padding_and_no_attention_mask"):  # it reads the ids back from the device
                 module.warn_if_padding_and_no_attention_mask = lambda *_: None
         self.mixers = Mixers(blocks_of(model))
-        for block in (*blocks_of(model), *encoder_blocks(model)):
-            block.forward = functools.partial(self._run_block, block.forward)
+        in_encoder = encoder_blocks(model)
+        for block in (*blocks_of(model), *in_encoder):
+            block.forward = functools.partial(self._run_block, block.forward, block in in_encoder)
             for part in block.children():
                 if next(part.parameters(), None) is not None:
                     part.register_forward_hook(_tick_both_ways)
@@ -109,6 +110,9 @@ class PolicyModel:
     def shard(self, ranks: ProcessGroup, dtype: torch.dtype, *, offload: bool) -> None:
         """Split the weights between the ranks, with FSDP."""
         assert ranks.device
+        if any(parameter.requires_grad for parameter in encoder_parameters(self.model).values()):
+            # Otherwise a rank with no picture has no gradient there, and FSDP reduces its first layer in another order.
+            self.model.get_input_embeddings().register_forward_hook(lambda _, ids, output: output.requires_grad_())
         self.shards = Shards(self.model, blocks_of(self.model), ranks, dtype, offload=offload)
         self.device = ranks.device
         self.dtype = dtype
@@ -155,9 +159,11 @@ class PolicyModel:
         contexts = [_context(sample) for sample in batch]
         prompt = Context(batch[0].prompt_ids, batch[0].prompt_pictures)
         apart = self._prompt_has_own_pass(batch)
-        tree, row = as_tree(self.tokens([*contexts, prompt] if apart else contexts))
+        if apart:  # as a sequence of its own, the prompt becomes the tree's first branch
+            contexts.append(prompt)
+        tree, row = as_tree(self.tokens(contexts))
         wanted = []
-        for sample, path in zip(batch, tree.paths, strict=False):
+        for sample, path in zip(batch, tree.paths[: len(batch)], strict=True):
             predicting_completion = path[len(sample.prompt_ids) - 1 :][: len(sample.ids)]
             wanted.append(predicting_completion[sample.loss_mask])
         index = self.tensor(np.concatenate(wanted))
@@ -349,8 +355,9 @@ class PolicyModel:
             logits = logits[wanted]
         return Features(caught[0], caught[0] if self.fast.head else logits)
 
-    def _run_block(self, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        if not (self.activation_checkpointing and torch.is_grad_enabled()):
+    def _run_block(self, forward: Callable[..., Any], in_encoder: bool, *arguments: Any, **options: Any) -> Any:
+        """A vision tower is always checkpointed: it has many patches for each token that the memory plan counts."""
+        if not ((self.activation_checkpointing or in_encoder) and torch.is_grad_enabled()):
             return forward(*arguments, **options)
         return checkpoint(forward, *arguments, use_reentrant=False, preserve_rng_state=False, **options)
 

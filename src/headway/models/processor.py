@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import inspect
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -43,16 +44,19 @@ class Processor:
         import transformers
         from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
-        model_config = model.load(transformers.AutoConfig, trust_remote_code=trust_remote_code)
+        model_config = model.root.load(transformers.AutoConfig, trust_remote_code=trust_remote_code)
         if not reads_pictures(model_config) or type(model_config) not in PROCESSOR_MAPPING:
             raise InputError(f"{model.name} does not read pictures. Use a vision-language model.")
         self.token_id: int = model_config.image_token_id  # stands in the text for each part of a picture
         try:
-            self.inner = _load(PROCESSOR_MAPPING[type(model_config)], model, tokenizer, options)
+            self.inner = _load(PROCESSOR_MAPPING[type(model_config)], _with_processor(model), tokenizer, options)
         except InputError:
             raise
         except Exception as error:
             raise InputError(f"The image processor of {model.name} cannot be loaded. {summarize(error)}") from None
+        # The processor has defaults of its own for some options, which would win over its image processor's.
+        own_options = _own_options(type(self.inner))
+        self._image_options = {name: value for name, value in options.items() if name not in own_options}
         self.placeholder: str = self.inner.image_token  # what the chat template writes for a picture
         self.marker = self.placeholder  # the same, with the tokens that Qwen's template puts round it
         around = [getattr(model_config, f"vision_{end}_token_id", None) for end in ("start", "end")]
@@ -63,6 +67,11 @@ class Processor:
     def inputs(self, picture: Picture) -> dict[str, Any]:
         """Return the model's inputs for a text that is just this picture, as numpy arrays."""
         return dict(self._call(picture, return_tensors="np"))
+
+    def process(self, text: str, pictures: Sequence[Picture], **options: Any) -> Any:
+        """Call transformers' processor on one text and its pictures."""
+        images = [[picture.open() for picture in pictures]]
+        return self.inner(text=[text], images=images, add_special_tokens=False, **self._image_options, **options)
 
     def encode(
         self, text: str, pictures: Sequence[Picture], *, add_special_tokens: bool = False
@@ -144,13 +153,14 @@ class Processor:
         return list(self.inner.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
 
     def _call(self, picture: Picture, **options: Any) -> Any:
-        return self.inner(text=[self.placeholder], images=[[picture.open()]], add_special_tokens=False, **options)
+        return self.process(self.placeholder, [picture], **options)
 
 
 def chat_template_of(model: ModelRef) -> Any:
     """Return the chat template that is saved with a model's processor, or None. It loads no processor."""
     from transformers.processing_utils import ProcessorMixin
 
+    model = _with_processor(model)
     try:
         stored, _ = ProcessorMixin.get_processor_dict(model.name, revision=model.revision or "main")
     except (OSError, ValueError):
@@ -158,10 +168,39 @@ def chat_template_of(model: ModelRef) -> Any:
     return stored.get("chat_template")
 
 
+def with_options(files: Mapping[str, bytes], model_config: Any, options: Mapping[str, Any]) -> dict[str, bytes]:
+    """Return those of a processor's files that these options change, so that a result prepares pictures alike."""
+    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
+
+    names = ("processor_config.json", "preprocessor_config.json")
+    if not options or files.keys().isdisjoint(names):
+        return {}
+    own_options = _own_options(PROCESSOR_MAPPING[type(model_config)])
+    whole, for_images = (json.loads(files.get(name, b"{}")) for name in names)
+    for name, value in options.items():
+        if name in own_options:
+            whole[name] = value
+        else:  # newer checkpoints keep the image processor's settings inside the processor's
+            whole.get("image_processor", for_images)[name] = value
+    changed = zip(names, (whole, for_images), strict=True)
+    return {name: json.dumps(settings, indent=2).encode() for name, settings in changed if settings}
+
+
+def _own_options(kind: Any) -> set[str]:
+    """Return the names of a processor's own settings, as opposed to its image processor's."""
+    arguments = inspect.signature(kind.__init__).parameters
+    return set(arguments) - {*kind.get_attributes(), "self", "kwargs", "chat_template"}
+
+
+def _with_processor(model: ModelRef) -> ModelRef:
+    """Return the model to load the processor from. An adapter may come with one, or rely on its base's."""
+    if model.base and model.existing_files(("processor_config.json", "preprocessor_config.json")):
+        return model
+    return model.root
+
+
 def _load(kind: Any, model: ModelRef, tokenizer: Any, options: Mapping[str, Any]) -> Any:
-    arguments = list(inspect.signature(kind.__init__).parameters)
-    parts = kind.get_attributes()
-    own_options = set(arguments) - {*parts, "self", "kwargs", "chat_template"}
+    own_options = _own_options(kind)
     image_options = {name: value for name, value in options.items() if name not in own_options}
     images = _image_processor(model, image_options)
     known = own_options | set(images.valid_kwargs.__annotations__)
@@ -171,7 +210,7 @@ def _load(kind: Any, model: ModelRef, tokenizer: Any, options: Mapping[str, Any]
 
     stored, _ = kind.get_processor_dict(model.name, revision=model.revision or "main")
     settings = {name: value for name, value in (stored | dict(options)).items() if name in own_options}
-    given = dict.fromkeys(parts) | {"image_processor": images, "tokenizer": tokenizer}
+    given = dict.fromkeys(kind.get_attributes()) | {"image_processor": images, "tokenizer": tokenizer}
     return _with_optional_parts(kind)(**given, **settings, chat_template=stored.get("chat_template"))
 
 
@@ -186,8 +225,8 @@ def _image_processor(model: ModelRef, options: Mapping[str, Any]) -> Any:
     try:
         return model.load(AutoImageProcessor, backend="pil", **options)
     except ValueError:
-        name = IMAGE_PROCESSOR_MAPPING_NAMES.get(model.model_type, {}).get("pil")
-        module = f"transformers.models.{model.model_type}.image_processing_pil_{model.model_type}"
+        name = IMAGE_PROCESSOR_MAPPING_NAMES.get(model.root.model_type, {}).get("pil")
+        module = f"transformers.models.{model.root.model_type}.image_processing_pil_{model.root.model_type}"
         if not (name and importlib.util.find_spec(module)):
             raise
         return model.load(getattr(importlib.import_module(module), name), **options)

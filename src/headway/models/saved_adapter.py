@@ -128,9 +128,9 @@ def _fit_to_model(model: Any, config: Any, weights: dict[str, Tensor]) -> dict[s
     modules = dict(model.named_modules())
     if prefixes := _text_only_prefixes(model, weights):
         names = [*modules, *dict(model.named_parameters())]
-        then_and_now = {then: now for now in names if (then := _with_prefix(now, prefixes))}
-        _spell_out_targets(config, then_and_now, modules)
-        backwards = {_PREFIX + then: _PREFIX + now for now, then in prefixes.items()}
+        renamed = {saved: own for own in names if (saved := _with_prefix(own, prefixes))}
+        _spell_out_targets(config, renamed, modules)
+        backwards = {_PREFIX + saved: _PREFIX + own for own, saved in prefixes.items()}
         return {_with_prefix(key, backwards) or key: tensor for key, tensor in weights.items()}
     if fused_experts(modules) and not config.target_parameters and not any(".experts." in key for key in weights):
         # It adapts a shared expert's `down_proj`, say, and PEFT would take that name to mean the fused experts' too.
@@ -160,21 +160,24 @@ def _with_prefix(name: str, prefixes: dict[str, str]) -> str | None:
     return None
 
 
-def _spell_out_targets(config: Any, then_and_now: dict[str, str], modules: dict[str, Any]) -> None:
-    """Replace each of the config's patterns by the full names, in this model, of what it matched in training."""
+def _spell_out_targets(config: Any, renamed: dict[str, str], modules: dict[str, Any]) -> None:
+    """Replace each of the config's patterns by the full names, in this model, of what it matched in training.
+
+    `renamed` maps a module's name in the saved adapter to this model's own name for it.
+    """
 
     def ending_in(suffixes: list[str] | None) -> dict[str, str]:
         endings = tuple(f".{suffix}" for suffix in suffixes or ())
-        return {then: now for then, now in then_and_now.items() if f".{then}".endswith(endings)}
+        return {saved: own for saved, own in renamed.items() if f".{saved}".endswith(endings)}
 
     layers = {
-        then: now for then, now in then_and_now.items() if now in modules and check_target_module_exists(config, then)
+        saved: own for saved, own in renamed.items() if own in modules and check_target_module_exists(config, saved)
     }
     parameters = ending_in(config.target_parameters)
     for option in ("rank_pattern", "alpha_pattern"):
         patterns = getattr(config, option) or {}
-        matched = {now: get_pattern_key(patterns, then) for then, now in (layers | parameters).items()}
-        setattr(config, option, {now: patterns[key] for now, key in matched.items() if key in patterns})
+        matched = {own: get_pattern_key(patterns, saved) for saved, own in (layers | parameters).items()}
+        setattr(config, option, {own: patterns[key] for own, key in matched.items() if key in patterns})
     config.target_modules = set(layers.values())
     config.target_parameters = list(parameters.values()) or None
     config.modules_to_save = list(ending_in(config.modules_to_save).values()) or None

@@ -17,6 +17,7 @@ from torch import Tensor
 from headway.models.attention import Mixer, State
 from headway.models.devices import upload
 from headway.models.prefix_tree import Branch, Indices, places_in_row
+from headway.types import Flags
 
 WORTH_A_FORK = 64  # tokens that it must save
 _SHORTEST = 2  # for one token a mixer updates its state in place, which has no gradient
@@ -31,7 +32,8 @@ class _Piece:
     tokens: Indices
     repeated: int  # how many of the first belong to another piece, and are run only for their state
     after: int | None  # the token whose state it starts from; None at the start of a sequence
-    depth: int | None  # how many forks come before it. None if its own state is not needed, so that it can be padded
+    depth: int  # how many forks come before it
+    keeps_state: bool  # whether the state at its end is needed. If not, it can be padded
 
 
 class StateForks:
@@ -67,7 +69,7 @@ class StateForks:
             starts = [states[piece.after] for piece in call if piece.after is not None]
             output, state = mixer(tokens.unflatten(0, (len(call), -1)), joined(starts))
             outputs.append(output.flatten(0, 1))
-            if call[0].depth is not None:
+            if call[0].keeps_state:
                 for row, piece in enumerate(call):
                     states[int(piece.tokens[-1])] = {name: tensor[row : row + 1] for name, tensor in state.items()}
         return torch.cat(outputs).index_select(0, self._outputs)[None], states
@@ -80,37 +82,45 @@ def joined(states: list[State]) -> State:
 
 def _pieces(branches: list[Branch], in_row: Indices, ends: Collection[int]) -> list[_Piece]:
     """Cut each branch at the ends that are wanted, and at the forks that save enough."""
-    heirs = np.zeros(len(in_row), np.int64)  # for each token, how many branches have it in their past
-    may_cut = np.zeros(len(in_row), np.bool_)
+    may_cut, descendants = _forks(branches, len(in_row))
     may_cut[list(ends)] = True
-    for branch in branches:
-        for span in branch.past:
-            heirs[span.start : span.stop] += 1
-        if branch.past:
-            may_cut[branch.past[-1][-1]] = True
-
     has_state = in_row < 0  # a token that is not in the row was run earlier
     depths: dict[int | None, int] = {}  # of what follows each cut
     pieces = []
     for branch in branches:
         path = branch.keys()
-        own = len(path) - len(branch.own)  # where in the path its own tokens start
+        first_own = len(path) - len(branch.own)
         start = int(np.flatnonzero(has_state[path]).max(initial=-1)) + 1
-        cuts = own + np.flatnonzero(may_cut[path[own:]]) + 1
+        cuts = first_own + np.flatnonzero(may_cut[path[first_own:]]) + 1
         for stop in sorted({*cuts.tolist(), len(path)}):
             last = int(path[stop - 1])
-            saves_enough = stop - start >= _SHORTEST and (stop - start) * heirs[last] >= WORTH_A_FORK
-            keeps_state = saves_enough or last in ends
+            saves_enough = stop - start >= _SHORTEST and (stop - start) * descendants[last] >= WORTH_A_FORK
+            keeps_state = bool(saves_enough) or last in ends
             if not (keeps_state or stop == len(path)):
                 continue
             after = int(path[start - 1]) if start else None
-            depth = depths.get(after, 0) if keeps_state else None
-            pieces.append(_Piece(tokens=path[start:stop], repeated=max(0, own - start), after=after, depth=depth))
-            if depth is not None:
+            depth = depths.get(after, 0)
+            repeated = max(0, first_own - start)
+            pieces.append(
+                _Piece(tokens=path[start:stop], repeated=repeated, after=after, depth=depth, keeps_state=keeps_state)
+            )
+            if keeps_state:
                 has_state[last] = True
                 depths[last] = depth + 1
             start = stop
     return pieces
+
+
+def _forks(branches: list[Branch], tokens: int) -> tuple[Flags, Indices]:
+    """Return for each token whether a branch starts right after it, and how many branches have it in their past."""
+    is_fork = np.zeros(tokens, np.bool_)
+    descendants = np.zeros(tokens, np.int64)
+    for branch in branches:
+        for span in branch.past:
+            descendants[span.start : span.stop] += 1
+        if branch.past:
+            is_fork[branch.past[-1][-1]] = True
+    return is_fork, descendants
 
 
 def _calls(pieces: list[_Piece]) -> list[list[_Piece]]:
@@ -118,7 +128,7 @@ def _calls(pieces: list[_Piece]) -> list[list[_Piece]]:
     exact: dict[tuple[int, bool, int], list[_Piece]] = {}  # padding would change their states
     padded: list[list[_Piece]] = []
     for piece in sorted(pieces, key=lambda piece: (piece.after is None, -len(piece.tokens))):
-        if piece.depth is not None:
+        if piece.keeps_state:
             exact.setdefault((piece.depth, piece.after is None, len(piece.tokens)), []).append(piece)
         elif padded and _can_join(padded[-1][0], piece):
             padded[-1].append(piece)
@@ -135,4 +145,4 @@ def _can_join(longest: _Piece, piece: _Piece) -> bool:
 
 def _padded_length(call: list[_Piece]) -> int:
     longest = call[0]
-    return len(longest.tokens) if longest.depth is not None else max(_SHORTEST, len(longest.tokens))
+    return len(longest.tokens) if longest.keeps_state else max(_SHORTEST, len(longest.tokens))

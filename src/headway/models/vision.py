@@ -103,10 +103,14 @@ class Vision:
     @contextlib.contextmanager
     def showing(self, tokens: Tokens) -> Iterator[None]:
         """Put the pictures' features into the language model's next pass, which is over these tokens."""
-        pending = [tokens] if tokens.in_picture.any() else []
+        is_due = bool(tokens.in_picture.any())
 
         def forward(own: Any, **arguments: Any) -> Any:
-            return own(**self._with_features(pending.pop(), arguments) if pending else arguments)
+            nonlocal is_due
+            if is_due:  # only once, since `generate` calls this again for each new token
+                is_due = False
+                arguments = self._with_features(tokens, arguments)
+            return own(**arguments)
 
         with contextlib.ExitStack() as undo:
             replace_forward(self._language_model, functools.partial(forward, self._language_model.forward), undo)

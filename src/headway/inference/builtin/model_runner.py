@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -43,6 +44,18 @@ class PagedLayout:
         output, state = mixer(hidden, self.states.read(layer, self.state_slots))
         self.states.write(layer, self.state_slots, state)
         return output
+
+
+class Places(NamedTuple):
+    """Where the rows of a burst lie in the caches."""
+
+    page_table: Tensor  # [rows, pages]
+    numbers: Tensor  # [3, rows], so that one upload carries them; see `ModelRunner._upload_places`
+
+
+def _unpacked(state: tuple[Tensor, ...]) -> tuple[Places, Burst]:
+    """Return the two parts of a step's state, which a CUDA graph takes as one flat tuple."""
+    return Places(*state[: len(Places._fields)]), Burst(*state[len(Places._fields) :])
 
 
 class ModelRunner:
@@ -113,16 +126,12 @@ class ModelRunner:
         else:
             for _ in range(steps):
                 self._step(state)
-        self._sampler.collect(sequences, Burst(*state[2:]), steps)
+        self._sampler.collect(sequences, _unpacked(state)[1], steps)
 
     def _step(self, state: tuple[Tensor, ...]) -> None:
-        """Run each row's newest token and draw its next. The host may not read any value that is on the device.
-
-        state: what `_upload_places` returns, and then the fields of a `Burst`.
-        """
-        page_table = state[0]
-        first_positions, position_offsets, state_slots = state[1]
-        burst = Burst(*state[2:])
+        """Run each row's newest token and draw its next. The host may not read any value that is on the device."""
+        (page_table, numbers), burst = _unpacked(state)
+        first_positions, position_offsets, state_slots = numbers
         idle = burst.remaining == 0  # such a row attends to one token, and writes to the scratch page and state
         positions = (first_positions + burst.step).masked_fill_(idle, 0)
         pages = page_table.gather(1, positions[:, None] // self._page_size)[:, 0].long()
@@ -140,7 +149,7 @@ class ModelRunner:
         features = self._policy.run(burst.tokens[:, None], positions[:, None], layout, slice(None))
         self._sampler.draw(burst, self._policy.logits(features.head_input))
 
-    def _upload_places(self, rows: list[Row], size: int) -> tuple[Tensor, Tensor]:
+    def _upload_places(self, rows: list[Row], size: int) -> Places:
         """Return the page table, [size, pages], and three numbers for each row, [3, size]. Extra rows are padding.
 
         Those are its newest token's place, what its pictures add to that to give a position, and its state slot.
@@ -158,7 +167,7 @@ class ModelRunner:
             page_table[number, : len(row.page_table)] = row.page_table
             offset = vision.position_offset(row.sequence.pictures) if vision else 0
             numbers[:, number] = row.sequence.length - 1, offset, row.state
-        return upload(page_table, self._policy.device), upload(numbers, self._policy.device)
+        return Places(upload(page_table, self._policy.device), upload(numbers, self._policy.device))
 
     def _prefill_prompts(self, prompts: list[CachedPrompt]) -> None:
         """Run the prompts as one prefix tree, so that a system prompt is computed once for all of them."""

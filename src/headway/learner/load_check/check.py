@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -99,21 +98,17 @@ class LoadCheck:
         if undo := self._on.pop(full_name, None):
             undo.close()
 
-    def add_vision(self, load_processor: Callable[[], Processor]) -> None:
+    def add_vision(self, processor: Processor) -> None:
         """Let each model read pictures, if with the features that are on it reads one as transformers does.
 
         One that does not is refused only when it is given a picture, which a run with turns may never do.
         """
-        load_processor = functools.cache(load_processor)
         for prefix, subject in self._subjects.items():
             policy = subject.policy
-            if not is_multimodal(policy.model):
-                policy.why_no_vision = "it has no vision tower"
-                continue
-            try:
-                processor = load_processor()
-            except InputError as error:
-                policy.why_no_vision = f"its processor does not load ({error})"
+            if not is_multimodal(policy.model):  # only a critic, since the controller has loaded the policy's processor
+                policy.why_no_vision = (
+                    "it has no vision tower. Give a vision-language model as critic.model, or remove that"
+                )
                 continue
             try:
                 policy.vision = Vision(policy.model, processor, policy.device)

@@ -28,9 +28,7 @@ def learner_gap(policy: PolicyModel, processor: Processor) -> float:
     """Return how far the learner's log-probs after a picture are from those of the model run in the ordinary way."""
     picture = _picture()
     prompt = _PROMPT.format(processor.placeholder)
-    inputs = processor.inner(
-        text=[prompt + _COMPLETION], images=[[picture.open()]], add_special_tokens=False, return_tensors="np"
-    )
+    inputs = processor.process(prompt + _COMPLETION, [picture], return_tensors="np")
     prompt_ids, placed = processor.encode(prompt, [picture])
     ids = inputs["input_ids"][0].astype(np.int32)
     completion = ids[len(prompt_ids) :]
