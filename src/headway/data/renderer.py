@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,10 +12,10 @@ import numpy as np
 
 from headway import content
 from headway.config.config import Config
-from headway.data import thoughts
+from headway.data import thoughts, tokenizer_files
 from headway.data.pictures import Urls
 from headway.data.rows import Rows
-from headway.errors import InputError, did_you_mean
+from headway.errors import InputError
 from headway.model_ref import ModelRef, ModelRefs
 from headway.models.processor import Processor, chat_template_of, reads_pictures
 from headway.picture import Picture, Pictures, between, shifted
@@ -59,11 +58,11 @@ class Renderer:
         """
         self._config = config
         policy = models.policy.root
-        whole_config = _load("AutoConfig", policy, config)
+        whole_config = tokenizer_files.load("AutoConfig", policy, config)
         model_config = whole_config.get_text_config()
-        self.tokenizer = _load("AutoTokenizer", models.tokenizer, config)
+        self.tokenizer = tokenizer_files.load("AutoTokenizer", models.tokenizer, config)
         self._vocabulary = getattr(model_config, "vocab_size", None) or len(self.tokenizer)
-        if not _has_vocabulary(self.tokenizer):
+        if not tokenizer_files.has_vocabulary(self.tokenizer):
             raise InputError(f"{models.tokenizer.name} has no tokenizer files. Name one with `tokenizer`.")
         self.processor: Processor | None = None  # only if the model may be shown pictures
         self.patience = config.deadlines.stall  # seconds for preparing one picture
@@ -81,9 +80,9 @@ class Renderer:
             self.tokenizer.chat_template = config.chat_template
             self._check_own_template()
         if models.critic:
-            self._check_critic_vocabulary(models.critic.root)
+            tokenizer_files.check_critic_vocabulary(self.tokenizer, models.critic.root, config)
 
-        self.eos_ids = self._find_eos_ids(policy, model_config)
+        self.eos_ids = tokenizer_files.eos_ids(self.tokenizer, policy, model_config, config)
         if max(config.sampling.eos_token_ids, default=0) >= self._vocabulary:
             raise InputError(f"sampling.eos_token_ids: the model has only ids below {self._vocabulary}.")
 
@@ -137,36 +136,6 @@ class Renderer:
                     "chat_template leaves out the user's message, so the model would never see a prompt. "
                     "Have it write the `content` of each of `messages`."
                 )
-
-    def _check_critic_vocabulary(self, critic: ModelRef) -> None:
-        """Raise InputError if the critic has a tokenizer that gives any of the policy's tokens another id."""
-        tokenizer = _load("AutoTokenizer", critic, self._config)
-        if not tokenizer:
-            return
-        policy_ids = self.tokenizer.get_vocab()
-        critic_ids = tokenizer.get_vocab()
-        differs = any(critic_ids.get(token, token_id) != token_id for token, token_id in policy_ids.items())
-        if _has_vocabulary(tokenizer) and differs:
-            raise InputError("critic.model has another vocabulary than the policy, whose tokens it must read.")
-
-    def _find_eos_ids(self, policy: ModelRef, model_config: Any) -> frozenset[int]:
-        """Return every end token that the tokenizer, the model's configs or the settings name."""
-        from transformers import GenerationConfig
-
-        named = [
-            self.tokenizer.eos_token_id,
-            getattr(model_config, "eos_token_id", None),
-            self._config.sampling.eos_token_ids,
-        ]
-        with contextlib.suppress(OSError, ValueError):
-            named.append(policy.load(GenerationConfig).eos_token_id)
-        ids: list[int] = []
-        for entry in named:
-            if isinstance(entry, list):
-                ids += entry
-            elif entry is not None:
-                ids.append(entry)
-        return frozenset(ids)
 
     def task(self, rows: Rows, index: int) -> Task | None:
         """Return a row as a task, or None if it is too long and is to be skipped."""
@@ -307,8 +276,6 @@ class Renderer:
 
     def unread_arguments(self, *, any_messages: bool) -> list[str]:
         """Return a warning for `chat_template`, and for each of `chat_template_args`, if it has no effect."""
-        import jinja2
-
         given = self._config.chat_template_args
         templates = self.tokenizer.chat_template
         if not (templates and (any_messages or self._chat or self._config.multi_turn)):
@@ -319,18 +286,7 @@ class Renderer:
             ]
         if not given:
             return []
-        source = "".join(templates.values()) if isinstance(templates, dict) else templates
-        source = given.get("chat_template") or source
-        try:
-            read = {word for _, kind, word in jinja2.Environment().lex(source) if kind == "name"}
-        except jinja2.TemplateSyntaxError:  # using the template will name what is wrong
-            return []
-        options = inspect.signature(self.tokenizer.apply_chat_template).parameters
-        return [
-            f"chat_template_args.{name} has no effect: the chat template never reads it.{did_you_mean(name, read)}"
-            for name in given
-            if name not in read and name not in options
-        ]
+        return tokenizer_files.unread_template_arguments(self.tokenizer, given)
 
     def _with_system(self, prompt: Prompt) -> Prompt:
         system = self._config.system_prompt
@@ -411,18 +367,3 @@ def cut_at_stop(text: str, stops: Sequence[str]) -> str:
     """Return the text before the first stop string, or all of it."""
     found = [text.index(stop) for stop in stops if stop in text]
     return text[: min(found)] if found else text
-
-
-def _has_vocabulary(tokenizer: Any) -> bool:
-    """Return whether a tokenizer has more than special tokens, which are all it has if its files are missing."""
-    return len(tokenizer) > len(tokenizer.all_special_ids)
-
-
-def _load(kind: str, model: ModelRef, config: Config) -> Any:
-    import transformers
-
-    try:
-        return model.load(getattr(transformers, kind), trust_remote_code=config.trust_remote_code)
-    except Exception as error:
-        what = "tokenizer" if kind == "AutoTokenizer" else "config"
-        raise InputError(f"The {what} of {model.name} cannot be loaded. {summarize(error)}") from None
