@@ -109,10 +109,8 @@ def test_a_starting_adapter_is_read_without_touching_gpu_0(tiny, tmp_path, two_g
     import peft
 
     Local(tiny()).perturb().learner.policy.adapter.save_pretrained(tmp_path)
-    devices, read = [], peft.peft_model.load_peft_weights
-    monkeypatch.setattr(
-        peft.peft_model, "load_peft_weights", lambda *x, **y: devices.append(y["device"]) or read(*x, **y)
-    )
+    devices, read = [], peft.load_peft_weights
+    monkeypatch.setattr(peft, "load_peft_weights", lambda *x, **y: devices.append(y["device"]) or read(*x, **y))
     local = Local(str(tmp_path), device="cuda:1", dtype="bfloat16")
     assert devices == ["cpu"]
     assert {str(weight.device) for weight in local.weights().values()} == {"cuda:1"}

@@ -69,6 +69,7 @@ def test_the_plan_is_within_15_percent_of_the_peak(model, recipe, record_propert
     assert ratios["sampling"] > 0.85  # it may be higher, since a graph's pool is reserved and not allocated
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["tiny hybrid", "tiny Mamba2"])
 def test_the_plan_for_a_hybrid_is_within_30_percent_of_the_peak(tmp_path, sim, shape, record_property):
     local, planned, measured = measure_step(shapes.write(shape, str(tmp_path)), {}, 128, 48)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import peft
+import pytest
 import torch
 import transformers
 
@@ -65,6 +66,8 @@ def assert_in_the_manual(family, **cells):
 
 
 def learner(tiny, kind, **given):
+    if kind == "gemma4" and transformers.__version__.startswith("5.17."):
+        pytest.importorskip("torchvision", reason="Gemma 4's processor needs it in this version of transformers")
     local = Local(tiny(kind), pictures=kind in READS_PICTURES, **given).perturb()
     assert local.learner.policy.vision or kind not in READS_PICTURES, local.learner.policy.why_no_vision
     return local
