@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from headway.model_ref import ModelRef
+from headway.models import processor
 from headway.models.anatomy import is_multimodal
 from headway.store import files
 
-PROCESSOR_CONFIGS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+PROCESSOR_CONFIGS = (*processor.CONFIG_FILES, "video_preprocessor_config.json")
 _TEMPLATE = "chat_template.json"  # where older processors keep theirs; a tokenizer does not read it
 
 

@@ -41,6 +41,11 @@ def prepare(model: nn.Module) -> None:
         layer.forward = functools.partial(_parameter_forward, layer)
 
 
+def dora_layers(model: nn.Module) -> list[Any]:
+    """Return the LoRA layers for which `is_dora` holds."""
+    return [module for module in model.modules() if isinstance(module, lora.LoraLayer) and is_dora(module)]
+
+
 def parameter_layers(model: nn.Module) -> list[Any]:
     """Return the LoRA layers that adapt a bare parameter, such as fused experts. Those of one module are nested."""
     return [module for module in model.modules() if isinstance(module, lora.ParamWrapper)]

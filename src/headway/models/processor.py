@@ -16,6 +16,7 @@ from headway.model_ref import ModelRef
 from headway.picture import Picture, Pictures, PlacedPicture
 from headway.utils.text import summarize
 
+CONFIG_FILES = ("processor_config.json", "preprocessor_config.json")  # its own, and its image processor's
 _REMEMBERED = 16_384  # pictures and sizes whose tokens are kept
 
 
@@ -172,17 +173,16 @@ def with_options(files: Mapping[str, bytes], model_config: Any, options: Mapping
     """Return those of a processor's files that these options change, so that a result prepares pictures alike."""
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
-    names = ("processor_config.json", "preprocessor_config.json")
-    if not options or files.keys().isdisjoint(names):
+    if not options or files.keys().isdisjoint(CONFIG_FILES):
         return {}
     own_options = _own_options(PROCESSOR_MAPPING[type(model_config)])
-    whole, for_images = (json.loads(files.get(name, b"{}")) for name in names)
+    whole, for_images = (json.loads(files.get(name, b"{}")) for name in CONFIG_FILES)
     for name, value in options.items():
         if name in own_options:
             whole[name] = value
         else:  # newer checkpoints keep the image processor's settings inside the processor's
             whole.get("image_processor", for_images)[name] = value
-    changed = zip(names, (whole, for_images), strict=True)
+    changed = zip(CONFIG_FILES, (whole, for_images), strict=True)
     return {name: json.dumps(settings, indent=2).encode() for name, settings in changed if settings}
 
 
@@ -194,7 +194,7 @@ def _own_options(kind: Any) -> set[str]:
 
 def _with_processor(model: ModelRef) -> ModelRef:
     """Return the model to load the processor from. An adapter may come with one, or rely on its base's."""
-    if model.base and model.existing_files(("processor_config.json", "preprocessor_config.json")):
+    if model.base and model.existing_files(CONFIG_FILES):
         return model
     return model.root
 

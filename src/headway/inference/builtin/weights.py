@@ -128,8 +128,8 @@ def _dora_parts(layer: Any) -> tuple[Tensor, Tensor]:
 
 def _fix_dora_scales(policy: PolicyModel, undo: contextlib.ExitStack, skip: set[nn.Module]) -> None:
     """Take the norms of DoRA layers that are not merged once. PEFT would go over the whole weight for every token."""
-    for layer in policy.model.modules():
-        if isinstance(layer, lora.LoraLayer) and adapters.is_dora(layer) and layer not in skip:
+    for layer in adapters.dora_layers(policy.model):
+        if layer not in skip:
             _, scales = _dora_parts(layer)
             replace_forward(layer, functools.partial(_dora_forward, layer, scales), undo)
             tick()

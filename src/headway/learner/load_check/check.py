@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from peft.tuners.lora import LoraLayer
 
 from headway.config.config import Config
 from headway.distributed.fsdp import local
@@ -170,8 +169,8 @@ def _disturb_adapters(policy: PolicyModel, restore: contextlib.ExitStack) -> Non
     A new adapter adds 0, and half of its gradient is 0, so a kernel that left it out would pass.
     """
     generator = torch.Generator().manual_seed(0)
-    dora = [layer for layer in policy.model.modules() if isinstance(layer, LoraLayer) and adapters.is_dora(layer)]
-    for layer in (*adapters.plain_layers(policy.model), *dora, *adapters.parameter_layers(policy.model)):
+    model = policy.model
+    for layer in (*adapters.plain_layers(model), *adapters.dora_layers(model), *adapters.parameter_layers(model)):
         up: Any = local(layer.lora_B["default"].weight)
         restore.callback(up.copy_, up.clone())
         size = _ADAPTER_NOISE / (layer.scaling["default"] * layer.r["default"] ** 0.5)
