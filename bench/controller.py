@@ -21,6 +21,7 @@ from headway.runtime import waiting
 from headway.runtime.launch.launcher import LocalSite
 from headway.runtime.process.child import Child
 from headway.runtime.reporter import Reporter
+from headway.runtime.supervision.caller_link import CallerLink
 
 RANKS = int(sys.argv[1]) if sys.argv[1:] else 256
 PARTS = ("seconds", "sample_seconds", "score_seconds", "learn_seconds")
@@ -70,10 +71,11 @@ async def main(folder: str) -> None:
 
     reporter, job = Reporter(config.out, hear), Job(command=b"", folder=config.out, patience=config.patience)
     learner = LearnerClient(job, config, StandIns(), reporter)
+    learner.start()
     user_code = UserCode(config, reporter, LocalSite, "cpu", restarted=False)
     command = Command(name="train", config=config, search_path=sys.path)
     try:
-        await train.train(Context(command, job, learner, user_code, reporter, shards=1))
+        await train.train(Context(command, job, learner, user_code, reporter, CallerLink(reporter.send), shards=1))
     finally:
         await user_code.close()
         await learner.close()

@@ -10,14 +10,16 @@ from headway.errors import GaveUpError, HeadwayError, InputError, StoppedError
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from headway.api import evaluate, export, train
+    from headway.api.evaluate import evaluate
+    from headway.api.export import export
+    from headway.api.train import train
     from headway.config.agents import Episodes, Judge, Mcp, Tool
     from headway.config.algorithm import KL, Algorithm, Critic
+    from headway.config.evaluation import Eval
     from headway.config.scale import Cluster, Sampler
     from headway.config.tables import (
         Checkpoint,
         Deadlines,
-        Eval,
         Features,
         Lora,
         Memory,
@@ -69,7 +71,13 @@ __all__ = [
 ]
 
 # Every process of a run imports this package, so its names load only when they are first used.
-_MODULES = {"train": "api", "evaluate": "api", "export": "api", "Run": "store.run", "Episode": "episode"}
+_MODULES = {
+    "train": "api.train",
+    "evaluate": "api.evaluate",
+    "export": "api.export",
+    "Run": "store.run",
+    "Episode": "episode",
+}
 
 
 def open_run(path: str | Path) -> Run:

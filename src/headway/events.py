@@ -117,6 +117,23 @@ class Handover:
 
 
 @dataclass(frozen=True, slots=True)
+class Question:
+    """What the controller asks of the caller, which holds the terminal and the user's own objects."""
+
+    key: str  # unique, so that an answer to a controller that has been replaced is not taken for another
+    body: object  # its type says who answers it
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    """The caller's answer to a Question, or why it has none."""
+
+    key: str
+    value: Any = None
+    refusal: Outcome | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Stop:
     """Asks a process to stop, because of this signal."""
 

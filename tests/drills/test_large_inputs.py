@@ -38,7 +38,7 @@ def timed(work):
 @pytest.mark.parametrize("rows", sample_of([2_000, 1_000_000], 2_000))
 def test_a_restart_does_not_read_the_rows_again(project, record_property, rows):
     project.write_rows("data.jsonl", ({"prompt": f"Row {n} says" + " so" * 60, "n": n} for n in range(rows)))
-    reading = "headway.controller.inputs:read_data"
+    reading = "headway.controller.reading:read_data"
     faults = [
         {"at": "headway.data.files:read", "do": "pass", "times": 9},
         {"at": reading, "do": "os.environ['BEGAN'] = str(time.time())", "times": 9},

@@ -20,6 +20,7 @@ from headway.learner.worker import LearnerWorker
 from headway.runtime.launch import launcher
 from headway.runtime.process.supervised import Supervised
 from headway.runtime.supervision import caller
+from headway.runtime.supervision.caller_link import CallerLink
 from headway.runtime.waiting import now
 from headway.utils import text
 
@@ -63,10 +64,11 @@ class Learner(Supervised):
 
 class Keeper:
     def __init__(self, launch, job, relay, *, stop_seconds):
-        self._job, self._relay = job, relay
+        self._job, self._link = job, CallerLink(relay)
+        self.send = self._link.hear
 
     async def run(self, stopped):
-        return await asyncio.ensure_future(controller.run(self._job, self._relay, stopped))
+        return await asyncio.ensure_future(controller.run(self._job, self._link, stopped))
 
 
 @contextlib.contextmanager

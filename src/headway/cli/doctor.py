@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from headway.cli.arguments import positive
 from headway.errors import InputError
 
 
@@ -84,3 +85,37 @@ def watch(arguments: argparse.Namespace, _: dict[str, Any]) -> int:
             signal.signal(signal_number, signal.SIG_DFL)
         os.kill(os.getpid(), signal_number)
     return code
+
+
+def add_doctor_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "files",
+        nargs="*",
+        metavar="FILE",
+        help="logs, stack or flight-recorder dumps, folders of them, or a run; default: standard input",
+    )
+    parser.add_argument("--pid", type=int, help="examine this running process and all below it, changing nothing")
+    parser.add_argument("--seconds", type=positive, help="between the two looks at it (default: 3)")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print verdict, confidence, suspects, evidence and advice")
+    form.add_argument("--markdown", action="store_true", help="a redacted report for a bug tracker")
+
+
+def add_watch_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--stall", type=positive, default=120.0, metavar="SECONDS", help="with no progress (default: 120)"
+    )
+    parser.add_argument("--restarts", type=int, default=3, metavar="N", help="before giving up (default: 3)")
+    parser.add_argument(
+        "--resume-args", default="", metavar="WORDS", help="added at a restart: --resume-args='--resume last'"
+    )
+    parser.add_argument("--progress", metavar="REGEX", help="only a new match of this in the output is progress")
+    parser.add_argument("--progress-file", type=Path, metavar="PATH", help="only a change to this file is progress")
+    parser.add_argument(
+        "--reports",
+        type=Path,
+        default=Path("headway-watch"),
+        metavar="FOLDER",
+        help="where diagnoses go (default: headway-watch)",
+    )
+    parser.add_argument("words_to_run", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="the training command")

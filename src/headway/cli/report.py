@@ -40,3 +40,14 @@ def report(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
 
 def _announce(url: str) -> None:
     print(f"The report is live at {url} until Ctrl-C.", flush=True)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="several are compared")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument(
+        "--out", type=Path, metavar="FILE", help="default: report.html in the run, or here if there are several"
+    )
+    where.add_argument("--serve", action="store_true", help="keep the page live, with every step's replies")
+    parser.add_argument("--host", help="to serve on; the page has no password (default: 127.0.0.1)")
+    parser.add_argument("--port", type=int, help="to serve on (default: any free one)")

@@ -14,7 +14,7 @@ from headway.config.config import Config
 class Command:
     """One request from the CLI or the Python API to a controller: what to do, and with which settings."""
 
-    name: Literal["train", "eval", "export", "check", "replay"]
+    name: Literal["train", "eval", "export", "check", "replay", "rescore", "chat"]
     config: Config
     search_path: list[str]  # where the user's modules are found
     verbose: bool = False  # whether to show the debug log
@@ -27,6 +27,7 @@ class Command:
     merge: bool = False
     dtype: str = "float32"
     card_gb: float | None = None  # check: only plan memory, for GPUs of this size
+    details: Any = None  # what only this command reads
 
     @property
     def pinned(self) -> Mapping[str, str]:

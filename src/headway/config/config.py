@@ -11,15 +11,16 @@ from headway.algorithms import registry
 from headway.config import chat_template as templates
 from headway.config.agents import Episodes, Judge, Mcp, Tool
 from headway.config.algorithm import KL, Algorithm, Critic
+from headway.config.data import Data
+from headway.config.evaluation import Eval
 from headway.config.functions import Function
 from headway.config.images import Images
 from headway.config.scale import Cluster, Sampler
 from headway.config.schema import Code, Count, Device, Encoding, Positive, Table, Text, Whole, listed
+from headway.config.stopping import EarlyStop
 from headway.config.tables import (
     Checkpoint,
-    Data,
     Deadlines,
-    Eval,
     Features,
     Lora,
     Memory,
@@ -116,6 +117,7 @@ class Config(Table):
     episodes: Episodes = Episodes.model_construct()
     judge: Judge | None = None
     eval: Eval | None = None
+    early_stop: EarlyStop | None = None
     checkpoint: Checkpoint = Checkpoint.model_construct()
     deadlines: Deadlines = Deadlines.model_construct()
     recovery: Recovery = Recovery.model_construct()
@@ -147,6 +149,8 @@ class Config(Table):
             raise ValueError("steps and epochs both set the run's length. Remove one")
         if self.chat_template and "chat_template" in self.chat_template_args:
             raise ValueError("chat_template and chat_template_args both give the template. Remove the latter's")
+        if self.early_stop and not self.eval:
+            raise ValueError("early_stop watches the held-out score. Give eval.data or eval.share, or remove it")
         self._check_algorithm()
         self._check_weights()
         return self

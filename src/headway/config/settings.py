@@ -26,7 +26,13 @@ Settings = dict[str, Any]
 _PATHS = {"data", "out", "cwd"}
 _MODELS = {"model", "tokenizer"}
 _CODE = {"rewards", "use", "advantage", "loss", "tools", "agent", "environment"}
-_OPAQUE = {"data", "args", "chat_template_args", "headers_env"}  # the user's own structures, which hold no settings
+_OPAQUE = {
+    "data",
+    "sets",
+    "args",
+    "chat_template_args",
+    "headers_env",
+}  # the user's own structures, which hold no settings
 _DATA_NAME = re.compile(
     r"hf:\S+|\S+\.(jsonl?|ndjson|csv|tsv|txt|parquet|pq|gz)|(\.{0,2}|~)/[a-z][\w./*-]*", re.IGNORECASE
 )
@@ -82,6 +88,9 @@ def with_data_files(settings: Settings, base: Path) -> Settings:
         settings = settings | {"data": dict(Counter(data))}
     if isinstance(settings.get("eval"), dict) and "data" in settings["eval"]:
         settings = settings | {"eval": settings["eval"] | with_data_files({"data": settings["eval"]["data"]}, base)}
+    if isinstance(settings.get("eval"), dict) and isinstance(sets := settings["eval"].get("sets"), dict):
+        sets = {name: with_data_files({"data": data}, base)["data"] for name, data in sets.items()}
+        settings = settings | {"eval": settings["eval"] | {"sets": sets}}
     return settings
 
 
@@ -149,6 +158,8 @@ def _anchor(value: Any, base: Path, key: str = "") -> Any:
         value = {name: getattr(value, name) for name in value.model_fields_set}
     if isinstance(value, os.PathLike):
         return _absolute(value, base)
+    if key == "sets" and isinstance(value, Mapping):
+        return {name: _anchor(data, base, "data") for name, data in value.items()}
     if key == "data" and _lists_paths(value):
         value = Counter(value)
     if isinstance(value, Mapping) and key == "data" and all(isinstance(x, int | float) for x in value.values()):

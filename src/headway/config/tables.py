@@ -2,55 +2,16 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from headway.config.functions import Function
-from headway.config.python_rows import with_plain_pictures
 from headway.config.schema import Code, Count, Device, NonNegative, Positive, Share, Table, Text, Texts, Whole, listed
 from headway.errors import did_you_mean
-from headway.utils.pickled_value import wrap
 
 BUILTIN_REWARDS = ("math", "format", "exact", "length")
-
-
-def _as_data(value: object) -> object:
-    """Validate a data setting. Return a path, a dict of files with weights, a Dataset or a list of rows."""
-    if isinstance(value, str | os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, Mapping) and value and all(type(x) in (int, float) and 0 < x <= 1000 for x in value.values()):
-        return {os.fspath(name): weight for name, weight in value.items()}
-    if isinstance(value, list | tuple) and any(isinstance(row, os.PathLike) for row in value):
-        raise ValueError("give either files or rows, not both")
-    if isinstance(value, Mapping):
-        raise ValueError(
-            f"give one split, or files with weights from 0 to 1000, not a mapping (this one has {list(value)[:5]})"
-        )
-    if isinstance(value, Iterable) and hasattr(value, "__len__"):
-        return value if hasattr(value, "column_names") else _records(value)
-    raise ValueError(f"give a file, a list of rows or a datasets.Dataset, not a {type(value).__name__}")
-
-
-def _records(rows: Any) -> list[object]:
-    records = rows.to_dict("records") if hasattr(rows, "iterrows") else rows
-    return [_record(row, f"data[{number}]") for number, row in enumerate(records)]
-
-
-def _record(row: object, where: str) -> object:
-    if isinstance(row, Mapping):
-        return {str(column): wrap(with_plain_pictures(str(column), value, where)) for column, value in row.items()}
-    return wrap(with_plain_pictures("", row, where))
-
-
-Data = Annotated[
-    Any,
-    PlainValidator(_as_data),
-    PlainSerializer(lambda data: data if isinstance(data, str | dict) else f"<{len(data)} rows from Python>"),
-]
 
 
 class Reward(Table):
@@ -209,25 +170,6 @@ class Optimizer(Table):
     """For matrices, not for biases or norms."""
     max_grad_norm: NonNegative = 1.0
     """Clip the gradient to this norm. 0 turns clipping off."""
-
-
-class Eval(Table):
-    """Greedy evaluation on held-out prompts: before step 1, every so often, and at the end."""
-
-    data: Data | None = None
-    """Rows like those of `data`."""
-    share: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """Instead: hold out this share of the prompts in `data`."""
-    every: Count = 10
-    """Steps between evaluations."""
-    limit: Count | None = None
-    """Use only this many first rows."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if (self.data is None) == (self.share is None):
-            raise ValueError("give exactly one of data and share")
-        return self
 
 
 class Checkpoint(Table):

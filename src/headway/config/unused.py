@@ -18,7 +18,7 @@ _ONLY_IN_TRAINING = (
     *SHAPE, "out", "steps", "epochs", "prompts_per_step", "shuffle", "seed", "max_lag", "algorithm", "kl", "critic",
     "optimizer", "checkpoint", "trackers", "notify", "eval.every", "deadlines.tracker", "recovery.patience",
     "recovery.max_failed", "memory.micro_batch_tokens", "memory.activation_checkpointing", "memory.reduce_once",
-    "memory.sequence_parallel",
+    "memory.sequence_parallel", "early_stop",
 )  # fmt: skip
 _NOT_IN_EVAL: Rules = {
     "eval takes one greedy reply to each prompt": (

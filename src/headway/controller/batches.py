@@ -87,8 +87,8 @@ class BatchBuilder:
                 f"Truncating to {inputs.renderer.limit} tokens drops a picture from some prompts, such as {where}. "
                 "Raise max_prompt_tokens, or give pictures fewer tokens with images.processor.",
             )
-        for source in (inputs.loader, inputs.held_out_loader):
-            if source and source.first_skipped is not None:
+        for source in (inputs.loader, *inputs.held_out.loaders.values()):
+            if source.first_skipped is not None:
                 example = source.rows.where(source.first_skipped)
                 self._reporter.warn_once(
                     source.rows.name,

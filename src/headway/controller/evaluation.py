@@ -19,7 +19,7 @@ class Evaluator:
     def __init__(self, inputs: Inputs, collector: RolloutCollector) -> None:
         self._settings = inputs.config.eval
         self._judged = inputs.config.judge is not None
-        self._tasks = inputs.held_out
+        self._tasks = inputs.held_out.tasks
         self._last_step = inputs.steps
         self._collector = collector
 

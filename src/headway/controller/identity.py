@@ -17,7 +17,6 @@ def record_of(inputs: Inputs, code: str) -> dict[str, Any]:
     """Return run.json. Models and data are known by their content and functions by their name, so all may move."""
     config = inputs.config
     sources = inputs.sources
-    held_out = inputs.held_out_loader
     parts = {"advantage": config.algorithm.advantage, "loss": config.algorithm.loss}
     revisions: dict[str, str] = {}
     for ref in (sources.policy, sources.tokenizer, sources.critic, *inputs.reward_models.values()):
@@ -36,7 +35,7 @@ def record_of(inputs: Inputs, code: str) -> dict[str, Any]:
             "tokenizer": sources.tokenizer.identity if config.tokenizer else None,
             "critic.model": sources.critic.identity if sources.critic else None,
             "data": inputs.loader.rows.digest,
-            "eval.data": f"{held_out.rows.digest} up to row {config.eval.limit}" if held_out and config.eval else None,
+            "eval.data": inputs.held_out.identity,
             "rewards": [[reward.title, reward.weight] for reward in config.rewards],
             "tools": [tool.use.name for tool in config.tools],
             "agent": config.agent.name if config.agent else None,

@@ -12,18 +12,17 @@ from headway import protocol
 from headway.agents.chat import Chat
 from headway.config.command import Command
 from headway.config.config import Config
-from headway.controller import data_edits, torch_ban
+from headway.controller import torch_ban
 from headway.controller.data_edits import DataRecord
+from headway.controller.held_out import HeldOut
+from headway.controller.reading import read_data
 from headway.controller.user_code import UserCode
-from headway.data import row_store
 from headway.data.loader import PromptLoader
-from headway.data.pictures import Urls
 from headway.data.renderer import Renderer
-from headway.data.rows import Rows
 from headway.model_ref import ModelRef, ModelRefs, locate
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import offload
-from headway.types import DataCursor, Task
+from headway.types import DataCursor
 
 T = TypeVar("T")
 
@@ -41,8 +40,7 @@ class Inputs:
     chat: Chat | None  # for episodes with turns
     loader: PromptLoader
     data: DataRecord
-    held_out: list[Task]
-    held_out_loader: PromptLoader | None
+    held_out: HeldOut
     prompt_tokens: int  # the longest of those surveyed
     picture_tokens: Sequence[int] = ()  # of each picture in those
     pictures: bool = False  # whether the model may be shown any, in a step that is replayed too
@@ -95,7 +93,7 @@ async def gather(
         return await offload(work, what=what, whom=whom, seconds=config.deadlines.startup)
 
     def survey() -> Inputs:
-        with_pictures = rows.first_with_pictures or (held_out.first_with_pictures if held_out else None)
+        with_pictures = next(filter(None, (each.first_with_pictures for each in every)), None)
         if with_pictures or config.multi_turn:
             torch_ban.lift_for_pictures(sources.policy.root)
         renderer = Renderer(config, sources, with_pictures)
@@ -105,12 +103,11 @@ async def gather(
             idle = config.images.model_dump(exclude_defaults=True)
             warnings.extend(f"images.{name} has no effect, since the model is shown no pictures." for name in idle)
         loader = PromptLoader(rows, renderer, config.seed if config.shuffle else None, data.layout)
-        held_out_loader = PromptLoader(held_out, renderer, seed=None) if held_out else None
         if config.long_prompts == "error":
             _tokenize_all(loader, renderer, config)
         # A template that refuses one of the first rows is likely to refuse many, so a new run does not begin.
         drawn, _ = loader.draw(DataCursor(), min(_SURVEYED, len(rows)), strict=not earlier)
-        any_messages = any(each.store.summary.has_messages for each in (rows, held_out) if each)
+        any_messages = any(each.store.summary.has_messages for each in every)
         warnings.extend(renderer.unread_arguments(any_messages=any_messages))
         return Inputs(
             command=command,
@@ -120,8 +117,7 @@ async def gather(
             chat=Chat(renderer, config.episodes) if config.multi_turn else None,
             loader=loader,
             data=data,
-            held_out=held_out_loader.first(config.eval.limit) if held_out_loader and config.eval else [],
-            held_out_loader=held_out_loader,
+            held_out=HeldOut(config.eval, sets, renderer),
             prompt_tokens=max(len(task.prompt_ids) for _, task in drawn),
             picture_tokens=[tokens for _, task in drawn for tokens in renderer.picture_tokens(task)],
             pictures=bool(renderer.processor or (earlier and earlier.get("pictures"))),
@@ -130,68 +126,17 @@ async def gather(
 
     warnings: list[str] = []
     try:
-        rows, held_out, data = await in_thread(
-            lambda: read_data(command, earlier, warnings.append), "the data", "the disk"
-        )
+        rows, sets, data = await in_thread(lambda: read_data(command, earlier, warnings.append), "the data", "the disk")
+        every = [rows, *sets.values()]
         sources = await find_sources(config, pinned)
         reward_models = await find_reward_models(config, pinned)
         await user_code.start(command.search_path, reward_models, sources.tokenizer)
-        for checked in filter(None, (rows, held_out)):
+        for checked in every:
             user_code.rewards.check(checked)
         return await in_thread(survey, "the tokenizer", "the hub or the disk")
     finally:  # a guessed encoding may be what explains an error
         for warning in warnings:
             reporter.warn_once(warning, warning)
-
-
-def read_data(
-    command: Command, earlier: Mapping[str, Any] | None, warn: Callable[[str], None]
-) -> tuple[Rows, Rows | None, DataRecord]:
-    """Return the rows to train on, those held out, and what run.json is to say of them. Raises InputError."""
-    config = command.config
-    training = command.name == "train"
-    cache = config.out / "cache" if training else None
-    before = DataRecord.of(earlier) if earlier else None
-
-    def read(data: Any, setting: str) -> Rows:
-        urls = Urls(config.images.urls, config.deadlines.stall)
-        found = Rows(
-            data,
-            config.prompt_column,
-            setting,
-            config.data_dialect,
-            encoding=config.data_encoding,
-            cache=cache,
-            urls=urls,
-        )
-        for warning in found.store.summary.warnings:
-            warn(warning)
-        return found
-
-    whole = read(config.data, "data")
-    rows = whole
-    held_out = None
-    rule = None
-    if config.eval and config.eval.share:
-        same_share = earlier and earlier["identity"]["data"].endswith(f" less {config.eval.share}")
-        earlier_rule = before.held_out if before and same_share else None
-        rule = earlier_rule or whole.held_out_rule(config.eval.share)
-        rows, held_out = whole.split(config.eval.share, rule)
-    elif config.eval:
-        held_out = read(config.eval.data, "eval.data")
-    read_now = [each for each in (rows, held_out) if each]
-    if config.data_encoding and not any(each.has_text_files for each in read_now):
-        warn("data_encoding has no effect, since none of the data is in a text file.")
-
-    data = DataRecord(digest=whole.digest, rows=len(rows), layout=before.layout if before else None, held_out=rule)
-    if training and before and before.digest != data.digest:
-        data = data_edits.accept_edit(before, data, rows, config.out)
-        if not data.edited_from:  # the resume will be refused, and is to leave the run as it was
-            whole.store.remove()
-            return rows, held_out, data
-    if cache:
-        row_store.remove_others(cache, [each.store for each in read_now])
-    return rows, held_out, data
 
 
 def _tokenize_all(loader: PromptLoader, renderer: Renderer, config: Config) -> None:

@@ -20,6 +20,7 @@ from headway.controller.rollouts import RolloutCollector
 from headway.controller.samplers.backend import InferenceBackend
 from headway.controller.state import TrainingState
 from headway.controller.step_finisher import StepFinisher
+from headway.controller.stopping import Stopper
 from headway.controller.update import PolicyUpdater
 from headway.controller.user_code import UserCode
 from headway.errors import GaveUpError
@@ -41,6 +42,7 @@ class TrainingLoop:
         learner: LearnerClient,
         sampler: InferenceBackend,
         user_code: UserCode,
+        stopper: Stopper,
         reporter: Reporter,
     ) -> None:
         config = inputs.config
@@ -48,6 +50,7 @@ class TrainingLoop:
         self._records = records
         self._sampler = sampler
         self._user_code = user_code
+        self._stopper = stopper
         self._reporter = reporter
         self._collector = RolloutCollector(inputs, sampler, user_code)
         self._prefetcher = RolloutPrefetcher(self._sample_and_score, config.max_lag, inputs.steps)
@@ -58,19 +61,22 @@ class TrainingLoop:
             inputs, records, self._collector, self._prefetcher, learner, user_code.rewards, reporter
         )
 
-    async def train(self) -> None:
-        """Train a freshly loaded learner. This is called again whenever the learner has been replaced."""
+    async def train(self) -> int:
+        """Train a freshly loaded learner, and return the last step. A replaced learner starts here again."""
         try:
             state = await self._checkpoints.restore()
             await self._finisher.begin()
-            while state.step < self._inputs.steps:
+            await self._stopper.begin(state.step)
+            while state.step < self._inputs.steps and not self._stopper.reason:
                 batch = await self._next_batch(state)  # sample and score
                 state, metrics = await learn(batch, state, self._advantages, self._updater)  # advantages and update
                 metrics = await self._finisher.finish(batch, metrics)  # evaluate if due, record, and check the health
                 state = replace(state, metrics=metrics)
                 self._finisher.record_save_seconds(await self._checkpoints.save_if_due(state))
+                await self._stopper.review(metrics)  # early stopping and callbacks
             await self._checkpoints.save(state)
             await self._checkpoints.write_final(state.step)
+            return state.step
         finally:
             self._prefetcher.cancel()
 

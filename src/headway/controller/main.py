@@ -9,12 +9,11 @@ import pickle
 import socket
 import sys
 import traceback
-from collections.abc import Callable
 from dataclasses import replace
 
 from headway.config.command import Command
 from headway.controller import debug_log, torch_ban
-from headway.controller.commands import check, saved, train
+from headway.controller.commands import chat, check, evaluate, export, replay, rescore, train
 from headway.controller.commands.context import Context
 from headway.controller.user_code import UserCode
 from headway.errors import HeadwayError
@@ -24,6 +23,7 @@ from headway.learner.client.client import LearnerClient
 from headway.runtime import waiting
 from headway.runtime.process.parent_connection import ParentConnection
 from headway.runtime.reporter import Reporter
+from headway.runtime.supervision.caller_link import CallerLink
 from headway.runtime.supervision.supervisor import stopped_by
 from headway.runtime.waiting import OverdueError, offload
 from headway.store.folder import RunFolder
@@ -32,9 +32,11 @@ from headway.utils.text import scrub, summarize
 _COMMANDS = {
     "train": train.train,
     "check": check.check,
-    "replay": saved.replay,
-    "eval": saved.evaluate,
-    "export": saved.export,
+    "replay": replay.replay,
+    "eval": evaluate.evaluate,
+    "export": export.export,
+    "rescore": rescore.rescore,
+    "chat": chat.chat,
 }
 _NO_SCORING: dict[str, object] = {"rewards": [], "tools": []}
 
@@ -46,20 +48,21 @@ def main(connection: socket.socket) -> None:
 
 
 async def _serve(connection: socket.socket) -> None:
-    parent = ParentConnection(connection, "planning")
+    parent: ParentConnection = ParentConnection(connection, "planning", lambda message: caller.hear(message))
+    caller = CallerLink(parent.send)
     job = await parent.job()
-    outcome = await run(job, parent.send, parent.stopped)
+    outcome = await run(job, caller, parent.stopped)
     parent.conclude(outcome)
 
 
-async def run(job: Job, send: Callable[[object], None], stopped: asyncio.Future[int]) -> Outcome:
+async def run(job: Job, caller: CallerLink, stopped: asyncio.Future[int]) -> Outcome:
     """Carry out the job's command, until it ends or `stopped` gives a signal."""
-    reporter = Reporter(job.folder, send)
+    reporter = Reporter(job.folder, caller.send)
     command: Command = await offload(
         lambda: pickle.loads(job.command), what="the settings", seconds=job.patience.startup
     )
     try:
-        context = _context(command, job, reporter)
+        context = _context(command, job, reporter, caller)
     except HeadwayError as error:
         return Outcome(error.exit_code, str(error))
 
@@ -84,7 +87,7 @@ async def run(job: Job, send: Callable[[object], None], stopped: asyncio.Future[
     return replace(outcome, message=scrub(outcome.message))
 
 
-def _context(command: Command, job: Job, reporter: Reporter) -> Context:
+def _context(command: Command, job: Job, reporter: Reporter, caller: CallerLink) -> Context:
     """Start what the command needs. Only learning uses more than one learner or Ray, and a replay scores nothing."""
     config = command.config if command.name in ("train", "replay") else command.config.with_one_learner()
     launcher = placing.launcher_for(config, job.folder, reporter)
@@ -93,7 +96,9 @@ def _context(command: Command, job: Job, reporter: Reporter) -> Context:
     cluster = command.config.cluster
     shards = (cluster.learners or 1) if cluster.shard else 1
     learner = LearnerClient(job, config, launcher, reporter)
-    return Context(command, job, learner, user_code, reporter, shards)
+    if command.name != "rescore":
+        learner.start()
+    return Context(command, job, learner, user_code, reporter, caller, shards)
 
 
 async def _carry_out(context: Context) -> Outcome:

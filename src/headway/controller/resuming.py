@@ -22,14 +22,14 @@ FREE = (
     "sampling.max_new_tokens", "sampling.top_p", "sampling.top_k", "sampling.stop", "sampling.eos_token_ids",
     "sampling.repetition_penalty",
     "eval", "checkpoint", "deadlines", "recovery", "user_code", "memory", "features", "notify",
-    "episodes", "mcp", "judge", "cluster", "sampler", "max_lag", "trackers", "images.urls",
+    "episodes", "mcp", "judge", "cluster", "sampler", "max_lag", "trackers", "images.urls", "early_stop",
 )  # fmt: skip
 # Of those, what changes only where and how fast a run goes, or what it shows. A finished run stays the same run.
 _OPERATIONAL = (
     "steps", "epochs", "device", "fast_path", "trust_remote_code", "critic.device", "eval", "checkpoint", "deadlines",
     "recovery.restarts", "recovery.patience", "recovery.max_failed", "user_code", "memory", "features", "notify",
     "episodes.concurrency", "episodes.host", "judge.url", "judge.key_env", "judge.concurrency", "cluster", "sampler",
-    "trackers", "images.urls",
+    "trackers", "images.urls", "early_stop",
 )  # fmt: skip
 _BY_NAME = ("rewards", "algorithm.advantage", "algorithm.loss", "tools", "agent", "environment", "environments")
 _BY_IDENTITY = ("model", "tokenizer", "critic.model", "data", "data_encoding", *_BY_NAME)
@@ -59,7 +59,7 @@ def changes(before: dict[str, Any], after: dict[str, Any]) -> Changes:
     for name in dict.fromkeys([*old, *new]):
         was = storable(old.get(name, defaults.get(name)))
         now = storable(new.get(name, defaults.get(name)))
-        by_identity = name in (*_BY_IDENTITY, "out", "eval.data") or name.startswith("environments.")
+        by_identity = name in (*_BY_IDENTITY, "out", "eval.data", "eval.sets") or name.startswith("environments.")
         if by_identity or may_be_same(was, now):
             continue
         change = f"{name} was {_shown(was)} and is now {_shown(now)}"

@@ -15,11 +15,12 @@ from headway.store.settings import restored
 from headway.utils import machine
 
 _MULTI_TURN = ("tools", "mcp", "agent", "environment", "environments")
-_UNUSED_IN_EVAL = ("sampler", "max_lag", "trackers", "cluster")
+_UNUSED_IN_EVAL = ("sampler", "max_lag", "trackers", "cluster", "early_stop")
 _NO_EFFECT_ON_WEIGHTS = (
     *_MULTI_TURN,
     "judge",
     "eval",
+    "early_stop",
     "sampler",
     "max_lag",
     "trackers",

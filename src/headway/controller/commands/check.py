@@ -68,7 +68,7 @@ async def _check_memory_only(context: Context) -> Outcome:
 def _describe_inputs(context: Context, given: inputs.Inputs, task: Task) -> None:
     say = context.reporter.notice
     rows = given.loader.rows
-    say(f"data      {len(rows)} rows with columns {', '.join(rows.columns)}; {len(given.held_out)} held out")
+    say(f"data      {len(rows)} rows with columns {', '.join(rows.columns)}; {given.held_out.describe()}")
     say(f"length    {given.steps} steps")
     say(f"prompts   up to {given.prompt_tokens} tokens in a sample, limit {given.renderer.limit}")
     ids = task.prompt_ids.tolist()

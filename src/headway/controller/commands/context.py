@@ -9,6 +9,7 @@ from headway.controller.user_code import UserCode
 from headway.events import Job
 from headway.learner.client.client import LearnerClient
 from headway.runtime.reporter import Reporter
+from headway.runtime.supervision.caller_link import CallerLink
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,4 +21,5 @@ class Context:
     learner: LearnerClient
     user_code: UserCode
     reporter: Reporter
+    caller: CallerLink
     shards: int  # how many shards training would use, for `check`'s memory plan

@@ -14,6 +14,7 @@ from headway.controller.loop import TrainingLoop
 from headway.controller.records import RunRecords
 from headway.controller.samplers.backend import InferenceBackend
 from headway.controller.samplers.builtin import BuiltinSampler
+from headway.controller.stopping import Stopper
 from headway.errors import InputError
 from headway.events import Handover, Outcome
 from headway.learner.client import placing
@@ -61,10 +62,13 @@ async def train(context: Context) -> Outcome:
             sampler = await stack.enter_async_context(
                 VllmSampler(context.learner, given, reporter, restarted=context.job.restarted)
             )
-        loop = TrainingLoop(given, records, context.learner, sampler, user_code, reporter)
-        await context.learner.run_with_restarts(given.load, loop.train)
-    noun = "steps" if given.steps > 1 else "step"
-    return Outcome(0, f"Finished {given.steps} {noun}. The result is in {folder.final.path}")
+        stopper = Stopper(context.command, records, context.caller, reporter)
+        loop = TrainingLoop(given, records, context.learner, sampler, user_code, stopper, reporter)
+        last = await context.learner.run_with_restarts(given.load, loop.train)
+    ending = f"Finished {last} {'steps' if last > 1 else 'step'}"
+    if last < given.steps:
+        ending = f"Stopped at step {last} of {given.steps}, because {stopper.reason}"
+    return Outcome(0, f"{ending}. The result is in {folder.final.path}")
 
 
 def warn_of_unused_settings(context: Context, given: inputs.Inputs) -> None:

@@ -59,7 +59,6 @@ class LearnerClient:
     sharded = False
 
     def __init__(self, job: Job, config: Config, launcher: Launcher, reporter: Reporter) -> None:
-        """Start the processes now, so that their imports overlap with the controller's checks."""
         self._launch = Launch(
             role="learner",
             module="headway.learner.worker",
@@ -77,7 +76,11 @@ class LearnerClient:
         self._pending: Request[Any] | None = None
         self._gang: Gang | None = None
         self._hosts: list[str] = []  # by rank
-        self._replacing: asyncio.Task[None] | None = asyncio.ensure_future(self._start())
+        self._replacing: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        """Begin to start the processes, so that their imports overlap with the controller's checks."""
+        self._replacing = asyncio.ensure_future(self._start())
 
     @property
     def count(self) -> int:

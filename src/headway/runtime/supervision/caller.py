@@ -9,12 +9,13 @@ import math
 import os
 import signal
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 from headway.errors import GaveUpError, HeadwayError, InputError
-from headway.events import Job, Notice, Outcome, Started
+from headway.events import Job, Notice, Outcome, Question, Response, Started
 from headway.runtime import waiting
 from headway.runtime.process import boot, tree
 from headway.runtime.process.supervised import Launch
@@ -29,6 +30,9 @@ _UNLOCKED = (
     "unless both start at the same moment."
 )
 
+Answers = Mapping[type, Callable[[Any], Awaitable[object]]]
+"""Who answers the controller's questions, by their type. These run on the supervising loop, and must not block it."""
+
 
 class Caller:
     """Runs a job under a keeper process, and returns its outcome.
@@ -37,12 +41,18 @@ class Caller:
     """
 
     def __init__(
-        self, job: Job, relay: Callable[[object], None], on_failure: Callable[[Outcome], Awaitable[None]]
+        self,
+        job: Job,
+        relay: Callable[[object], None],
+        on_failure: Callable[[Outcome], Awaitable[None]],
+        answers: Answers,
     ) -> None:
         """on_failure is awaited if training ends badly. A refusal at the start, or a signal, is no such end."""
         self._job = job
         self._relay = relay
         self._on_failure = on_failure
+        self._answers = answers
+        self._answering: set[asyncio.Task[None]] = set()
         self._started = False  # whether training has begun
         self._mark = tree.new_mark()
         self._signals: list[int] = []
@@ -122,15 +132,28 @@ class Caller:
             environment={tree.LINEAGE: self._mark},
             descriptors=descriptors,
         )
+        self._keeper = Supervisor(launch, job, self._handle, stop_seconds=keeper.STOP_SECONDS + 1)
         try:
-            return await Supervisor(launch, job, self._handle, stop_seconds=keeper.STOP_SECONDS + 1).run(stopped)
+            return await self._keeper.run(stopped)
         except HeadwayError as error:
             return Outcome(error.exit_code, str(error))
 
     def _handle(self, message: object) -> None:
+        if isinstance(message, Question):
+            task = asyncio.ensure_future(self._answer(message))
+            self._answering.add(task)
+            task.add_done_callback(self._answering.discard)
+            return
         if isinstance(message, Started):
             self._started = True
         self._relay(message)
+
+    async def _answer(self, question: Question) -> None:
+        try:
+            response = Response(question.key, await self._answers[type(question.body)](question.body))
+        except HeadwayError as error:
+            response = Response(question.key, refusal=Outcome(error.exit_code, str(error)))
+        self._keeper.send(response)
 
     def _trained(self, outcome: Outcome) -> bool:
         """Return whether this outcome is the run's. Input that is refused at the start leaves the run as it was."""

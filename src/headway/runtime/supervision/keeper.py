@@ -35,7 +35,7 @@ def main(connection: socket.socket) -> None:
 
 
 async def _keep(connection: socket.socket) -> None:
-    parent = ParentConnection(connection, _DOING)
+    parent = ParentConnection(connection, _DOING, lambda message: supervisor.send(message))
     job = await parent.job()
 
     def relay(message: object) -> None:
@@ -43,7 +43,7 @@ async def _keep(connection: socket.socket) -> None:
             parent.send(message)
 
     launch = Launch(role="controller", module=CONTROLLER, patience=job.patience, folder=job.folder)
-    supervisor = Supervisor(launch, job, relay, stop_seconds=STOP_SECONDS)
+    supervisor: Supervisor = Supervisor(launch, job, relay, stop_seconds=STOP_SECONDS)
     upkeep = asyncio.ensure_future(_reap_and_write_status(supervisor, job.folder, job.patience.startup))
     parent.hung_up.add_done_callback(lambda _: _end_descendants())  # the caller was killed: kill the rest at once
     try:

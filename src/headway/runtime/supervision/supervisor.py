@@ -69,6 +69,11 @@ class Supervisor:
                 await self._restarts.allow(fault)
         return stopped_by(stopped.result())
 
+    def send(self, message: object) -> None:
+        """Pass a message down. One for a child that has gone is dropped: its replacement asks again."""
+        if self.child:
+            self.child.send(message)
+
     async def _ask_to_stop(self, child: Child, signal: int) -> None:
         """Pass a signal on to the child, and give it a moment to send its outcome."""
         child.send(Stop(signal))
