@@ -103,6 +103,7 @@ class ModelRefs:
     policy: ModelRef
     tokenizer: ModelRef
     critic: ModelRef | None = None
+    teacher: ModelRef | None = None  # in a process of its own, for which a learner leaves room
 
 
 def no_hub_kernels() -> dict[str, str]:
@@ -114,7 +115,8 @@ def locate(name: str, setting: str, pinned: Mapping[str, str] | None = None) -> 
     """Find the model that a setting names, at the pinned commit if there is one. Raises InputError."""
     pinned = pinned or {}
     if os.path.isabs(name) or os.path.isdir(name):
-        folder = Path(name)
+        folder = _result_if_run(Path(name), setting)
+        name = name if folder == Path(name) else str(folder)
         marker = _in_folder(folder, setting)
         ref = ModelRef(
             name=name,
@@ -142,6 +144,15 @@ def locate(name: str, setting: str, pinned: Mapping[str, str] | None = None) -> 
     return replace(ref, identity=f"{ref.identity} on {base.identity}", base=base, rank=rank, variants=variants)
 
 
+def _result_if_run(folder: Path, setting: str) -> Path:
+    """Return a run's final/, or any other folder as it is. Raises InputError if the run has not finished."""
+    if not (folder / "run.json").is_file() or any((folder / name).is_file() for name in _MARKERS):
+        return folder
+    if not (folder / "final").is_dir():
+        raise InputError(f"{setting}: the run {folder} has not finished. Let it, or `headway export` one of its steps.")
+    return folder / "final"
+
+
 def _model_type(config: Path) -> str:
     with contextlib.suppress(ValueError, LookupError, TypeError):  # loading it will name what is wrong
         return str(json.loads(config.read_bytes())["model_type"])
@@ -157,8 +168,6 @@ def _in_folder(folder: Path, setting: str) -> Path:
             return folder / name
     if (folder / "checkpoint.json").exists():
         hint = "Turn it into a model with `headway export`."
-    elif (folder / "run.json").exists():
-        hint = f"Use {folder / 'final'}, or `headway export` it."
     else:
         hint = "Give a folder made by save_pretrained."
     raise InputError(f"{setting}: {folder} has no config.json. {hint}")

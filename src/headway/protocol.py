@@ -78,7 +78,7 @@ class Load(Request[PendingFeatures]):
     prompt_tokens: int  # of a long prompt, for planning memory
     search_path: list[str]
     user_files: Mapping[str, bytes] = field(default_factory=dict)  # as the run began with them, for a custom loss
-    purpose: Literal["train", "check", "eval-checkpoint", "eval-model", "export"] = "train"
+    purpose: Literal["train", "check", "eval-checkpoint", "eval-model", "teach", "export"] = "train"
     pictures: bool = False  # whether the data has any, or turns may bring some
     shard: bool = False
     device: str | None = None  # where it was placed; by default `config.device`
@@ -88,6 +88,15 @@ class Load(Request[PendingFeatures]):
     def trains(self) -> bool:
         """Whether the models are wanted as they are for training, with gradients and any critic."""
         return self.purpose in ("train", "check")
+
+    @property
+    def decodes(self) -> bool:
+        """Whether the built-in sampler will be asked for anything."""
+        if self.purpose != "train":
+            return self.purpose != "teach"
+        config = self.config
+        evaluates = bool(config.eval and config.rewarded)
+        return config.sampler.name == "builtin" and (evaluates or not config.algorithm.supervised)
 
 
 @dataclass(frozen=True, slots=True)

@@ -85,6 +85,7 @@ class Task:
     prompt_ids: Ids
     columns: Mapping[str, Any]
     pictures: Pictures = ()  # among `prompt_ids`
+    demonstration: Completion | None = None  # the row's own completion, in supervised training
     place: int | None = None  # in the run's order of prompts, if it was drawn for training
     inexact_columns: Sequence[str] = ()  # of a task from the journal: those that it could not keep as they were
 
@@ -145,6 +146,7 @@ class Completion:
     pictures: Pictures = ()  # among `ids`, from tool results or an agent
     versions: tuple[VersionSpan, ...] = ()  # empty until the controller has noted them
     parts: Parts | None = None  # of a completion without turns, once it is decoded, if it has a thought
+    teacher_logprobs: Floats | None = None  # laid out like `logprobs`, once a teacher has read it
 
     def __post_init__(self) -> None:
         ids, flags, logprobs = len(self.ids), len(self.sampled), len(self.logprobs)
@@ -308,13 +310,28 @@ class TrainingSample:
     sampler_logprobs: Floats | None = None  # given only if they can be compared with the learner's
     old_logprobs: Floats | None = None  # the policy's, before the step's first update
     ref_logprobs: Floats | None = None
+    teacher_logprobs: Floats | None = None
     old_values: Floats | None = None  # the critic's, before the step's first update
     advantages: Floats | None = None
     value_targets: Floats | None = None
 
     PER_TOKEN: ClassVar = (
-        "sampler_logprobs", "old_logprobs", "ref_logprobs", "old_values", "advantages", "value_targets"
+        "sampler_logprobs", "old_logprobs", "ref_logprobs", "teacher_logprobs", "old_values", "advantages",
+        "value_targets",
     )  # fmt: skip
+
+    @classmethod
+    def of(cls, group: int, task: Task, completion: Completion) -> TrainingSample:
+        """Return a completion with all its sampled tokens to be trained, and no values for them yet."""
+        return cls(
+            group=group,
+            prompt_ids=task.prompt_ids,
+            prompt_pictures=task.pictures,
+            ids=completion.ids,
+            pictures=completion.pictures,
+            loss_mask=completion.sampled,
+            segments=completion.segments,
+        )
 
     @property
     def trained_tokens(self) -> int:

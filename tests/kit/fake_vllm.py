@@ -113,6 +113,8 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers.get("content-length", 0))) or "{}")
         with open("vllm-log", "a") as log:
             print(ARGUMENTS.port or ARGUMENTS.uds, self.path, file=log)
+        if told("down", once=False):
+            return self.answer(503)
         if self.path.startswith(("/pause", "/resume")):
             PAUSED.clear() if self.path == "/resume" else PAUSED.set()
         if self.path == ("/v1/completions" if PAUSED.is_set() else "/collective_rpc"):
@@ -121,6 +123,10 @@ class Handler(BaseHTTPRequestHandler):
             if len(body.get("stop", [])) > int(os.environ.get("VLLM_MAX_STOP_STRINGS", 4)):
                 return self.answer(400, "stop: List should have at most 4 items")
             return self.complete(body) if body["model"] in MODELS else self.answer(404)
+        if self.path == "/detokenize":
+            return self.answer(
+                200, {"prompt": transformers.AutoTokenizer.from_pretrained(ARGUMENTS.model).decode(body["tokens"])}
+            )
         if self.path == "/inference/v1/generate":
             return self.complete(with_pictures(body)) if ARGUMENTS.enable_scale_out else self.answer(403)
         if self.path == "/v1/unload_lora_adapter":

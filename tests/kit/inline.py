@@ -77,7 +77,7 @@ def running():
     start = launcher.LocalSite.start
 
     def start_here(site, launch):
-        return Learner(launch) if launch.role == "learner" else start(site, launch)
+        return Learner(launch) if launch.role in ("learner", "teacher") else start(site, launch)
 
     with (
         mock.patch.object(caller, "Supervisor", Keeper),

@@ -8,9 +8,8 @@ import pytest
 import torch
 
 from headway import protocol
-from headway.algorithms.advantages import Advantages
 from headway.config import settings
-from headway.controller.loop import learn
+from headway.controller.loop import advantages_for, learn
 from headway.controller.state import TrainingState
 from headway.controller.update import PolicyUpdater
 from headway.learner.client.feature_trials import FeatureTrials
@@ -98,7 +97,7 @@ class Local:
             return step(*rates)
 
         optimizer.step = spy
-        advantages, updater = Advantages(self.config.algorithm, self.config.kl, None), PolicyUpdater(self.config, self)
+        advantages, updater = advantages_for(self.config, None), PolicyUpdater(self.config, self)
         self.state, metrics = asyncio.run(learn(RolloutBatch(plan, groups), self.state, advantages, updater))
         del optimizer.step
         return metrics, gradient

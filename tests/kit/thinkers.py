@@ -125,15 +125,15 @@ def tokenizer(name):
     return made
 
 
-def renderer(name, words=None, **given):
+def renderer(name, words=None, kind=Renderer, **given):
     """A renderer with no model behind it."""
     family, words = FAMILIES[name], words or tokenizer(name)
     defaults = {"model": "m", "data": ["x"], "rewards": ["length"], "chat_template_args": dict(family.args)}
     config = settings.load(None, defaults | given)
-    made = Renderer.__new__(Renderer)
+    made = kind.__new__(kind)
     ends = set(words.convert_tokens_to_ids(list(family.ends)))
-    limits = {"context": 99_999, "limit": 99_999, "_vocabulary": len(words)}
-    vars(made).update(tokenizer=words, eos_ids=ends, _config=config, _chat=False, **limits)
+    limits = {"context": 99_999, "limit": 99_999, "vocabulary": len(words)}
+    vars(made).update(tokenizer=words, eos_ids=ends, _config=config, text_is_chat=False, **limits)
     return made
 
 

@@ -110,6 +110,10 @@ class EpisodeRunner:
             self._reporter.notice(f"Tools: {shorten(', '.join(self._player.names), 500) or 'none'}")
         return signatures
 
+    def tools_for(self, task: Task) -> list[Schema]:
+        """Return the tools that are offered for a task. An agent names its own in each request."""
+        return self._player.schemas(task) if isinstance(self._player, ToolLoop) else []
+
     async def close(self) -> None:
         parts = [self._workers, self._parsers, *self._servers, self._endpoint]
         await together(part.close() for part in parts if part)

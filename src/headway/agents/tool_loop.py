@@ -82,6 +82,10 @@ class ToolLoop:
     def names(self) -> list[str]:
         return list(dict.fromkeys(name for offers in self._offers.values() for name in offers))
 
+    def schemas(self, task: Task) -> list[Schema]:
+        """Return the tools that are offered for a task."""
+        return [offer.schema for offer in self._offers[self._environment_of(task)].values()]
+
     async def play(self, task: Task, messages: list[Message], transcript: Transcript) -> EpisodeResult:
         """Play one episode. If it has an environment, it holds one worker throughout. Raises EpisodeFailedError."""
         key = self._environment_of(task)

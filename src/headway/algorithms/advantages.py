@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from headway.algorithms import registry, shaping, statistics
+from headway.algorithms import distillation, registry, shaping, statistics
 from headway.algorithms.preset import ShapedReward
 from headway.algorithms.statistics import RunningMoments
 from headway.types import Floats, Score, TrainingSample
@@ -27,15 +27,33 @@ CustomAdvantage = Callable[[Sequence[Floats]], Awaitable[list[Floats]]]
 class Advantages:
     """Turns scores into advantages, in the way that the settings say."""
 
-    def __init__(self, settings: Algorithm, kl: KL, custom: CustomAdvantage) -> None:
+    def __init__(self, settings: Algorithm, kl: KL, custom: CustomAdvantage, teacher_weight: float = 0.0) -> None:
         self._settings = settings
         self._kl = kl
         self._custom = custom
+        self._teacher_weight = teacher_weight
 
     async def compute(
         self, samples: list[TrainingSample], scores: list[Score], kl_coef: float, moments: RunningMoments
     ) -> tuple[list[TrainingSample], RunningMoments]:
         """Return the samples with their advantages, and the moments of all rewards so far, these included."""
+        if self._settings.supervised:
+            return [replace(sample, advantages=np.ones(sample.trained_tokens)) for sample in samples], moments
+        rewarded = {sample: score for sample, score in zip(samples, scores, strict=True) if score.total is not None}
+        credited, moments = await self._from_rewards(list(rewarded), list(rewarded.values()), kl_coef, moments)
+        by_sample = dict(zip(rewarded, credited, strict=True))
+        return [self._with_teacher(by_sample.get(sample) or _without_credit(sample)) for sample in samples], moments
+
+    def _with_teacher(self, sample: TrainingSample) -> TrainingSample:
+        """Add the teacher's grade of each token. It comes after whitening, so its weight is in nats."""
+        if sample.teacher_logprobs is None:
+            return sample
+        assert sample.advantages is not None
+        return replace(sample, advantages=sample.advantages - self._teacher_weight * distillation.log_ratio(sample))
+
+    async def _from_rewards(
+        self, samples: list[TrainingSample], scores: list[Score], kl_coef: float, moments: RunningMoments
+    ) -> tuple[list[TrainingSample], RunningMoments]:
         if not samples:
             return samples, moments
         settings = self._settings
@@ -66,3 +84,8 @@ def _with_advantages(sample: TrainingSample, raw: Floats, final: Floats) -> Trai
     """A critic learns the returns, which are the advantages before whitening plus its own values."""
     targets = None if sample.old_values is None else raw + sample.old_values
     return replace(sample, advantages=final, value_targets=targets)
+
+
+def _without_credit(sample: TrainingSample) -> TrainingSample:
+    zeros = np.zeros(sample.trained_tokens)
+    return _with_advantages(sample, zeros, zeros)

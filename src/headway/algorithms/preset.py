@@ -54,6 +54,7 @@ class Preset:
     name: str
     settings: Mapping[str, Any] = field(default_factory=dict)  # its defaults for the `algorithm` table
     kl_place: Literal["loss", "reward"] = "loss"  # its default for `kl.place`
+    supervised: bool = False  # whether its completions are the data's, instead of being sampled and scored
 
     advantages: Mapping[str, AdvantageEstimator] = field(default_factory=dict)
     losses: Mapping[str, PolicyLoss] = field(default_factory=dict)

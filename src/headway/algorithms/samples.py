@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,26 +15,26 @@ if TYPE_CHECKING:
 
 
 def training_samples(batch: RolloutBatch, settings: Algorithm) -> tuple[list[TrainingSample], list[Score]]:
-    """Return a sample for each episode that has a reward, and beside it that episode's score.
+    """Return a sample for each episode that has something to teach, and beside it that episode's score.
 
-    An episode with no reward is in neither the baseline nor the loss. A masked one is still in the baseline.
+    That is a reward, a teacher's log-probs, or being the data's own. An episode whose reward failed is in neither the
+    baseline nor the loss. A masked one is still in the baseline.
     """
     samples, scores = [], []
+    comparable = not (batch.metadata.renormalised or settings.supervised)  # the sampler's log-probs with the learner's
     for number, group in enumerate(batch.groups):
         for completion, score in zip(group.completions, group.scores, strict=True):
-            if not group.used or score.total is None:
+            taught = completion.teacher_logprobs
+            needs_no_reward = (settings.supervised or taught is not None) and not score.failure
+            if not group.used or (score.total is None and not needs_no_reward):
                 continue
             masked = registry.masks_completion(completion, settings)
             loss_mask = np.zeros_like(completion.sampled) if masked else completion.sampled
-            sample = TrainingSample(
-                group=number,
-                prompt_ids=group.task.prompt_ids,
-                prompt_pictures=group.task.pictures,
-                ids=completion.ids,
-                pictures=completion.pictures,
+            sample = replace(
+                TrainingSample.of(number, group.task, completion),
                 loss_mask=loss_mask,
-                segments=completion.segments,
-                sampler_logprobs=None if batch.metadata.renormalised else completion.logprobs[loss_mask],
+                sampler_logprobs=completion.logprobs[loss_mask] if comparable else None,
+                teacher_logprobs=None if taught is None else taught[loss_mask],
             )
             samples.append(sample)
             scores.append(score)

@@ -8,8 +8,8 @@ from typing import Any
 
 from headway.api import streams
 from headway.api.running import PathLike, carry_out, search_path
-from headway.config import settings as schema
 from headway.config.command import Command
+from headway.store import inheriting
 from headway.store.run import Run
 
 
@@ -36,7 +36,7 @@ def train(file: PathLike | None = None, /, *, quiet: bool = False, verbose: bool
     The same call resumes the run after any of these.
     """
     settings, answers = streams.kept_here(settings)
-    config = schema.load(file, settings, _script_name())
+    config = inheriting.load(file, settings, _script_name())
     command = Command(name="train", verbose=verbose, config=config, search_path=search_path(file))
     carry_out(command, quiet=quiet, answers=answers)
     return Run(config.out)

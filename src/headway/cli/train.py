@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, settings: dict[str, Any]) -> int:
     from headway.cli import detach
-    from headway.config.settings import load
+    from headway.store.inheriting import load
 
     if not arguments.file:
         settings = {"out": "runs/run"} | settings

@@ -16,7 +16,7 @@ class Algorithm(Table):
     """A preset, and any of its parts that you want otherwise. The defaults shown are those of `grpo`."""
 
     name: str = "grpo"
-    """`grpo`, `dr_grpo`, `dapo`, `rloo`, `reinforce++`, `gspo`, `cispo` or `ppo`."""
+    """`grpo`, `dr_grpo`, `dapo`, `rloo`, `reinforce++`, `gspo`, `cispo`, `ppo`, or `sft` for supervised training."""
     advantage: Annotated[str | Function, name_or_code(*registry.advantage_estimators()), SPEC] = "group"
     """`group` (less the group's mean), `rloo`, `returns` (reward to go), `gae` (with a critic), or your function."""
     scale: Literal["none", "group", "batch"] = "none"
@@ -28,7 +28,7 @@ class Algorithm(Table):
     lam: Share = 0.95
     """GAE's λ."""
     loss: Annotated[str | Function, name_or_code(*registry.losses()), SPEC] = "clip"
-    """`clip`, `cispo`, or your function."""
+    """`clip`, `cispo`, `nll`, or your function."""
     ratio: Literal["token", "sequence", "product"] = "token"
     """The probability ratio: each token's own, the reply's geometric mean (GSPO), or the reply's product (RLOO)."""
     aggregation: Literal["token", "sequence", "constant"] = "token"
@@ -90,7 +90,12 @@ class Algorithm(Table):
     @property
     def grouped(self) -> bool:
         """Whether the baseline comes from the other completions of the prompt."""
-        return self.advantage in ("group", "rloo")
+        return self.advantage in ("group", "rloo") and not self.supervised
+
+    @property
+    def supervised(self) -> bool:
+        """Whether the completions are the data's own."""
+        return registry.presets()[self.name].supervised
 
 
 class KL(Table):

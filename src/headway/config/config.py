@@ -31,15 +31,16 @@ from headway.config.tables import (
     Sampling,
     UserCode,
 )
+from headway.config.teacher import Teacher
 from headway.config.trackers import Tracker
 from headway.events import Patience
 
 
 class Config(Table):
-    """Only `model`, `data` and a source of reward are required: `rewards`, a judge, an agent or an environment."""
+    """Required are `model`, `data`, and something to learn from: a source of reward, a `teacher`, or `sft`'s rows."""
 
     model: Text
-    """A hub name or a folder: a causal language model, or a LoRA adapter to train on."""
+    """A hub name or a folder: a causal language model, a LoRA adapter to train on, or a finished run."""
     data: Data
     """A file, glob, saved data set or `hf:name`; a list of these, or a table with weights; rows or a Dataset."""
     rewards: Annotated[list[Reward], BeforeValidator(listed)] = []
@@ -58,6 +59,8 @@ class Config(Table):
     """Where metrics and sample replies also go: `wandb`, `tensorboard` or `swanlab`."""
     out: Path = Path("runs/run")
     """The run folder. Default: `runs/` and the name of the settings file or script."""
+    fork: Text | None = None
+    """Start from a step of another run, as in `runs/a@12`. Without `model`, its settings are the defaults."""
     steps: Count | None = None
     """Rounds of sampling. Default: one epoch."""
     epochs: Positive | None = None
@@ -65,7 +68,7 @@ class Config(Table):
     prompts_per_step: Count = 8
     """Prompts in one step."""
     group_size: Count = 8
-    """Replies to each prompt."""
+    """Replies to each prompt. `sft` has one: the row's own."""
     seed: Annotated[Whole, Field(lt=2**63)] = 0
     """Decides the data order, the adapter's start and every sampled token."""
     max_lag: Whole = 0
@@ -74,6 +77,8 @@ class Config(Table):
     """Take the rows in a new order each epoch."""
     prompt_column: Text = "prompt"
     """The column that holds text or chat messages."""
+    completion_column: Text = "completion"
+    """For `sft`: the column that holds the reply to learn. Rows without it need `messages`."""
     data_dialect: Literal["plain", "swift", "tinyzero"] = "plain"
     """Whose row shape the data has. TRL's, verl's and trlX's are `plain`."""
     data_encoding: Encoding | None = None
@@ -108,6 +113,7 @@ class Config(Table):
     algorithm: Algorithm = Algorithm.model_construct()
     kl: KL = KL.model_construct()
     critic: Critic | None = None
+    teacher: Teacher | None = None
     sampling: Sampling = Sampling.model_construct()
     images: Images = Images.model_construct()
     lora: Lora = Lora.model_construct()
@@ -141,6 +147,8 @@ class Config(Table):
     @model_validator(mode="after")
     def _check(self) -> Self:
         """Refuse settings that contradict each other. Only the first clash is reported."""
+        self._check_supervised()
+        self._check_teacher()
         self._check_devices()
         self._check_rewards_and_tools()
         if len({tracker.name for tracker in self.trackers}) < len(self.trackers):
@@ -154,6 +162,45 @@ class Config(Table):
         self._check_algorithm()
         self._check_weights()
         return self
+
+    def _check_supervised(self) -> None:
+        algorithm = self.algorithm
+        if not algorithm.supervised:
+            return
+        for_sampling = {
+            "teacher": self.teacher,
+            "judge": self.judge,
+            "kl.coef": self.kl.coef,
+            "sampler": self.sampler.name != "builtin",
+            "max_lag": self.max_lag,
+            "algorithm.advantage": algorithm.advantage != "group",
+            "algorithm.resample": algorithm.resample,
+        }
+        if given := [name for name, value in for_sampling.items() if value]:
+            raise ValueError(
+                f"{algorithm.name} learns the data's own replies, and samples none. Remove {', '.join(given)}"
+            )
+
+    def _check_teacher(self) -> None:
+        if not self.teacher:
+            return
+        if self.teacher.url and self.sampling.temperature != 1:
+            raise ValueError(
+                "a vLLM server gives the teacher's log-probs only at temperature 1. Remove sampling.temperature, "
+                "or give teacher.model without a url"
+            )
+        if self.cluster.ray and not self.teacher.url:
+            raise ValueError("on Ray, run the teacher on a vLLM server and give teacher.url")
+        if self.rewarded:
+            return
+        need_rewards = {
+            "eval": self.eval,
+            "algorithm.resample": self.algorithm.resample,
+            "a critic": self.algorithm.advantage == "gae",
+            'kl.place = "reward"': self.kl.coef and self._kl_place == "reward",
+        }
+        if name := next((name for name, value in need_rewards.items() if value), None):
+            raise ValueError(f"{name} needs rewards, and there is only a teacher. Give rewards, or do without it")
 
     def _check_devices(self) -> None:
         cluster = self.cluster
@@ -175,8 +222,11 @@ class Config(Table):
             raise ValueError("on Ray, run the vLLM servers yourself and give sampler.urls")
 
     def _check_rewards_and_tools(self) -> None:
-        if not (self.rewards or self.judge or self.agent or self.factories):
-            raise ValueError('There is no source of reward. Give rewards, such as ["rewards.py:my_reward"], or a judge')
+        if not (self.rewarded or self.teacher or self.algorithm.supervised):
+            raise ValueError(
+                'There is no source of reward. Give rewards, such as ["rewards.py:my_reward"], a judge or a teacher. '
+                'To learn the data\'s own replies, set algorithm = "sft"'
+            )
         if self.agent and (self.tools or self.mcp or self.factories):
             raise ValueError("an agent runs its own tools. Remove agent, or else tools, mcp and environment")
         if self.environment and self.environments:
@@ -189,8 +239,8 @@ class Config(Table):
 
     def _check_algorithm(self) -> None:
         algorithm = self.algorithm
-        episodes = self.prompts_per_step * self.group_size
-        if algorithm.grouped and self.group_size == 1:
+        episodes = self.prompts_per_step * (1 if algorithm.supervised else self.group_size)
+        if algorithm.grouped and self.group_size == 1 and self.rewarded:
             raise ValueError(
                 f"{algorithm.name} compares the replies to a prompt, so group_size must be 2 or more. "
                 'For single replies use algorithm "ppo" or "reinforce++"'
@@ -222,20 +272,29 @@ class Config(Table):
         """Return these settings with the defaults that depend on other settings filled in."""
         lr = self.optimizer.lr
         if lr is None:
-            lr = 1e-5 if self.lora.rank else 1e-6
+            with_lora, without = (1e-4, 2e-5) if self.algorithm.supervised else (1e-5, 1e-6)
+            lr = with_lora if self.lora.rank else without
         critic = self.critic
         if self.algorithm.advantage == "gae":
             critic = critic or Critic()
             critic = critic.model_copy(update={"lr": critic.lr or min(10 * lr, 1e-3)})
         kl = self.kl
-        if "place" not in kl.model_fields_set and registry.presets()[self.algorithm.name].kl_place == "reward":
+        if kl.place != self._kl_place:
             kl = KL.model_validate(kl.model_dump(exclude_unset=True) | {"place": "reward"})
         optimizer = self.optimizer.model_copy(update={"lr": lr})
         alpha = self.lora.alpha
         if alpha is None and self.lora.rank:
             alpha = 2.0 * self.lora.rank
         lora = self.lora.model_copy(update={"alpha": alpha})
-        return self.model_copy(update={"optimizer": optimizer, "lora": lora, "critic": critic, "kl": kl})
+        filled: dict[str, Any] = {"optimizer": optimizer, "lora": lora, "critic": critic, "kl": kl}
+        if self.algorithm.supervised and "group_size" not in self.model_fields_set:
+            filled["group_size"] = 1
+        return self.model_copy(update=filled)
+
+    @property
+    def _kl_place(self) -> str:
+        given = "place" in self.kl.model_fields_set
+        return self.kl.place if given else registry.presets()[self.algorithm.name].kl_place
 
     def with_one_learner(self) -> Config:
         """Return these settings for one learner on this machine, which also samples."""
@@ -253,6 +312,16 @@ class Config(Table):
     def factories(self) -> dict[str, Function]:
         """The environment factories by name. A single `environment` has the name ""."""
         return {"": self.environment} if self.environment else self.environments
+
+    @property
+    def rewarded(self) -> bool:
+        """Whether anything scores an episode."""
+        return bool(self.rewards or self.judge or self.agent or self.factories)
+
+    @property
+    def learner_temperature(self) -> float:
+        """The temperature of the log-probs in the loss. The data's own completions were not sampled at any."""
+        return 1.0 if self.algorithm.supervised else self.sampling.temperature
 
     @property
     def multi_turn(self) -> bool:
@@ -278,6 +347,7 @@ class Config(Table):
     def secret_variables(self) -> list[str]:
         """The names of the environment variables from which these settings take keys and headers."""
         names = [self.judge.key_env if self.judge else None, self.sampler.key_env]
+        names.append(self.teacher.key_env if self.teacher else None)
         names += [name for server in self.mcp for name in (server.key_env, *server.headers_env.values())]
         return [name for name in names if name]
 

@@ -18,13 +18,14 @@ from pydantic.fields import FieldInfo
 from headway.config import chat_template, documents
 from headway.config.config import Config
 from headway.config.tables import BUILTIN_REWARDS
+from headway.config.teacher import Teacher
 from headway.errors import InputError, did_you_mean
 from headway.utils.text import shorten
 
 Settings = dict[str, Any]
 
-_PATHS = {"data", "out", "cwd"}
-_MODELS = {"model", "tokenizer"}
+_PATHS = {"data", "out", "cwd", "fork"}
+_MODELS = {"model", "tokenizer", "teacher"}
 _CODE = {"rewards", "use", "advantage", "loss", "tools", "agent", "environment"}
 _OPAQUE = {
     "data",
@@ -57,6 +58,11 @@ _PEER_NAMES = {
 
 def load(file: str | os.PathLike[str] | None, overrides: Mapping[str, Any], name: str = "run") -> Config:
     """Return the file's settings with the overrides laid over them. Raises InputError."""
+    return validate(gather(file, overrides, name))
+
+
+def gather(file: str | os.PathLike[str] | None, overrides: Mapping[str, Any], name: str = "run") -> Settings:
+    """Like `load`, without checking them."""
     settings: Settings = {}
     if file is not None:
         path = Path(file).expanduser().absolute()
@@ -64,7 +70,7 @@ def load(file: str | os.PathLike[str] | None, overrides: Mapping[str, Any], name
         settings = _anchor(settings, path.parent)
         name = path.stem
     defaults = {"out": str(Path.cwd() / "runs" / name)}
-    return validate(overlay(defaults | settings, overrides))
+    return overlay(defaults | settings, overrides)
 
 
 def overlay(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
@@ -145,6 +151,8 @@ def _merge(below: Settings, above: Mapping[str, Any]) -> Settings:
         under = merged.get(key)
         if key in ("algorithm", "sampler") and isinstance(under, str):
             under = {"name": under}
+        if key == "teacher" and isinstance(under, str):
+            under = Teacher.table_of(under)
         if isinstance(value, dict) and isinstance(under, dict) and key != "data":
             merged[key] = _merge(under, value)
         else:
@@ -164,6 +172,8 @@ def _anchor(value: Any, base: Path, key: str = "") -> Any:
         value = Counter(value)
     if isinstance(value, Mapping) and key == "data" and all(isinstance(x, int | float) for x in value.values()):
         return {_anchor(name, base, key): weight for name, weight in value.items()}
+    if key == "teacher" and isinstance(value, Mapping) and value.get("url"):  # its model is a name on that server
+        return dict(value)
     if isinstance(value, Mapping) and key not in (*_OPAQUE, "judge"):  # a judge's model is a name on its server
         if key == "mcp" and "command" in value:
             value = {"cwd": "."} | dict(value)

@@ -92,7 +92,7 @@ class BatchBuilder:
                 example = source.rows.where(source.first_skipped)
                 self._reporter.warn_once(
                     source.rows.name,
-                    f"Skipping prompts over {inputs.renderer.limit} tokens, such as {example}. "
+                    f"Skipping {inputs.renderer.too_long}, such as {example}. "
                     'Raise max_prompt_tokens, or set long_prompts = "truncate", to use them.',
                 )
 
@@ -123,8 +123,9 @@ class BatchBuilder:
             kind="gave-up-tied",
             summary=f"Dynamic sampling rejected 100% of {len(groups)} groups at step {step}: all were tied.",
             action=f"Gave up after {rounds} rounds.",
-            advice="The task is too hard, is already solved, or the reward is constant. Use other prompts, a finer "
-            "reward or a larger group_size; `headway export` gives the model so far.",
+            advice="The task is too hard, is already solved, or the reward is constant. If it is too hard, warm "
+            'the model up first, with algorithm = "sft". Otherwise use other prompts, a finer reward or a larger '
+            "group_size; `headway export` gives the model so far.",
             evidence={"Rewards seen": str(rewards[:20]), "A reply": groups[-1].texts[0]},
         )
         return await self._reporter.giving_up(incident)

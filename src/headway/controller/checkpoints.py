@@ -9,6 +9,7 @@ from headway import protocol
 from headway.config.config import Config
 from headway.controller.records import RunRecords
 from headway.controller.state import TrainingState
+from headway.errors import InputError
 from headway.learner.client.client import LearnerClient
 from headway.runtime.reporter import Reporter
 from headway.store import checkpoints, files
@@ -43,7 +44,13 @@ class CheckpointManager:
                 break
         logger.debug("starting from the weights of step %d; metrics go up to step %d", state.step, records.last_step)
 
-        if state.step > 0 and state.step > records.last_step:  # its line of metrics was torn
+        if state.step < records.first_step:
+            assert records.origin
+            raise InputError(
+                f"{records.folder.path} has no sound checkpoint left, not even that of step {records.first_step}, at "
+                f"which it was forked. Fork {records.origin.run} again, into another `out`."
+            )
+        if state.step > max(records.first_step, records.last_step):  # its line of metrics was torn
             await records.write_line(state.metrics)
         if state.step == 0 and not up_to:
             await records.keep_final(1, "No checkpoint is left, so the journal is replayed from step 1.")
@@ -76,7 +83,7 @@ class CheckpointManager:
         def commit() -> int:
             self._store.commit(scratch, state.step, checksums, state.stored())
             if prune:
-                self._store.prune(keep, records.log.best)
+                self._store.prune(keep, records.log.best, records.first_step)
             return self._store.steps()[-keep:][0]
 
         records.oldest_checkpoint = await records.write(commit, f"the commit of {self._store.path(state.step)}")

@@ -18,7 +18,8 @@ _DRIFT = 0.1  # mean |learner − sampler| log-prob; rounding in bfloat16 alone 
 _WARNINGS = {
     "tied": (
         "Every group has had equal rewards for {steps} steps, so there is nothing to learn from.",
-        "Use a finer reward, easier or harder prompts, a larger group_size or a higher temperature.",
+        'If the model never succeeds, warm it up on examples first, with algorithm = "sft". Otherwise use a finer '
+        "reward, easier or harder prompts, a larger group_size or a higher temperature.",
     ),
     "cut-off": (
         "Every reply has been cut off by sampling.max_new_tokens for {steps} steps.",
@@ -61,8 +62,8 @@ class HealthMonitor:
         """Extend the streak of each bad sign that this step shows, and reset the others."""
         config = self._config
         signs = {
-            "tied": config.algorithm.grouped and line.get("tied") == 1,
-            "cut-off": line["cut_off"] == 1,
+            "tied": config.algorithm.grouped and line.get("tied") == 1 and not config.teacher,
+            "cut-off": line["cut_off"] == 1 and not config.algorithm.supervised,
             "drift": line.get("sampler_gap", 0) > _DRIFT and not line["lag"],
             "failing": line["failed_episodes"] > config.recovery.max_failed * line["episodes"],
             "not-finite": line["loss"] is None,

@@ -19,7 +19,7 @@ def record_of(inputs: Inputs, code: str) -> dict[str, Any]:
     sources = inputs.sources
     parts = {"advantage": config.algorithm.advantage, "loss": config.algorithm.loss}
     revisions: dict[str, str] = {}
-    for ref in (sources.policy, sources.tokenizer, sources.critic, *inputs.reward_models.values()):
+    for ref in (sources.policy, sources.tokenizer, sources.critic, sources.teacher, *inputs.reward_models.values()):
         if ref:
             revisions |= ref.revisions
     reward_models = {reward.title: inputs.reward_models[reward.model] for reward in config.rewards if reward.model}
@@ -34,6 +34,7 @@ def record_of(inputs: Inputs, code: str) -> dict[str, Any]:
             "model": sources.policy.identity,
             "tokenizer": sources.tokenizer.identity if config.tokenizer else None,
             "critic.model": sources.critic.identity if sources.critic else None,
+            "teacher.model": sources.teacher.identity if sources.teacher else None,
             "data": inputs.loader.rows.digest,
             "eval.data": inputs.held_out.identity,
             "rewards": [[reward.title, reward.weight] for reward in config.rewards],
@@ -102,5 +103,6 @@ def _files_of(sources: ModelRefs) -> dict[str, dict[str, str]]:
         "the model's base": sources.policy.base,
         "tokenizer": sources.tokenizer,
         "critic.model": sources.critic,
+        "teacher.model": sources.teacher,
     }
     return {setting: dict(ref.contents) for setting, ref in named.items() if ref}

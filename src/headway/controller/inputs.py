@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from headway import protocol
 from headway.agents.chat import Chat
+from headway.agents.demonstrations import DemonstrationRenderer, longest_sequence
 from headway.config.command import Command
 from headway.config.config import Config
 from headway.controller import torch_ban
@@ -57,6 +58,11 @@ class Inputs:
         return config.steps or math.ceil((config.epochs or 1) * len(self.loader.rows) / config.prompts_per_step)
 
     @property
+    def longest_episode(self) -> int:
+        """The most tokens that a prompt and its completion may come to."""
+        return self.chat.limit if self.chat else self.renderer.limit + self.config.sampling.max_new_tokens
+
+    @property
     def load(self) -> protocol.Load:
         """The request that loads these models into a learner."""
         load = load_for(self.command, self.sources, self.reward_models, self.prompt_tokens)
@@ -96,7 +102,7 @@ async def gather(
         with_pictures = next(filter(None, (each.first_with_pictures for each in every)), None)
         if with_pictures or config.multi_turn:
             torch_ban.lift_for_pictures(sources.policy.root)
-        renderer = Renderer(config, sources, with_pictures)
+        renderer = _renderer(config, sources, with_pictures, user_code)
         if renderer.pictures_unread:
             warnings.append(renderer.pictures_unread)
         if not renderer.processor:
@@ -118,7 +124,7 @@ async def gather(
             loader=loader,
             data=data,
             held_out=HeldOut(config.eval, sets, renderer),
-            prompt_tokens=max(len(task.prompt_ids) for _, task in drawn),
+            prompt_tokens=max(longest_sequence(task) for _, task in drawn),
             picture_tokens=[tokens for _, task in drawn for tokens in renderer.picture_tokens(task)],
             pictures=bool(renderer.processor or (earlier and earlier.get("pictures"))),
             user_files=user_code.code.files,
@@ -128,7 +134,7 @@ async def gather(
     try:
         rows, sets, data = await in_thread(lambda: read_data(command, earlier, warnings.append), "the data", "the disk")
         every = [rows, *sets.values()]
-        sources = await find_sources(config, pinned)
+        sources = await find_sources(config, pinned, with_teacher=command.name in ("train", "check"))
         reward_models = await find_reward_models(config, pinned)
         await user_code.start(command.search_path, reward_models, sources.tokenizer)
         for checked in every:
@@ -137,6 +143,13 @@ async def gather(
     finally:  # a guessed encoding may be what explains an error
         for warning in warnings:
             reporter.warn_once(warning, warning)
+
+
+def _renderer(config: Config, sources: ModelRefs, with_pictures: str | None, user_code: UserCode) -> Renderer:
+    if not config.algorithm.supervised:
+        return Renderer(config, sources, with_pictures)
+    episodes = user_code.episodes
+    return DemonstrationRenderer(config, sources, with_pictures, episodes.tools_for if episodes else lambda _: [])
 
 
 def _tokenize_all(loader: PromptLoader, renderer: Renderer, config: Config) -> None:
@@ -155,14 +168,16 @@ def _tokenize_all(loader: PromptLoader, renderer: Renderer, config: Config) -> N
         marker.touch()
 
 
-async def find_sources(config: Config, pinned: Mapping[str, str]) -> ModelRefs:
-    """Locate the policy, its tokenizer and any separate critic, at the pinned commits. Raises InputError."""
+async def find_sources(config: Config, pinned: Mapping[str, str], *, with_teacher: bool = False) -> ModelRefs:
+    """Locate the policy, its tokenizer, and any separate critic or teacher, at the pinned commits. Raises InputError."""
 
     def find() -> ModelRefs:
         policy = locate(config.model, "model", pinned)
         tokenizer = locate(config.tokenizer, "tokenizer", pinned) if config.tokenizer else policy.with_tokenizer
         critic = locate(config.critic.model, "critic.model", pinned) if config.critic and config.critic.model else None
-        return ModelRefs(policy=policy, tokenizer=tokenizer, critic=critic)
+        named = config.teacher.model if config.teacher and not config.teacher.url else None
+        teacher = locate(named, "teacher.model", pinned) if named and with_teacher else None
+        return ModelRefs(policy=policy, tokenizer=tokenizer, critic=critic, teacher=teacher)
 
     return await offload(find, what="the model's config", whom="the hub or the disk", seconds=config.deadlines.startup)
 

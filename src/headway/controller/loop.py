@@ -5,29 +5,34 @@ A step is written to the journal before it is learned from. So recovery is this 
 
 from __future__ import annotations
 
+import functools
 import logging
 import time
 from dataclasses import replace
 
-from headway.algorithms.advantages import Advantages
+from headway.algorithms.advantages import Advantages, CustomAdvantage
 from headway.algorithms.samples import training_samples
+from headway.config.config import Config
+from headway.controller import demonstrations
 from headway.controller.batches import BatchBuilder
 from headway.controller.checkpoints import CheckpointManager
 from headway.controller.inputs import Inputs
 from headway.controller.prefetch import RolloutPrefetcher
 from headway.controller.records import RunRecords
-from headway.controller.rollouts import RolloutCollector
+from headway.controller.rollouts import PromptToSample, RolloutCollector
 from headway.controller.samplers.backend import InferenceBackend
 from headway.controller.state import TrainingState
 from headway.controller.step_finisher import StepFinisher
 from headway.controller.stopping import Stopper
+from headway.controller.teachers.teacher import Teacher
 from headway.controller.update import PolicyUpdater
 from headway.controller.user_code import UserCode
 from headway.errors import GaveUpError
 from headway.events import Metrics
 from headway.learner.client.client import LearnerClient
 from headway.runtime.reporter import Reporter
-from headway.types import DataCursor, RolloutBatch
+from headway.runtime.waiting import offload
+from headway.types import DataCursor, Group, RolloutBatch
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +47,7 @@ class TrainingLoop:
         learner: LearnerClient,
         sampler: InferenceBackend,
         user_code: UserCode,
+        teacher: Teacher | None,
         stopper: Stopper,
         reporter: Reporter,
     ) -> None:
@@ -50,11 +56,12 @@ class TrainingLoop:
         self._records = records
         self._sampler = sampler
         self._user_code = user_code
+        self._teacher = teacher
         self._stopper = stopper
         self._reporter = reporter
         self._collector = RolloutCollector(inputs, sampler, user_code)
         self._prefetcher = RolloutPrefetcher(self._sample_and_score, config.max_lag, inputs.steps)
-        self._advantages = Advantages(config.algorithm, config.kl, user_code.rewards.custom_advantages)
+        self._advantages = advantages_for(config, user_code.rewards.custom_advantages)
         self._updater = PolicyUpdater(config, learner)
         self._checkpoints = CheckpointManager(config, records, learner, reporter)
         self._finisher = StepFinisher(
@@ -84,12 +91,20 @@ class TrainingLoop:
         """Collect a step's batch and journal it. Both stages add their times to `builder.measured`."""
         builder = BatchBuilder(step, cursor, self._inputs, self._user_code, self._reporter)
         while prompts := await builder.next_prompts():  # more than once only if groups have to be replaced
-            rollouts = await self._collector.sample(prompts, builder.measured, what=f"the replies of step {step}")
-            groups = await self._collector.score(rollouts, builder.measured, steps_done=step - 1)
-            builder.add(groups)
+            builder.add(await self._groups_for(prompts, builder.measured, step))
         batch = await builder.finish()
         await self._records.write_batch(batch)
         return batch
+
+    async def _groups_for(self, prompts: list[PromptToSample], measured: dict[str, float], step: int) -> list[Group]:
+        config = self._inputs.config
+        if config.algorithm.supervised:
+            tasks = [prompt.task for prompt in prompts]
+            read = functools.partial(demonstrations.as_groups, tasks, self._inputs.renderer, step - 1)
+            return await offload(read, what="the replies' text", whom="the tokenizer", seconds=config.deadlines.stall)
+        rollouts = await self._collector.sample(prompts, measured, what=f"the replies of step {step}")
+        groups = await self._collector.score(rollouts, measured, steps_done=step - 1)
+        return await self._teacher.grade(groups, measured, step) if self._teacher else groups
 
     async def _next_batch(self, state: TrainingState) -> RolloutBatch:
         """Have the prefetcher run `_sample_and_score`, unless this step was journalled before a restart."""
@@ -104,6 +119,11 @@ class TrainingLoop:
         except GaveUpError:
             await self._checkpoints.save(state)  # so that what has been learned can be exported
             raise
+
+
+def advantages_for(config: Config, custom: CustomAdvantage) -> Advantages:
+    teacher_weight = config.teacher.weight if config.teacher else 0.0
+    return Advantages(config.algorithm, config.kl, custom, teacher_weight)
 
 
 async def learn(

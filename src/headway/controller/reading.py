@@ -11,6 +11,9 @@ from headway.controller.data_edits import DataRecord
 from headway.data import row_store
 from headway.data.pictures import Urls
 from headway.data.rows import Rows
+from headway.data.supervised_rows import Completions
+
+FROM_PARENT = "from_parent"  # marks the run.json of the run that a new fork starts from
 
 
 def read_data(
@@ -24,6 +27,7 @@ def read_data(
 
     def read(data: Any, setting: str) -> Rows:
         urls = Urls(config.images.urls, config.deadlines.stall)
+        needed = not config.rewarded or (setting == "data" and command.name in ("train", "check"))
         found = Rows(
             data,
             config.prompt_column,
@@ -32,12 +36,15 @@ def read_data(
             encoding=config.data_encoding,
             cache=cache,
             urls=urls,
+            completions=Completions(config.completion_column, needed) if config.algorithm.supervised else None,
         )
         for warning in found.store.summary.warnings:
             warn(warning)
         return found
 
     whole = read(config.data, "data")
+    if before and before.digest != whole.digest and earlier and earlier.get(FROM_PARENT):
+        earlier = before = None  # a fork with other data keeps neither its parent's order nor its held-out share
     rows, sets, rule = held_out.read(config.eval, whole, read, earlier)
     read_now = [rows, *sets.values()]
     if config.data_encoding and not any(each.has_text_files for each in read_now):

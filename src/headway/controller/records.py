@@ -14,6 +14,7 @@ from headway.runtime.waiting import offload
 from headway.store import metrics
 from headway.store.checkpoints import Checkpoints
 from headway.store.folder import RunFolder
+from headway.store.fork import Origin, origin_of
 from headway.store.journal import Journal
 from headway.store.metrics import MetricsLog
 from headway.types import Group, RolloutBatch
@@ -35,6 +36,7 @@ class RunRecords:
         self.checkpoints = Checkpoints(config.out)
         self._journal = Journal(config.out)
         self._lines_to_replay: dict[int, Metrics] = {}
+        self.origin: Origin | None = None  # if the run is a fork
         self.oldest_checkpoint = 0  # the journal stays whole after this step, so that it can be replayed from there
         self.before_writing: Callable[[], None] | None = None  # run once, so that a refused resume changes nothing
 
@@ -42,6 +44,11 @@ class RunRecords:
     def last_step(self) -> int:
         """The last step with a line of metrics, or −1."""
         return self.log.last
+
+    @property
+    def first_step(self) -> int:
+        """The step whose weights the run began with. It is evaluated, but was not trained here."""
+        return self.origin.step if self.origin else 0
 
     async def on_disk(self, work: Callable[[], T], what: str) -> T:
         return await offload(work, what=what, seconds=self._config.deadlines.stall)
@@ -57,9 +64,9 @@ class RunRecords:
         """Return whether the folder holds any work."""
 
         def has_work() -> bool:
-            return bool(
-                self.log.last > 0 or self._journal.steps() or self.checkpoints.steps() or self.folder.final.step()
-            )
+            self.origin = origin_of(self.folder.path)
+            newest = max([self.log.last, *self.checkpoints.steps()])
+            return bool(newest > self.first_step or self._journal.steps() or self.folder.final.step())
 
         self.log = await self.on_disk(lambda: MetricsLog(self.folder.path), "metrics.jsonl")
         return await self.on_disk(has_work, "its files")
@@ -128,7 +135,7 @@ class RunRecords:
         """Read the lines of the later steps, for `compare_replay`."""
 
         def read() -> dict[int, Metrics]:
-            lines = metrics.read(self.folder.path) if self.log.last > step else []
+            lines = metrics.read(self.folder.path) if metrics.last_step(self.folder.path) > step else []
             return {line["step"]: line for line in lines if line["step"] > step}
 
         self._lines_to_replay = await self.on_disk(read, "metrics.jsonl")

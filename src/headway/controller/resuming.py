@@ -23,6 +23,7 @@ FREE = (
     "sampling.repetition_penalty",
     "eval", "checkpoint", "deadlines", "recovery", "user_code", "memory", "features", "notify",
     "episodes", "mcp", "judge", "cluster", "sampler", "max_lag", "trackers", "images.urls", "early_stop",
+    "teacher.url", "teacher.device", "teacher.key_env", "teacher.concurrency",
 )  # fmt: skip
 # Of those, what changes only where and how fast a run goes, or what it shows. A finished run stays the same run.
 _OPERATIONAL = (
@@ -30,6 +31,7 @@ _OPERATIONAL = (
     "recovery.restarts", "recovery.patience", "recovery.max_failed", "user_code", "memory", "features", "notify",
     "episodes.concurrency", "episodes.host", "judge.url", "judge.key_env", "judge.concurrency", "cluster", "sampler",
     "trackers", "images.urls", "early_stop",
+    "teacher.url", "teacher.device", "teacher.key_env", "teacher.concurrency",
 )  # fmt: skip
 _BY_NAME = ("rewards", "algorithm.advantage", "algorithm.loss", "tools", "agent", "environment", "environments")
 _BY_IDENTITY = ("model", "tokenizer", "critic.model", "data", "data_encoding", *_BY_NAME)
@@ -56,10 +58,17 @@ def changes(before: dict[str, Any], after: dict[str, Any]) -> Changes:
     # A setting that is newer than the run was at its default then.
     defaults = {name: info.default for name, info in fields() if not info.is_required()}
     found = Changes()
+    if ("teacher" in before) != ("teacher" in after):
+        found.refused.append(f"teacher has been {'added' if 'teacher' in after else 'removed'}")
     for name in dict.fromkeys([*old, *new]):
         was = storable(old.get(name, defaults.get(name)))
         now = storable(new.get(name, defaults.get(name)))
-        by_identity = name in (*_BY_IDENTITY, "out", "eval.data", "eval.sets") or name.startswith("environments.")
+        local_teacher = name == "teacher.model" and not new.get("teacher.url")
+        by_identity = (
+            local_teacher
+            or name in ("fork", *_BY_IDENTITY, "out", "eval.data", "eval.sets")
+            or name.startswith("environments.")
+        )
         if by_identity or may_be_same(was, now):
             continue
         change = f"{name} was {_shown(was)} and is now {_shown(now)}"

@@ -46,10 +46,11 @@ class StepFinisher:
         self._save_seconds = 0.0
 
     async def begin(self) -> None:
-        """Announce that training starts. A new run with held-out data gets a step 0, which is only evaluated."""
-        self._reporter.send(Started(max(self._records.last_step, 0), self._steps))
-        if self._records.last_step < 0 and self._evaluator.is_due(0):
-            await self._record({"step": 0}, [])
+        """Announce that training starts. A run's first weights get a line, if they are evaluated or forked."""
+        first = self._records.first_step
+        self._reporter.send(Started(max(self._records.last_step, first), self._steps))
+        if self._records.last_step < 0 and (first or self._evaluator.is_due(0)):
+            await self._record({"step": first}, [])
         self._step_began = time.monotonic()
         self._save_seconds = 0.0
 
@@ -76,11 +77,13 @@ class StepFinisher:
         self._save_seconds = seconds
 
     async def _record(self, line: Metrics, groups: list[Group]) -> Metrics:
-        if self._evaluator.is_due(line["step"]):
+        if self._evaluator.is_due(line["step"] if groups else 0):
             held_out, measured = await self._evaluate(line["step"])
             line = line | {f"eval_{name}": value for name, value in measured.items()}
             groups = groups or held_out
         await self._records.write_line(line)
+        if not groups:
+            return line
 
         prompt_text = content.text_of(groups[0].task.messages[-1].get("content"), content.SHOWN)
         reply = groups[0].texts[0][:_SHOWN_CHARACTERS]

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from headway.algorithms import kl
+from headway.algorithms import distillation, kl
 from headway.algorithms.aggregation import token_weights
 from headway.config.config import Config
 from headway.controller import metrics
@@ -47,16 +47,17 @@ class PolicyUpdater:
         several_updates = self.algorithm.epochs * self.algorithm.minibatches > 1
         # The KL metric can do with the sampler's log-probs. A penalty in the reward needs the learner's own.
         old_for_kl = reference and (config.kl.place == "reward" or samples[0].sampler_logprobs is None)
-        old = several_updates or values or old_for_kl
+        old_for_teacher = config.teacher is not None and samples[0].sampler_logprobs is None
+        old = (several_updates and not self.algorithm.supervised) or values or old_for_kl or old_for_teacher
         if not (old or reference):
             return samples
 
-        sequences = _as_sequences(samples)
+        sequences = as_sequences(samples)
         outputs = await run_models(
             self._learner,
             [sequence for own in sequences for sequence in own],
             f"the log-probs and values of step {step}",
-            temperature=config.sampling.temperature,
+            temperature=config.learner_temperature,
             old=old,
             reference=reference,
             values=values,
@@ -78,6 +79,8 @@ class PolicyUpdater:
             if result := await self._update_once(minibatch, metadata, kl_coef):
                 results.append(result)
         measured |= metrics.of_updates(results) | metrics.of_reference(samples, kl_coef) | metrics.of_critic(samples)
+        if self._config.teacher:
+            measured["teacher_kl"] = distillation.teacher_kl(samples)
 
         settings = self._config.kl
         if settings.target and "kl_per_reply" in measured:
@@ -113,7 +116,7 @@ class PolicyUpdater:
         if not needed:
             return None
 
-        sequences = [sequence for own in _as_sequences(needed) for sequence in own]
+        sequences = [sequence for own in as_sequences(needed) for sequence in own]
         request = functools.partial(
             Update,
             lr=metadata.lr,
@@ -178,7 +181,7 @@ def _deal(learner: LearnerClient, sequences: list[TrainingSample]) -> list[list[
     return dealt
 
 
-def _as_sequences(samples: list[TrainingSample]) -> list[list[TrainingSample]]:
+def as_sequences(samples: list[TrainingSample]) -> list[list[TrainingSample]]:
     """Return, for each sample, the sequences that the model reads. Most samples are one."""
     spare_groups = itertools.count(-1, -1)
     return [packing.sequences(sample, spare_groups) for sample in samples]

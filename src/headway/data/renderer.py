@@ -23,7 +23,7 @@ from headway.types import Completion, Message, Parts, Prompt, Task, as_messages,
 from headway.utils.progress import tick
 from headway.utils.text import summarize
 
-_OPENED_THOUGHT = re.compile(r"[<\[][\w:|]*think\w*\|?[>\]]\s*\Z", re.I)  # <think>, <seed:think>, [THINK]
+OPENED_THOUGHT = re.compile(r"[<\[][\w:|]*think\w*\|?[>\]]\s*\Z", re.I)  # <think>, <seed:think>, [THINK]
 _TAGS = ("<think>", "</think>")
 _LONGEST_OPENING = 32  # tokens
 
@@ -61,7 +61,7 @@ class Renderer:
         whole_config = tokenizer_files.load("AutoConfig", policy, config)
         model_config = whole_config.get_text_config()
         self.tokenizer = tokenizer_files.load("AutoTokenizer", models.tokenizer, config)
-        self._vocabulary = getattr(model_config, "vocab_size", None) or len(self.tokenizer)
+        self.vocabulary = getattr(model_config, "vocab_size", None) or len(self.tokenizer)
         if not tokenizer_files.has_vocabulary(self.tokenizer):
             raise InputError(f"{models.tokenizer.name} has no tokenizer files. Name one with `tokenizer`.")
         self.processor: Processor | None = None  # only if the model may be shown pictures
@@ -83,8 +83,8 @@ class Renderer:
             tokenizer_files.check_critic_vocabulary(self.tokenizer, models.critic.root, config)
 
         self.eos_ids = tokenizer_files.eos_ids(self.tokenizer, policy, model_config, config)
-        if max(config.sampling.eos_token_ids, default=0) >= self._vocabulary:
-            raise InputError(f"sampling.eos_token_ids: the model has only ids below {self._vocabulary}.")
+        if max(config.sampling.eos_token_ids, default=0) >= self.vocabulary:
+            raise InputError(f"sampling.eos_token_ids: the model has only ids below {self.vocabulary}.")
 
         new_tokens = config.sampling.max_new_tokens
         self.context: int = getattr(model_config, "max_position_embeddings", None) or 1 << 30
@@ -97,9 +97,9 @@ class Renderer:
 
         # Whether text prompts get the chat template too.
         if config.chat is None:
-            self._chat = bool(config.system_prompt) and bool(self.tokenizer.chat_template)
+            self.text_is_chat = bool(config.system_prompt) and bool(self.tokenizer.chat_template)
         else:
-            self._chat = config.chat
+            self.text_is_chat = config.chat
 
     def _prepare_for_pictures(self, policy: ModelRef, *, in_data: bool) -> None:
         """Load the processor if the data has pictures or turns may bring some, and choose the chat template."""
@@ -161,6 +161,11 @@ class Renderer:
         tick()
         return Task(row=index, prompt=prompt, prompt_ids=np.array(ids, np.int32), columns=columns, pictures=pictures)
 
+    @property
+    def too_long(self) -> str:
+        """The rows that `task` skips, in words."""
+        return f"prompts over {self.limit} tokens"
+
     def picture_tokens(self, task: Task) -> list[int]:
         """Return how many tokens each of a task's pictures takes."""
         return [len(self.processor.extent(placed)) for placed in task.pictures] if self.processor else []
@@ -217,7 +222,7 @@ class Renderer:
         last_turn_length = completion.turns[-1] if completion.turns else 0
         start = len(completion.ids) - last_turn_length
         before = np.concatenate([task.prompt_ids, completion.ids[:start]])[-_LONGEST_OPENING:]
-        opening = _OPENED_THOUGHT.search(self.decode(before.tolist()))
+        opening = OPENED_THOUGHT.search(self.decode(before.tolist()))
         text = cut_at_stop(self.decode(completion.ids_without_eos[start:].tolist()), self._config.sampling.stop)
         return opening[0] + text if opening else text
 
@@ -278,7 +283,7 @@ class Renderer:
         """Return a warning for `chat_template`, and for each of `chat_template_args`, if it has no effect."""
         given = self._config.chat_template_args
         templates = self.tokenizer.chat_template
-        if not (templates and (any_messages or self._chat or self._config.multi_turn)):
+        if not (templates and (any_messages or self.text_is_chat or self._config.multi_turn)):
             return [
                 f"{name} has no effect, since text prompts get no chat template. Set chat = true."
                 for name in ("chat_template", "chat_template_args")
@@ -299,7 +304,7 @@ class Renderer:
         shown = with_row_pictures(prompt, row)
         pictures = content.pictures_in(as_messages(shown))
         bare = True
-        if isinstance(prompt, str) and not self._chat:
+        if isinstance(prompt, str) and not self.text_is_chat:
             # A prompt that begins with BOS has been through a template, so it has its special tokens.
             bos = self.tokenizer.bos_token or ""
             begin = bos if prompt.startswith(bos) else ""
@@ -307,14 +312,14 @@ class Renderer:
             text = f"{begin}{system}\n\n{words}" if system else begin + words
             bare = bool(begin) or self._config.data_dialect == "tinyzero"
         else:
-            text = self._render(self.messages(shown), where)
+            text = self.render_prompt(self.messages(shown), where)
         try:
             ids, placed = self.encode_with(text, pictures, add_special_tokens=not bare)
         except ValueError as error:
             raise UnusablePromptError(f"{where} cannot be used: {error}.") from None
         if not ids:
             raise UnusablePromptError(f"{where}: the prompt has no tokens.")
-        if max(ids) >= self._vocabulary:
+        if max(ids) >= self.vocabulary:
             raise UnusablePromptError(
                 f"{where} has token {max(ids)}, which the model lacks. Is `tokenizer` the right one?"
             )
@@ -326,7 +331,7 @@ class Renderer:
             return text
         return content.text_of(content.at_tags(text, pictures), self.processor.marker)
 
-    def _render(self, messages: list[Message], where: str) -> str:
+    def render_prompt(self, messages: list[Message], where: str) -> str:
         if not self.tokenizer.chat_template:
             raise UnusablePromptError(
                 f"{where} is a chat prompt, but the tokenizer has no chat template. "

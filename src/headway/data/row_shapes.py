@@ -6,14 +6,14 @@ import re
 from typing import Any
 
 _QUERIES = ("query", "prompt", "input", "instruction", "question", "problem")
-_DIALOGUES = ("messages", "conversations", "conversation")
+DIALOGUES = ("messages", "conversations", "conversation")
 _INLINE_PICTURE = re.compile("<img>([^<>]+)</img>")
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant"}
 
 
 def prompt_columns(dialect: str, column: str) -> list[str]:
     """Return the columns in which a row of this dialect may hold its prompt."""
-    return [*_DIALOGUES, *_QUERIES] if dialect == "swift" else [column]
+    return [*DIALOGUES, *_QUERIES] if dialect == "swift" else [column]
 
 
 def reshape(row: dict[str, Any], dialect: str, column: str) -> dict[str, Any]:
@@ -43,24 +43,32 @@ def _with_inline_pictures(row: dict[str, Any], column: str) -> dict[str, Any]:
 
 def _swift(row: dict[str, Any]) -> list[dict[str, Any]]:
     """Return the prompt of an ms-swift row as messages."""
-    dialogue = next((row[name] for name in _DIALOGUES if row.get(name)), None)
-    messages = _from_dialogue(dialogue) if dialogue else _from_query(row)
+    dialogue = next((row[name] for name in DIALOGUES if row.get(name)), None)
+    messages = as_dialogue(dialogue) if dialogue else _from_query(row)
+    if messages[-1]["role"] == "assistant":  # the model is to write that
+        messages.pop()
+    return with_system(messages, row)
+
+
+def with_system(messages: list[dict[str, Any]], row: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the messages after the row's "system" column, unless they have a system message."""
     if row.get("system") and messages[0]["role"] != "system":
         return [{"role": "system", "content": row["system"]}, *messages]
     return messages
 
 
-def _from_dialogue(dialogue: Any) -> list[dict[str, Any]]:
-    """Read messages, or ShareGPT's "from" and "value". A final answer is dropped, since the model is to write it."""
+def as_dialogue(given: Any) -> list[dict[str, Any]]:
+    """Read messages, or ShareGPT's "from" and "value". Anything else gives none."""
     messages = []
-    for message in dialogue:
-        if "role" in message:
-            messages.append(message)
-        else:
-            speaker = message["from"]
-            messages.append({"role": _ROLES.get(speaker, speaker), "content": message["value"]})
-    if messages[-1]["role"] == "assistant":
-        messages.pop()
+    try:
+        for message in given:
+            if isinstance(message, dict) and "role" in message:
+                messages.append(message)
+            else:
+                speaker = message["from"]
+                messages.append({"role": _ROLES.get(speaker, speaker), "content": message["value"]})
+    except (LookupError, TypeError):
+        return []
     return messages
 
 

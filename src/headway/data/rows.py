@@ -18,6 +18,7 @@ from headway.config.settings import names_data
 from headway.data import files, hub, messages, picture_rows, row_shapes
 from headway.data.pictures import PictureReader, Urls
 from headway.data.row_store import Row, RowStore
+from headway.data.supervised_rows import Completions
 from headway.errors import InputError, did_you_mean
 from headway.types import Prompt, with_row_pictures
 from headway.utils.progress import tick
@@ -48,6 +49,7 @@ class Rows:
         encoding: str | None = None,
         cache: Path | None = None,
         urls: Urls | None = None,
+        completions: Completions | None = None,
     ) -> None:
         """Read and check `data`, as the setting gives it. Raises InputError, naming the first bad row.
 
@@ -55,11 +57,12 @@ class Rows:
         """
         self._column = prompt_column
         self._dialect = dialect
+        self._completions = completions
         self._pictures = PictureReader(urls or Urls())
         self.name = data if isinstance(data, str) else setting
         sources = files.find(data, setting) if isinstance(data, str | dict) else []
         stamps = [source.stamp for source in sources]
-        identity = repr([_CACHE_VERSION, prompt_column, dialect, encoding, stamps])
+        identity = repr([_CACHE_VERSION, prompt_column, dialect, encoding, stamps, completions])
         key = hashlib.sha256(identity.encode()).hexdigest()[:16]
         all_on_disk = bool(stamps) and all(stamps)
         self.store = RowStore(cache if all_on_disk else None, key)
@@ -176,6 +179,8 @@ class Rows:
     def _from_files(self, sources: list[files.DataSource], encoding: str | None) -> Iterator[tuple[float, object]]:
         store = self.store
         wanted = row_shapes.prompt_columns(self._dialect, self._column)
+        if self._completions:
+            wanted += [*row_shapes.DIALOGUES, self._completions.column]
         for source in sources:
             first = len(store)
             used = len(store.order)
@@ -217,7 +222,11 @@ class Rows:
         column = self._column
         if not isinstance(given, dict | str | list):
             raise InputError(f"{self._place(stored)} is not an object. A row looks like {self._example}.")
-        row = row_shapes.reshape(given if isinstance(given, dict) else {column: given}, self._dialect, column)
+        row = given if isinstance(given, dict) else {column: given}
+        split = self._completions.split(row, column) if self._completions else row
+        row = row_shapes.reshape(row, self._dialect, column) if split is row else split
+        if self._completions and (problem := self._completions.problem(row)):
+            raise InputError(f"{self._place(stored)} {problem}")
         if column not in row:
             looks_like_swift = "messages" in row or "query" in row
             swift = ' For ms-swift\'s rows, set data_dialect = "swift".' if looks_like_swift else ""

@@ -51,6 +51,10 @@ class ThoughtFormat(ABC):
         the assistant's message, which the completion continues.
         """
 
+    @abstractmethod
+    def enclose(self, thought: str, before: str) -> str | None:
+        """Return what the model writes ahead of its answer to have this thought, or None if `before` rules one out."""
+
 
 def format_of(tokenizer: Any) -> ThoughtFormat:
     """Return the format that the tokenizer or its chat template has markers for, or else plain <think> tags."""
@@ -122,6 +126,15 @@ class _Tagged(ThoughtFormat):
             tagged=tagged,
         )
 
+    def enclose(self, thought: str, before: str) -> str | None:
+        opening, closing, label = self._tags
+        if before.rstrip().endswith(closing):
+            return None
+        start = "" if self._opened(before, prefilled=False) else f"{opening}{label}\n"
+        if not (start or before.endswith("\n")):  # this family puts no line breaks around its tags
+            return f"{thought}{closing}"
+        return f"{start}{thought}\n{closing}\n\n"
+
     def _opened(self, before: str, prefilled: bool) -> str:
         """Return what the prompt holds of an unfinished thought, from its opening tag on."""
         opening, closing, label = self._tags
@@ -172,3 +185,6 @@ class _Harmony(ThoughtFormat):
         answer = "\n\n".join(filter(None, answers))
         tagged = f"{_THINK.opening}{thought}{_THINK.closing}{answer}" if thoughts else answer
         return Split(thought=thought, answer=answer, thought_end=thought_end, tagged=tagged)
+
+    def enclose(self, thought: str, before: str) -> str | None:
+        return f"{self._ANALYSIS}{self._BODY}{thought}<|end|><|start|>assistant"

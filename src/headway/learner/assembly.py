@@ -4,9 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForSequenceClassification
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+)
 
 from headway import protocol
 from headway.distributed.process_group import ProcessGroup
@@ -15,10 +21,11 @@ from headway.learner.model_size import ModelSize
 from headway.model_ref import ModelRef
 from headway.models import devices, loading
 from headway.models.policy import PolicyModel
+from headway.models.processor import reads_pictures
 
 Homes = Mapping[str, torch.device]  # of the "policy", and of any "critic" that is a model of its own
 
-_REWARD_MODEL_EXTRA = 3 << 29  # on a GPU: its process's CUDA context, and a batch's activations
+_OWN_PROCESS = 3 << 29  # on a GPU: its process's CUDA context, and a batch's activations
 
 
 def homes_of(load: protocol.Load, ranks: ProcessGroup) -> Homes:
@@ -55,18 +62,24 @@ def planner_for(
     """Return a memory planner for these models. `card_bytes` plans for GPUs of that size instead of the real ones."""
     sizes = {name: (ModelSize.of(model, load.config), str(homes[name])) for name, model in models.items()}
     capacity = {str(device): gpu_bytes or _own_capacity(device, ranks) for device in homes.values()}
-    reward_models = Counter[str]()
-    for model_ref, name in load.reward_models:
+    beside = {device: Counter[str]() for device in capacity}
+
+    def count(part: str, model_ref: ModelRef, name: str) -> None:
         device = {"auto": str(homes["policy"]), "cuda": "cuda:0"}.get(name, name)
-        if device in capacity:
-            reward_models[device] += _reward_model_bytes(model_ref, device, load.config.trust_remote_code)
+        if device in beside:
+            beside[device][part] += _frozen_bytes(model_ref, device, load.config.trust_remote_code, part)
+
+    for model_ref, name in load.reward_models:
+        count("reward models", model_ref, name)
+    if load.sources.teacher and load.config.teacher:
+        count("teacher", load.sources.teacher.root, load.config.teacher.device or "auto")
     return Planner(
         load.config,
         sizes,
         capacity,
         prompt_tokens=load.prompt_tokens,
         shards=shards,
-        reward_models=reward_models,
+        beside=beside,
         trains=load.trains,
     )
 
@@ -95,9 +108,13 @@ def _own_capacity(device: torch.device, ranks: ProcessGroup) -> int:
     return devices.capacity(device) // sharers
 
 
-def _reward_model_bytes(model_ref: ModelRef, device: str, trust_remote_code: bool) -> int:
+def _frozen_bytes(model_ref: ModelRef, device: str, trust_remote_code: bool, part: str) -> int:
+    """Return what a reward model or a teacher takes, in a process of its own."""
     model_config = model_ref.load(AutoConfig, trust_remote_code=trust_remote_code)
+    kind: Any = AutoModelForSequenceClassification
+    if part == "teacher":
+        kind = AutoModelForImageTextToText if reads_pictures(model_config) else AutoModelForCausalLM
     with torch.device("meta"):
-        model = AutoModelForSequenceClassification.from_config(model_config, trust_remote_code=trust_remote_code)
+        model = kind.from_config(model_config, trust_remote_code=trust_remote_code)
     count: int = model.num_parameters()
-    return 4 * count if device == "cpu" else 2 * count + _REWARD_MODEL_EXTRA
+    return 4 * count if device == "cpu" else 2 * count + _OWN_PROCESS

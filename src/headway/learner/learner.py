@@ -200,7 +200,7 @@ class Learner:
             return features.hidden.sum() * 0
         loss = torch.zeros((), device=self.policy.device)
         if request.policy:
-            temperature = self._config.sampling.temperature
+            temperature = self._config.learner_temperature
             bonus = bool(self._config.algorithm.entropy_bonus)
             logprobs, entropy = self.policy.logprobs(features, batch, temperature, entropy_gradient=bonus)
             loss = self._objective.policy(batch, logprobs, entropy, request.kl_coef)
@@ -235,6 +235,14 @@ class Learner:
             with policy.as_reference():
                 found["ref_logprobs"] = policy.logprobs(policy.features(batch), batch, temperature)[0]
         return found
+
+
+@torch.no_grad()
+def frozen_logprobs(policy: PolicyModel, request: ComputeLogprobs) -> list[ModelOutputs]:
+    """Return the log-probs of each sample under a model that is not being trained, as `old_logprobs`."""
+    on_device = [policy.logprobs(policy.features(batch), batch, request.temperature)[0] for batch in request.batches]
+    pairs = zip(request.batches, on_device, strict=True)
+    return [outputs for batch, logprobs in pairs for outputs in _by_sample(batch, {"old_logprobs": logprobs})]
 
 
 def _by_sample(batch: MicroBatch, columns: dict[OutputName, Tensor]) -> list[ModelOutputs]:

@@ -36,10 +36,10 @@ class Planner:
         *,
         prompt_tokens: int,
         shards: int,
-        reward_models: Mapping[str, int],
+        beside: Mapping[str, Parts],
         trains: bool,
     ) -> None:
-        """models: the size and device of the `policy`, and of any separate `critic`. Other bytes are by device."""
+        """models: the size and device of the `policy` and any `critic`. beside: other processes' bytes, by device."""
         self._config = config
         self._models = models
         self._shards = shards
@@ -51,7 +51,9 @@ class Planner:
         self._group_tokens = prompt_tokens + config.group_size * config.reply_tokens
         offloaded = shards > 1 and config.cluster.offload
         self._share_on_device = 0 if offloaded else 1 / shards  # of a model's weights, gradients and optimizer state
-        self._resident = {device: self._resident_on(device, reward_models, trains) for _, device in models.values()}
+        self._resident = {
+            device: self._resident_on(device, beside.get(device, {}), trains) for _, device in models.values()
+        }
 
     def plan(self, *, may_merge: bool = True) -> MemoryPlan:
         """Choose the limits, and return them with what each device then holds."""
@@ -89,10 +91,10 @@ class Planner:
     def _models_on(self, device: str) -> dict[str, ModelSize]:
         return {name: size for name, (size, home) in self._models.items() if home == device}
 
-    def _resident_on(self, device: str, reward_models: Mapping[str, int], trains: bool) -> Parts:
+    def _resident_on(self, device: str, beside: Parts, trains: bool) -> Parts:
         """Return what the device holds all the time, whether it is learning or sampling."""
         config = self._config
-        parts = {"reward models": reward_models.get(device, 0)}
+        parts = dict(beside)
         for name, size in self._models_on(device).items():
             parts[f"{name} weights"] = int((size.frozen + size.trained) * self._share_on_device)
             if trains:
@@ -141,7 +143,8 @@ class Planner:
         the KV cache.
         """
         config = self._config
-        if self._device_type != "cpu" or config.sampler.name != "builtin" or config.multi_turn or checkpointing:
+        samples_here = config.sampler.name == "builtin" and not config.algorithm.supervised
+        if self._device_type != "cpu" or not samples_here or config.multi_turn or checkpointing:
             return 0
         group_is_alone = 2 * self._group_tokens > micro_batch_tokens
         if self._prompt_tokens < LONG_PROMPT or not group_is_alone:

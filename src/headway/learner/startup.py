@@ -72,7 +72,7 @@ class Startup:
                 {} if load.purpose == "export" else self._models,
                 load.config,
                 with_gradient=load.trains,
-                decodes=load.purpose != "train" or load.config.sampler.name == "builtin",
+                decodes=load.decodes,
                 merge=self._planner.plan().limits.merge,
             )
         versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
@@ -106,7 +106,7 @@ class Startup:
 
     def _load_models(self, dtype: torch.dtype) -> dict[str, PolicyModel]:
         load = self._load
-        if load.purpose == "eval-model":
+        if load.purpose in ("eval-model", "teach"):
             return {"policy": loading.load_frozen(load.sources.policy, load.config, self.homes["policy"], dtype)}
         if load.shard:
             return assembly.load_models(load, dict.fromkeys(self.homes, torch.device("cpu")), None)
@@ -142,6 +142,8 @@ class Startup:
         precision = str(policy.dtype).removeprefix("torch.")
         path = "fast" if policy.fast.prefix_tree else "plain"
         parts = [f"{load.sources.policy.name} on {policy.device} in {precision}", f"{path} path"]
+        if load.purpose == "teach":
+            parts[0] = f"The teacher is {parts[0]}"
         if self._ranks.size > 1:
             parts.append(f"{self._ranks.size} learners ({'sharded' if load.shard else 'replicated'})")
         if load.purpose == "train":

@@ -21,7 +21,7 @@ from headway.errors import InputError
 from headway.inference.builtin import session
 from headway.inference.builtin.token_sampler import NotFiniteError
 from headway.learner import assembly, export, model_files, tensors
-from headway.learner.learner import Learner
+from headway.learner.learner import Learner, frozen_logprobs
 from headway.learner.load_check.check import UnsoundError
 from headway.learner.startup import Startup
 from headway.models import devices, loading
@@ -136,6 +136,9 @@ class LearnerWorker:
             case protocol.ComputeLogprobs() if self._learner:
                 with phase("computing log-probs and values"):
                     return self._learner.compute_logprobs(request)
+            case protocol.ComputeLogprobs():
+                with phase("computing log-probs"):
+                    return frozen_logprobs(self._policy, request)
             case protocol.Update() if self._learner:
                 with phase("learning"):
                     return self._learner.update(request)

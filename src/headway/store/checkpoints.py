@@ -46,9 +46,16 @@ class Checkpoints:
         files.write_durably(scratch / MANIFEST, files.json_bytes(manifest | {"crc": _crc(manifest)}))
         files.replace_folder(scratch, self.path(step))
 
-    def prune(self, keep: int, best: int | None) -> None:
-        """Remove all checkpoints except the newest `keep` and that of the step `best`."""
-        for step in set(self.steps()[:-keep]) - {best}:
+    def copy(self, source: Path, scratch: Path) -> dict[str, int]:
+        """Fill a scratch folder with the files of another run's checkpoint, and return their checksums."""
+        checksums: dict[str, int] = json.loads((source / MANIFEST).read_bytes())["files"]
+        for name in checksums:
+            files.copy_durably(source / name, scratch / name)
+        return checksums
+
+    def prune(self, keep: int, *also: int | None) -> None:
+        """Remove all checkpoints except the newest `keep`, and those of the steps in `also`."""
+        for step in set(self.steps()[::-1][keep:]) - set(also):
             self._remove(step)
 
     def _remove(self, step: int) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from headway.errors import InputError
-from headway.store import lock, metrics
+from headway.store import fork, lock, metrics
 from headway.store.checkpoints import Checkpoints
 from headway.store.final import Final
 from headway.store.journal import Journal
@@ -21,11 +21,14 @@ class Choice:
     warnings: list[str]
 
 
-def choose(run: Path, which: int | str) -> Choice:
-    """Return the step that the user means. Raises InputError if its weights can be neither read nor rebuilt."""
+def choose(run: Path, which: int | str, *, elsewhere: bool = False) -> Choice:
+    """Return the step that the user means. Raises InputError if its weights can be neither read nor rebuilt.
+
+    A step that is rebuilt `elsewhere` needs no lock on the run, so that may still be training.
+    """
     saved = Checkpoints(run).steps()
     lines = list(metrics.read(run))
-    live = lock.is_held(run)
+    live = lock.is_held(run) and not elsewhere
     last = max([*saved, *(line["step"] for line in lines)], default=0)
     reachable = set(saved) if live else _reachable(saved, set(Journal(run).steps()), last)
     if not reachable:
@@ -33,6 +36,8 @@ def choose(run: Path, which: int | str) -> Choice:
         raise InputError(f"{run} has no checkpoint{yet}.{_alternatives(run, saved)}")
 
     warnings: list[str] = []
+    origin = fork.origin_of(run)
+    first = max(1, origin.step) if origin else 1
     if which == "best":
         step, warnings = _best(run, lines, reachable)
     elif which == "last" and live:
@@ -46,8 +51,8 @@ def choose(run: Path, which: int | str) -> Choice:
         step = int(number)
 
     if step not in reachable:
-        if not 0 < step <= last:
-            why = f"its steps are 1 to {last}"
+        if not first <= step <= last:
+            why = f"its steps are {first} to {last}"
         elif live:
             why = "the run is still training"
         else:

@@ -47,6 +47,16 @@ def write_durably(path: Path, data: bytes) -> int:
     return crc
 
 
+def copy_durably(source: Path, path: Path) -> None:
+    """Copy a file through to the disk, in blocks so that a slow disk shows progress."""
+    with source.open("rb") as old, path.open("wb") as new:
+        while block := old.read(_BLOCK):
+            new.write(block)
+            new.flush()
+            os.fsync(new.fileno())
+            tick()
+
+
 def crc_of(path: Path) -> int:
     crc = 0
     with path.open("rb") as file:

@@ -40,6 +40,7 @@ _EPISODE = pa.struct(
         ("pictures", _PLACED),  # among token_ids
         ("versions", pa.list_(pa.struct([("start", pa.int32()), ("version", pa.int64())]))),
         ("excused", pa.bool_()),  # whether its failure does not count against its prompt
+        ("teacher_logprobs", pa.list_(pa.float32())),  # null without a teacher
     ]
 )
 _SCHEMA = pa.schema(
@@ -130,6 +131,9 @@ def group_of(row: dict[str, Any], read: ReadPicture) -> Group:
                 pictures=placed(episode.get("pictures")),
                 versions=tuple(VersionSpan(**span) for span in episode.get("versions") or one_version),
                 parts=None if episode.get("thought") is None else Parts(episode["thought"], episode["answer"]),
+                teacher_logprobs=None
+                if (taught := episode.get("teacher_logprobs")) is None
+                else np.array(taught, np.float32),
             )
             for episode in episodes
         ],
@@ -205,6 +209,7 @@ def _row(group: Group, encoder: _Encoder) -> dict[str, Any]:
             "pictures": encoder.placed(completion.pictures),
             "versions": [span._asdict() for span in completion.versions or [VersionSpan(0, group.version)]],
             "excused": score.remote,
+            "teacher_logprobs": completion.teacher_logprobs,
         }
         for completion, text, score in zip(group.completions, group.texts, group.scores, strict=True)
     ]

@@ -75,8 +75,10 @@ def last_step(folder: Path) -> int:
 def merit(line: Metrics) -> float | None:
     """Return the evaluation score by which the "best" step is chosen, or None if this step has none.
 
-    A judge's scores are relative, so with a judge it is the win rate.
+    A judge's scores are relative, so with a judge it is the win rate. With no rewards it is minus the held-out loss.
     """
+    if "eval_reward" not in line and line.get("eval_loss") is not None:
+        return -float(line["eval_loss"])
     return line.get("eval_win_rate", line.get("eval_reward"))
 
 

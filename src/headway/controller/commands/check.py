@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import shutil
 import time
@@ -9,11 +10,12 @@ from dataclasses import replace
 
 from headway import protocol
 from headway.config.config import Config
-from headway.controller import inputs
+from headway.controller import forking, identity, inputs
 from headway.controller.commands.context import Context
 from headway.controller.commands.train import warn_of_unused_settings
 from headway.controller.rollouts import PromptToSample, RolloutCollector
 from headway.controller.samplers.builtin import BuiltinSampler
+from headway.controller.teachers import teacher as teachers
 from headway.errors import InputError
 from headway.events import Incident, Outcome
 from headway.learner.client.limits import SMALLER
@@ -35,7 +37,16 @@ async def check(context: Context) -> Outcome:
         return await _check_memory_only(context)
 
     context.user_code.outages.patient = False
-    given = await inputs.gather(context.command, context.user_code, {}, context.reporter)
+    parent = None
+    if config.fork:
+        parent = await offload(lambda: forking.Parent.of(config), what="the parent run", seconds=config.deadlines.stall)
+    given = await inputs.gather(
+        context.command, context.user_code, parent.record["revisions"] if parent else {}, context.reporter
+    )
+    if parent:
+        record = identity.record_of(given, context.user_code.code.fingerprint)
+        parent.require_same_models(given, record)
+        context.reporter.notice(f"fork      of {parent.describe(context, record)}")
     warn_of_unused_settings(context, given)
     drawn, _ = given.loader.draw(DataCursor(), 1)
     _, task = drawn[0]
@@ -54,7 +65,7 @@ async def check(context: Context) -> Outcome:
 async def _check_memory_only(context: Context) -> Outcome:
     """Plan memory for GPUs of the size that the user gave. No data or weights are read."""
     config = context.command.config
-    sources = await inputs.find_sources(config, {})
+    sources = await inputs.find_sources(config, {}, with_teacher=True)
     reward_models: dict[str, ModelRef] = {}
     try:
         reward_models = await inputs.find_reward_models(config, {})
@@ -79,6 +90,10 @@ def _describe_inputs(context: Context, given: inputs.Inputs, task: Task) -> None
         each = f"{least} to {most}" if least < most else str(most)
         say(f"pictures  {each} tokens each in a sample; images.processor can change that")
     say(f"template  {shorten(given.renderer.decode(ids), 600)!r}")
+    if completion := task.demonstration:
+        runs = itertools.groupby(zip(completion.ids.tolist(), completion.sampled, strict=True), lambda pair: pair[1])
+        trained = [given.renderer.decode([token for token, _ in run]) for is_trained, run in runs if is_trained]
+        say(f"trained   {shorten(' … '.join(trained), 600)!r}")
     if given.chat:
         say(f"calls     in {'a prompted' if given.chat.prompted else 'the template’s own'} format")
 
@@ -96,7 +111,9 @@ async def _try_one_group(context: Context, given: inputs.Inputs, task: Task) -> 
 
     async def one_group() -> list[Group]:
         rollouts = await collector.sample([PromptToSample(task, seeds=[0, 1])], {}, what="the replies of step 1")
-        return await collector.score(rollouts, {}, steps_done=0)
+        groups = await collector.score(rollouts, {}, steps_done=0)
+        async with teachers.opened(given, context.job, context.reporter) as teacher:
+            return await teacher.grade(groups, {}, step=1) if teacher else groups
 
     fits_alone = True
     if context.shards != 1:
@@ -114,6 +131,10 @@ async def _try_one_group(context: Context, given: inputs.Inputs, task: Task) -> 
         raise InputError(f"{failure.summary} {failure.advice}{_stack_of(failure)}")
     for name, score in group.scores[0].parts.items():
         say(f"reward    {name} = {score}")
+    completion = group.completions[0]
+    if completion.teacher_logprobs is not None:
+        gap = (completion.logprobs - completion.teacher_logprobs)[completion.sampled].mean()
+        say(f"teacher   teacher_kl = {gap:.3f} on that reply")
 
 
 def _stack_of(failure: Incident) -> str:

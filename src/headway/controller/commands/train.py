@@ -8,13 +8,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from headway.config import unused
-from headway.controller import data_edits, identity, inputs, resuming
+from headway.controller import data_edits, forking, identity, inputs, resuming
 from headway.controller.commands.context import Context
 from headway.controller.loop import TrainingLoop
+from headway.controller.reading import FROM_PARENT
 from headway.controller.records import RunRecords
 from headway.controller.samplers.backend import InferenceBackend
 from headway.controller.samplers.builtin import BuiltinSampler
 from headway.controller.stopping import Stopper
+from headway.controller.teachers import teacher as teachers
 from headway.errors import InputError
 from headway.events import Handover, Outcome
 from headway.learner.client import placing
@@ -41,15 +43,25 @@ async def train(context: Context) -> Outcome:
         if changes.refused:
             raise resuming.refusal(folder.path, changes.refused)
 
+    parent = None
+    if earlier:
+        await records.on_disk(lambda: forking.require_same_origin(records, config), "the parent run")
+    elif config.fork:
+        parent = await records.on_disk(lambda: forking.Parent.of(config), "the parent run")
+
     await context.learner.wait_until_started()
-    pinned = earlier["revisions"] if earlier else {}
-    given = await inputs.gather(context.command, user_code, pinned, reporter, earlier)
+    begun_with = earlier or ({**parent.record, FROM_PARENT: True} if parent else None)
+    pinned = begun_with["revisions"] if begun_with else {}
+    given = await inputs.gather(context.command, user_code, pinned, reporter, begun_with)
     record = identity.record_of(given, user_code.code.fingerprint)
+    if parent:
+        parent.require_same_models(given, record)
     _require_same_inputs_after_restart(context, given, record)
     records.before_writing = functools.partial(folder.write_settings, settings, record)
     trackers = following.following(config, reporter, lambda: records.log.last)
     if not earlier:
         await records.on_disk(lambda: records.log.rewind(-1), "metrics.jsonl")  # a step 0 from other settings
+        await forking.begin(context, records, parent, given, record)
     elif finished := await _resume(context, records, given, earlier, record, changes):
         async with trackers:
             return finished
@@ -62,8 +74,9 @@ async def train(context: Context) -> Outcome:
             sampler = await stack.enter_async_context(
                 VllmSampler(context.learner, given, reporter, restarted=context.job.restarted)
             )
+        teacher = await stack.enter_async_context(teachers.opened(given, context.job, reporter))
         stopper = Stopper(context.command, records, context.caller, reporter)
-        loop = TrainingLoop(given, records, context.learner, sampler, user_code, stopper, reporter)
+        loop = TrainingLoop(given, records, context.learner, sampler, user_code, teacher, stopper, reporter)
         last = await context.learner.run_with_restarts(given.load, loop.train)
     ending = f"Finished {last} {'steps' if last > 1 else 'step'}"
     if last < given.steps:

@@ -58,9 +58,9 @@ class LearnerClient:
     verdicts: list[protocol.FeatureVerdict]
     sharded = False
 
-    def __init__(self, job: Job, config: Config, launcher: Launcher, reporter: Reporter) -> None:
+    def __init__(self, job: Job, config: Config, launcher: Launcher, reporter: Reporter, role: str = "learner") -> None:
         self._launch = Launch(
-            role="learner",
+            role=role,
             module="headway.learner.worker",
             patience=job.patience,
             folder=job.folder,
@@ -70,8 +70,10 @@ class LearnerClient:
         self._launcher = launcher
         self._reporter = reporter
         self._restarts = Restarts(job.patience.restarts, reporter)
-        self._lowered = Limits(**job.handovers["limits"]) if "limits" in job.handovers else None
-        self._trials = FeatureTrials(reporter, job.patience.stall)
+        self._handover = f"{role} limits"
+        self._lowered = Limits(**job.handovers[self._handover]) if self._handover in job.handovers else None
+        self._trials = FeatureTrials(reporter, job.patience.stall, recorded=role == "learner")
+        self._holding: protocol.Load | None = None  # what the present processes have loaded
         self._kills: list[str] = []  # what a learner was doing at each SIGKILL since the last new step
         self._pending: Request[Any] | None = None
         self._gang: Gang | None = None
@@ -79,7 +81,7 @@ class LearnerClient:
         self._replacing: asyncio.Task[None] | None = None
 
     def start(self) -> None:
-        """Begin to start the processes, so that their imports overlap with the controller's checks."""
+        """Begin to start fresh processes, so that their imports overlap with the controller's checks."""
         self._replacing = asyncio.ensure_future(self._start())
 
     @property
@@ -90,8 +92,9 @@ class LearnerClient:
         """Load the learners and do the work. Whenever one is lost, start over with their replacements."""
 
         async def attempt() -> R:
-            if load is not None:
+            if load is not None and load is not self._holding:
                 await self._load(load)
+                self._holding = load
             return await work()
 
         while True:
@@ -160,6 +163,7 @@ class LearnerClient:
         return answer
 
     async def _start(self) -> None:
+        self._holding = None
         if self._gang:
             await self._gang.close()
         sites = await self._launcher.sites()
@@ -279,7 +283,7 @@ class LearnerClient:
             return await self._trials.crashed(request.feature, refusal.message, evidence)
         if refusal.cause == "memory":
             return await self._lower(
-                request, f"The learner ran out of memory, asked for {what}.", evidence, boldly=False
+                request, f"The {self._launch.role} ran out of memory, asked for {what}.", evidence, boldly=False
             )
         advice = 'Start again with a lower optimizer.lr; in float16, try dtype = "bfloat16" or "float32".'
         incident = Incident(
@@ -317,7 +321,7 @@ class LearnerClient:
         settings = [f"memory.{name} = {str(x).lower()}" for name, x in changed.items() if name in Memory.model_fields]
         self.limits = lowered
         self._lowered = lowered
-        self._reporter.send(Handover("limits", asdict(lowered)))
+        self._reporter.send(Handover(self._handover, asdict(lowered)))
         how = " and ".join(settings) or "nothing kept from sampling"
         action = f"Trying again with {how}; the gradient stays the same."
         advice = "Nothing is needed."

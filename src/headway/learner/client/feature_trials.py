@@ -21,8 +21,9 @@ _INTERRUPTIONS = 2  # one may be a kill from outside that merely came at that mo
 class FeatureTrials:
     """Has the learners try each feature in turn, and records the attempts in the run folder, to outlast a crash."""
 
-    def __init__(self, reporter: Reporter, seconds: float) -> None:
-        """seconds: the deadline for the disk."""
+    def __init__(self, reporter: Reporter, seconds: float, *, recorded: bool = True) -> None:
+        """seconds: the deadline for the disk. Only the learners' trials are `recorded` there, and not a teacher's."""
+        self._folder = reporter.folder if recorded else None
         self._reporter = reporter
         self._seconds = seconds
         self._record: features.FeatureRecord | None = None
@@ -81,7 +82,7 @@ class FeatureTrials:
 
     async def _open(self, platform: str) -> features.FeatureRecord:
         """Return the record of earlier trials, or an empty one if those were on another platform."""
-        folder = self._reporter.folder
+        folder = self._folder
         if self._record is None and folder:
             record = await offload(lambda: features.read(folder), what=features.NAME, seconds=self._seconds)
             if record.trying:  # the whole run ended there, as it does when a kernel takes the machine down
@@ -94,7 +95,7 @@ class FeatureTrials:
         return self._record
 
     async def _save(self) -> None:
-        folder = self._reporter.folder
+        folder = self._folder
         record = self._record
         if folder and record:
             await offload(lambda: features.write(folder, record), what=features.NAME, seconds=self._seconds)

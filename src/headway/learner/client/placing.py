@@ -20,7 +20,8 @@ def local_devices(config: Config) -> list[str]:
     if ":" in config.device:
         return [config.device]
     for_sampler = {f"cuda:{number}" for number in config.sampler.gpus}
-    for_rewards = {"cuda:0" if reward.device == "cuda" else reward.device for reward in config.rewards}
+    named = [reward.device for reward in config.rewards] + [config.teacher.device if config.teacher else None]
+    for_rewards = {"cuda:0" if device == "cuda" else device for device in named}
     shareable = [f"cuda:{number}" for number in gpus if f"cuda:{number}" not in for_sampler]
     free = [device for device in shareable if device not in for_rewards]
     if config.critic and config.critic.device:
@@ -28,7 +29,7 @@ def local_devices(config: Config) -> list[str]:
     if (wanted or 1) > max(len(free), 1):
         raise InputError(
             f"{wanted} learners need {wanted} GPUs, and this machine has {len(gpus)}, of which {len(free)} are not "
-            "given to a reward or the sampler. Lower cluster.learners, or use cluster.ray."
+            "given to a reward, the teacher or the sampler. Lower cluster.learners, or use cluster.ray."
         )
     if free:
         return free[:wanted]

@@ -131,7 +131,7 @@ class LoadCheck:
         if name == "prefix_tree" and not config.fast_path:
             return "fast_path is false"
         if feature.decodes and not self._decodes:
-            return "vLLM does the sampling"
+            return "vLLM does the sampling" if config.sampler.name == "vllm" else "nothing is sampled"
         if name == "merged_weights" and not self._merge:
             if config.memory.merge is False:
                 return "memory.merge is false"

@@ -1,0 +1,29 @@
+"""On-policy distillation (Agarwal et al., 2023): the student samples, and a teacher grades each token.
+
+A token's advantage is log teacher − log student. Its mean is minus an estimate of KL(student ‖ teacher), which the
+policy gradient therefore lowers. It needs only the teacher's log-prob of the sampled token, so a server can give it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from headway.types import Floats, TrainingSample
+
+
+def log_ratio(sample: TrainingSample) -> Floats:
+    """Return log student − log teacher for each trained token."""
+    if not sample.trained_tokens:
+        return np.zeros(0)
+    student = sample.old_logprobs if sample.sampler_logprobs is None else sample.sampler_logprobs
+    assert student is not None and sample.teacher_logprobs is not None
+    ratio: Floats = student.astype(float) - sample.teacher_logprobs
+    return ratio
+
+
+def teacher_kl(samples: Sequence[TrainingSample]) -> float | None:
+    """Return the estimate of the KL in nats a token, or None if no token has been graded."""
+    ratios = [log_ratio(sample) for sample in samples if sample.teacher_logprobs is not None]
+    return float(np.concatenate(ratios).mean()) if any(map(len, ratios)) else None

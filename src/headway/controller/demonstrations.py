@@ -1,0 +1,37 @@
+"""The data's own completions, as groups and as a held-out loss."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from headway import content
+from headway.controller.update import as_sequences, run_models
+from headway.data.renderer import Renderer
+from headway.learner.client.client import LearnerClient
+from headway.types import Group, Score, Task, TrainingSample, last_reply
+
+
+def as_groups(tasks: Sequence[Task], renderer: Renderer, version: int) -> list[Group]:
+    """Return a group of one, with no reward, for each task that has a demonstration."""
+    groups = []
+    for task in tasks:
+        if (completion := task.demonstration) is None:
+            continue
+        if completion.messages:
+            text = content.text_of(last_reply(completion.messages).get("content"))
+        else:
+            text = renderer.decode(completion.ids.tolist(), special_tokens=False).rstrip("\n")
+        groups.append(
+            Group(task=task, completions=[completion], texts=[text], scores=[Score(total=None)], version=version)
+        )
+    return groups
+
+
+async def held_out_loss(learner: LearnerClient, groups: Sequence[Group]) -> float:
+    """Return the negative log-likelihood of the groups' completions, averaged over all their trained tokens."""
+    samples = [TrainingSample.of(number, group.task, group.completions[0]) for number, group in enumerate(groups)]
+    sequences = [sequence for own in as_sequences(samples) for sequence in own]
+    outputs = await run_models(learner, sequences, "the held-out loss", temperature=1.0)
+    return -float(np.concatenate([output["old_logprobs"] for output in outputs.values()]).mean(dtype=float))
