@@ -68,6 +68,11 @@ def sentiment(chance):
     return {"prompt": chance.choice(OPENINGS).format(chance.choice(THINGS))}
 
 
+def distil(chance):
+    request = chance.choice(["Recommend a {} in {}.", "Describe a {} that you had in {}.", "Review a {} in {}."])
+    return {"prompt": chat(request.format(chance.choice(THINGS), chance.choice(CITIES)))}
+
+
 def lockers(chance):
     """One worked example comes first, without which a model this small never finds the tool."""
     call = {"id": "c00000000", "type": "function", "function": {"name": "locker", "arguments": '{"name": "Sam Reed"}'}}
@@ -88,6 +93,7 @@ SIZES = {
     summaries: (2000, 64),
     dialogue: (800, 64),
     sentiment: (208, 64),
+    distil: (500, 32),
 }
 
 

@@ -99,6 +99,7 @@ CLASSIFIER = {"rewards": [{"model": "classifier", "label": "good"}]}
 FOUR_UPDATES = algorithm(epochs=2, minibatches=2)
 PPO = algorithm("ppo")
 KL = {"kl": {"coef": 0.5}}
+TEACHER = {"teacher": {"model": "other"}}
 VLLM = {"sampler": {"name": "vllm"}}
 SHARDS = {"cluster": {"learners": 2, "shard": True}}
 RAY = {"cluster": {"ray": "auto", "learners": 2}}
@@ -116,6 +117,10 @@ _USERS_VLLM = (
     "inference/test_vllm_sampler.py::test_a_users_server_gets_its_key_few_requests_at_once_and_time_to_come_back"
 )
 _NOTIFY = "drills/test_user_code.py::test_when_most_calls_fail_it_gives_up_tells_someone_and_resumes_once_fixed"
+_SUPERVISED = "controller/test_warm_up.py::test_a_warm_up_learns_its_rows_and_is_the_next_runs_model"
+_SERVED_TEACHER = (
+    "controller/test_teachers.py::test_a_server_teaches_as_the_same_model_does_here_and_its_outage_is_waited_out"
+)
 _OWN_PROCESSES = "drills/test_own_processes.py::"
 _PLACEMENT = "runtime/test_ray.py::test_placement_fails_with_its_numbers_and_a_crash_leaves_the_cluster_clean"
 
@@ -126,6 +131,10 @@ CASES = {
     "environments": Case({"room": "parts.py:Room"}, when=CALLER),
     "agent": Case("parts.py:agent"),
     "out": Case("elsewhere"),
+    "fork": Case(
+        "run@3",
+        shown_by="controller/test_forks.py::test_the_critic_the_reference_and_the_adaptive_kl_come_along",
+    ),
     "steps": Case(3),
     "epochs": Case(0.2, when={"steps": None}),
     "prompts_per_step": Case(3),
@@ -136,6 +145,7 @@ CASES = {
     ),
     "shuffle": Case(False),
     "prompt_column": Case("question"),
+    "completion_column": Case("question", algorithm("sft"), shown_by=_SUPERVISED),
     "data_dialect": Case("swift"),
     "data_encoding": Case("cp1251", when={"data": "cp1250.csv"}),
     "system_prompt": Case("Be brief."),
@@ -220,6 +230,12 @@ CASES = {
     "critic.head_start": Case(1, PPO),
     "critic.weight": Case(0.1, PPO),
     "critic.clip": Case(0.001, algorithm("ppo", epochs=3)),
+    "teacher.model": Case("other"),
+    "teacher.url": Case("http://127.0.0.1:9", shown_by=_SERVED_TEACHER),
+    "teacher.weight": Case(3.0, TEACHER),
+    "teacher.device": Case("cuda:7", TEACHER, exits=2),
+    "teacher.key_env": Case("PASS_PHRASE", {"teacher": {"url": "http://127.0.0.1:9"}}, shown_by=_SERVED_TEACHER),
+    "teacher.concurrency": Case(1, {"teacher": {"url": "http://127.0.0.1:9"}}, shown_by=_SERVED_TEACHER),
     "sampling.max_new_tokens": Case(5),
     "sampling.temperature": Case(0.5),
     "sampling.top_p": Case(0.5),

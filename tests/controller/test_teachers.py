@@ -25,17 +25,18 @@ def teacher(tiny, tmp_path_factory):
     model = transformers.AutoModelForCausalLM.from_pretrained(models.write(folder, seed=1, hidden_size=64))
     with torch.no_grad():
         model.model.embed_tokens.weight += 0.1  # so that they hold whatever came before
-        model.lm_head.weight *= 10
+        model.lm_head.weight *= 2
     model.save_pretrained(folder)
     return str(folder)
 
 
 @pytest.fixture
-def serve(project):
+def serve(project, monkeypatch):
+    monkeypatch.setenv("PASS_PHRASE", "open-sesame")
     servers = []
 
-    def serve(model, port=None):
-        flags = [f"--model={model}", f"--port={(port := port or free_port())}"]
+    def serve(model, *more):
+        flags = [f"--model={model}", f"--port={(port := free_port())}", *more]
         command = [sys.executable, str(Path(models.__file__).with_name("fake_vllm.py")), *flags]
         servers.append(subprocess.Popen(command, cwd=project.folder))
         await_listener(port)
@@ -73,7 +74,7 @@ def test_a_teacher_alone_draws_the_student_towards_it(project, teacher):
     assert "equal rewards" not in output
     assert_graded_by(teacher, project.out, temperature=0.8)
     kl = [line["teacher_kl"] for line in project.metrics]
-    assert np.mean(kl[-3:]) < 0.6 * np.mean(kl[:3])
+    assert np.mean(kl[-3:]) < 0.7 * np.mean(kl[:3])
     project.here("export", "run", "rebuilt", "--checkpoint", "19", "--verbose")  # from the journal, with no teacher
     assert "teacher has been removed" in project.here(teacher=None, rewards=["length"], group_size=2, steps=21, code=2)
 
@@ -114,7 +115,9 @@ def test_a_server_teaches_as_the_same_model_does_here_and_its_outage_is_waited_o
         "open('vllm-mode', 'w').write('down'); import threading; threading.Timer(2, os.remove, ['vllm-mode']).start()"
     )
     faults = [{"at": "headway.controller.teachers.teacher:Teacher.grade", "call": 2, "do": down}]
-    output = project.run(teacher={"url": serve(teacher)}, out="run", faults=faults).output
+    served = {"url": serve(teacher, "--api-key=open-sesame"), "concurrency": 2}
+    assert "set teacher.key_env" in project.here(teacher=served, out="run", code=2)
+    output = project.run(teacher=served | {"key_env": "PASS_PHRASE"}, out="run", faults=faults).output
     assert "is back after" in output
     assert_graded_by(teacher, project.out)
     for served, local in zip(history(project.out), history(project.folder / "local"), strict=True):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -12,9 +13,11 @@ from huggingface_hub import snapshot_download
 
 import headway
 from bench import rewards, workloads
+from headway.store.journal import Journal
 from kit import models
 from kit.netns import Namespace
 from kit.pictures import QUESTION
+from kit.runs import until
 from kit.vision import png
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif("VLLM_PYTHON" not in os.environ, reason="VLLM_PYTHON is not set")]
@@ -109,3 +112,29 @@ def test_smolvlm_reads_pictures_with_the_learners_tokens_and_log_probs(project, 
     print([line["sampler_gap"] for line in project.metrics])
     assert project.incidents == []
     assert all(line["sampler_gap"] < 0.02 for line in project.metrics)
+
+
+def test_a_real_server_teaches_as_the_same_model_does_in_headway(project, offline):
+    model = snapshot_download(workloads.MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    flags = ["--model", model, "--host", "127.0.0.1", "--port", "8011", "--dtype", "float32", "--enforce-eager"]
+    quiet = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+    with (log := project.folder / "server.log").open("w") as output:
+        server = subprocess.Popen(
+            [*offline["prefix"], *COMMAND, *flags, "--max-model-len", "512"],
+            env=os.environ | offline["env"] | quiet,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    try:
+        until(lambda: "startup complete" in log.read_text() or server.poll(), "the server")
+        teacher = {"teacher": "http://127.0.0.1:8011/v1", "rewards": None, "steps": 3, "optimizer": {"lr": 1e-3}}
+        assert "another vocabulary" in project.run(**teacher, **offline, code=2).output
+        project.run(model=model, **offline)
+    finally:
+        os.killpg(server.pid, signal.SIGKILL)
+        server.wait(10)
+    for group in Journal(project.out).groups(1):  # at step 1 the student is the teacher
+        for completion in group.completions:
+            assert abs(completion.teacher_logprobs - completion.logprobs).max() < 1e-3
+    assert all(line["teacher_kl"] is not None for line in project.metrics)

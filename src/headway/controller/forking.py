@@ -203,7 +203,7 @@ def _misfit(run: Path, problems: list[str]) -> InputError:
 
 
 def _newest_sound(origin: Origin) -> Path | None:
-    """Return the parent's last undamaged checkpoint up to the step. None means that the replay starts from the model."""
+    """Return the parent's last undamaged checkpoint up to the step, or None to replay from the model itself."""
     store = Checkpoints(origin.run)
     paths = (store.path(step) for step in reversed(store.steps()) if step <= origin.step)
     return next((path for path in paths if not checkpoints.damage(path)), None)

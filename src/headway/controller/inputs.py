@@ -6,6 +6,7 @@ import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from headway import protocol
@@ -23,6 +24,8 @@ from headway.data.renderer import Renderer
 from headway.model_ref import ModelRef, ModelRefs, locate
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import offload
+from headway.store.folder import RunFolder
+from headway.store.settings import may_be_same, storable
 from headway.types import DataCursor
 
 T = TypeVar("T")
@@ -45,6 +48,7 @@ class Inputs:
     prompt_tokens: int  # the longest of those surveyed
     picture_tokens: Sequence[int] = ()  # of each picture in those
     pictures: bool = False  # whether the model may be shown any, in a step that is replayed too
+    prompted_otherwise: Sequence[str] = ()  # if the model is a run: the settings of its prompts that were different
     user_files: Mapping[str, bytes]  # the user's source files, as the run began with them
 
     @property
@@ -127,6 +131,7 @@ async def gather(
             prompt_tokens=max(longest_sequence(task) for _, task in drawn),
             picture_tokens=[tokens for _, task in drawn for tokens in renderer.picture_tokens(task)],
             pictures=bool(renderer.processor or (earlier and earlier.get("pictures"))),
+            prompted_otherwise=_prompted_otherwise(config),
             user_files=user_code.code.files,
         )
 
@@ -152,6 +157,15 @@ def _renderer(config: Config, sources: ModelRefs, with_pictures: str | None, use
     return DemonstrationRenderer(config, sources, with_pictures, episodes.tools_for if episodes else lambda _: [])
 
 
+def _prompted_otherwise(config: Config) -> list[str]:
+    folder = Path(config.model)
+    if not (folder / "run.json").is_file():
+        return []
+    stored = RunFolder(folder).settings()
+    names = ("system_prompt", "chat", "chat_template_args")
+    return [name for name in names if not may_be_same(stored.get(name), storable(getattr(config, name), name))]
+
+
 def _tokenize_all(loader: PromptLoader, renderer: Renderer, config: Config) -> None:
     """Tokenize every row, unless the run has done so already with the same rows and settings. Raises InputError."""
     tokenizer = renderer.tokenizer
@@ -169,7 +183,7 @@ def _tokenize_all(loader: PromptLoader, renderer: Renderer, config: Config) -> N
 
 
 async def find_sources(config: Config, pinned: Mapping[str, str], *, with_teacher: bool = False) -> ModelRefs:
-    """Locate the policy, its tokenizer, and any separate critic or teacher, at the pinned commits. Raises InputError."""
+    """Locate the policy, its tokenizer, and any critic or teacher, at the pinned commits. Raises InputError."""
 
     def find() -> ModelRefs:
         policy = locate(config.model, "model", pinned)

@@ -91,6 +91,12 @@ def warn_of_unused_settings(context: Context, given: inputs.Inputs) -> None:
         learners = len(placing.local_devices(config))
     for warning in unused.in_training(config, learners=learners, adapter_rank=given.sources.policy.rank):
         context.reporter.warn_once(warning, warning)
+    if names := given.prompted_otherwise:
+        context.reporter.warn_once(
+            "prompted",
+            f"{config.model} was trained with another {' and '.join(names)} than this run has, so it will be given "
+            "prompts unlike those that it learned from. Copy that from its config.toml, unless you mean to change it.",
+        )
 
 
 def _require_same_inputs_after_restart(context: Context, given: inputs.Inputs, record: Mapping[str, Any]) -> None:
