@@ -97,6 +97,28 @@ def write_metrics(run, lines):
     (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
+def set_metrics(name, reward, *, levels=0):
+    """Return the metrics of an evaluation set, with a breakdown into that many levels."""
+    measures = {"reward": reward, "reward_low": reward - 0.125, "reward_high": reward + 0.125}
+    measures |= {"pass@1": reward, "pass@4": reward + 0.0625, "pass@16": reward + 0.25}
+    measures |= {f"level={level}/reward": level / 1000 for level in range(levels)}
+    return {f"eval/{name}/{measure}": value for measure, value in measures.items()}
+
+
+def write_fork(parent, folder, step, lines):
+    """Make a run that was forked from `parent` at that step, with these metrics after it."""
+    batch = Journal(parent).replay(1)
+    shutil.copytree(parent, folder, ignore=shutil.ignore_patterns("episodes", "checkpoints", "final"))
+    (folder / "fork.json").write_text(json.dumps({"run": str(parent), "step": step}))
+    record = json.loads((folder / "run.json").read_text())
+    (folder / "run.json").write_text(json.dumps(record | {"steps": lines[-1]["step"]}))
+    write_metrics(folder, lines)
+    Journal(folder).write(step, marked(batch.groups, f"{folder.name} held out"))
+    for line in lines[1:]:
+        write_step(folder, line["step"], batch)
+    return folder
+
+
 def marked(groups, mark):
     """Return the groups with replies that say where they belong: "MARK, group 0"."""
     return [replace(group, texts=[f"{mark}, group {n}"] * len(group.texts)) for n, group in enumerate(groups)]

@@ -32,24 +32,6 @@ def low(completions, n):
 """
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with pages.chromium() as launched:
-        yield launched
-
-
-@pytest.fixture
-def page(browser):
-    with pages.watched_page(browser) as opened:
-        yield opened
-
-
-@pytest.fixture
-def run(project, unbroken):
-    shutil.copytree(unbroken.out, project.out)
-    return project.out
-
-
 def record(run, step, summary="The reward low raised."):
     """Record an incident while that step is under way."""
     (run / "metrics.jsonl").write_text(json.dumps({"step": step - 1}) + "\n")

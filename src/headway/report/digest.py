@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import math
+import os
 import re
 import zlib
 from collections.abc import Sequence
@@ -15,6 +17,7 @@ from headway.errors import InputError
 from headway.events import Metrics
 from headway.store import incident_file, incidents, metrics
 from headway.store.causes import Cause
+from headway.store.fork import origin_of
 from headway.store.journal import Journal
 from headway.store.run import Run
 from headway.utils.text import safe
@@ -42,6 +45,36 @@ def names(runs: Sequence[Run]) -> list[str]:
     return [safe(name) for name in found]
 
 
+def overviews(runs: Sequence[Run], seen: Sequence[str] = ()) -> list[Json]:
+    """Return the overview of each run on a page, with where it was forked. `seen` has a value for each, or none."""
+    run_names = names(runs)
+    found = []
+    for run, name, run_seen in zip(runs, run_names, itertools.chain(seen, itertools.repeat("")), strict=False):
+        whole = overview(run, name, run_seen)
+        fork = _fork(run, runs, run_names)
+        step = max(whole["step"], fork["step"] if fork else 0)  # a fork may not have written its first line yet
+        found.append(whole | {"fork": fork, "step": step})
+    return found
+
+
+def _fork(run: Run, runs: Sequence[Run], run_names: list[str]) -> Json | None:
+    """Return a fork's step, its parent's name, and the parent's place among the runs if it is one of them.
+
+    A parent that is no longer where it was, as when runs are copied to another machine, is known by its folder's name.
+    """
+    origin = origin_of(run.path)
+    if origin is None:
+        return None
+    others = {number: other.path for number, other in enumerate(runs) if other is not run}
+    if os.path.exists(origin.run):
+        parents = [number for number, path in others.items() if path.resolve() == origin.run.resolve()]
+    else:
+        parents = [number for number, path in others.items() if path.name == origin.run.name]
+    if len(parents) == 1:
+        return {"step": origin.step, "name": run_names[parents[0]], "parent": parents[0]}
+    return {"step": origin.step, "name": safe("/".join(origin.run.parts[-2:])), "parent": None}
+
+
 def overview(run: Run, name: str, seen: str = "") -> Json:
     """Return the run's state, metrics, settings, incidents and kept steps.
 
@@ -60,7 +93,8 @@ def overview(run: Run, name: str, seen: str = "") -> Json:
         "name": name,
         **{key: status[key] for key in ("state", "step", "steps")},
         "message": safe(status["message"] or doing),
-        "metrics": _columns(update.lines),
+        "metrics": _columns([_without_sets(line) for line in update.lines]),
+        "sets": _columns([{"step": line["step"], **sets} for line in update.lines if (sets := _of_sets(line))]),
         "from_start": update.from_start,
         "seen": "-".join(map(str, (*update.cursor, *stamps))),
     }
@@ -93,6 +127,15 @@ def _settings(run: Run, features: Json) -> Json:
     for feature, found in features.items():
         settings[f"features.{feature}"] = "on" if found["on"] else f"off, because {found['why']}"
     return {safe(key): safe(json.dumps(value, ensure_ascii=False, default=str)) for key, value in settings.items()}
+
+
+def _of_sets(line: Metrics) -> Metrics:
+    """Return the evaluation sets' metrics. They get their own table: a breakdown has many, and few steps have any."""
+    return {key: value for key, value in line.items() if key.startswith("eval/")}
+
+
+def _without_sets(line: Metrics) -> Metrics:
+    return {key: value for key, value in line.items() if not key.startswith("eval/")}
 
 
 def _columns(lines: list[Metrics]) -> Json:

@@ -8,21 +8,15 @@ from collections.abc import Sequence
 from statistics import median
 from typing import Any, TextIO, cast
 
-from headway.events import Metrics, Notice, ProgressReport, Started, StepDone
+from headway.events import Notice, ProgressReport, Started, StepDone
 from headway.report import notebook
+from headway.report.figures import Figures, Row, has_evaluation
 from headway.report.writer import NonBlockingWriter
 from headway.utils.text import duration, safe
 
 _QUIET_SECONDS = 60.0  # after which plain output says what is being waited for
 _SPARKS = "▁▂▃▄▅▆▇█"
-_SHOWN = {
-    "reward": ".3f",
-    "eval_reward": ".3f",
-    "eval_win_rate": ".2f",
-    "loss": ".4f",
-    "kl": ".4f",
-    "length_mean": ".0f",
-}
+_LONGEST_LABEL = 24
 
 
 class Display:
@@ -36,7 +30,7 @@ class Display:
         self._steps = 0
         self._latest = StepDone(metrics={}, steps=0)
         self._seconds = deque[float](maxlen=10)  # of recent steps, to estimate the time left
-        self._rewards = deque[float](maxlen=40)
+        self._figures = Figures()
         self._doing = "starting"
         self._since = time.time()
         self._printed_at = time.monotonic()
@@ -65,8 +59,12 @@ class Display:
         elif isinstance(message, StepDone):
             self._note(message)
             has_panel = self._live or self._cell
-            if not has_panel or "eval_reward" in message.metrics or self._step == self._steps:
-                self.say(self._line(message.metrics))
+            evaluated = has_evaluation(message.metrics)
+            if not has_panel or evaluated or self._step == self._steps:
+                self.say(self._line(each_reward=True))
+            if evaluated:
+                for row in self._figures.sets():
+                    self.say(f"  {row.label}  {row.text}")
         elif isinstance(message, ProgressReport):
             self._show_progress(message)
 
@@ -109,17 +107,19 @@ class Display:
         self._latest = done
         self._step = done.metrics["step"]
         self._steps = done.steps
-        for history, name in ((self._seconds, "seconds"), (self._rewards, "reward")):
-            if done.metrics.get(name) is not None:
-                history.append(done.metrics[name])
+        self._figures.note(done.metrics)
+        if done.metrics.get("seconds") is not None:
+            self._seconds.append(done.metrics["seconds"])
 
-    def _line(self, metrics: Metrics) -> str:
-        parts = [f"step {self._step}/{self._steps}"]
-        parts += [f"{name} {metrics[name]:{form}}" for name, form in _SHOWN.items() if metrics.get(name) is not None]
+    def _line(self, *, each_reward: bool = False) -> str:
+        metrics = self._latest.metrics
+        parts = [f"step {self._step}/{self._steps}", *self._figures.summary(each_reward=each_reward)]
         if failed := metrics.get("failed_episodes"):
             parts.append(f"{failed} failed")
         if seconds := metrics.get("seconds"):
-            parts += [f"{duration(seconds)}/step", f"{metrics['completion_tokens'] / seconds:.0f} tokens/s"]
+            parts.append(f"{duration(seconds)}/step")
+            if tokens := metrics.get("completion_tokens"):
+                parts.append(f"{tokens / seconds:.0f} tokens/s")
         if self._seconds and self._step < self._steps:
             seconds_left = median(self._seconds) * (self._steps - self._step)
             parts.append(f"{duration(seconds_left)} left")
@@ -128,31 +128,42 @@ class Display:
     def _waiting(self) -> str:
         return f"{self._doing} ({duration(max(0.0, time.time() - self._since))})"
 
+    def _rows(self, *, waiting: bool) -> list[Row]:
+        """Return what a panel shows below the leading figure."""
+        texts = {"prompt": self._latest.prompt, "reply": self._latest.reply, "now": self._waiting() if waiting else ""}
+        return [*self._figures.rewards(), *self._figures.sets(), *(Row(*pair) for pair in texts.items() if pair[1])]
+
     def _draw_cell(self, cell: notebook.Cell, *, last: bool) -> None:
         if last or cell.stale:
-            rows = {"prompt": self._latest.prompt, "reply": self._latest.reply, "now": "" if last else self._waiting()}
-            line = self._line(self._latest.metrics) if self._steps else ""
-            cell.draw(self._step, self._steps, line, self._rewards, {name: x for name, x in rows.items() if x})
+            line = self._line() if self._steps else ""
+            cell.draw(self._step, self._steps, line, self._figures.lead(), self._rows(waiting=not last))
 
     def _panel(self) -> object:
         from rich.console import Group
         from rich.progress_bar import ProgressBar
         from rich.text import Text
 
-        def row(label: str, text: str, style: str = "") -> Text:
-            return Text.assemble(
-                (f"{label:8}", "dim"), (safe(" ".join(text.split())), style), no_wrap=True, overflow="ellipsis"
-            )
-
-        rows: list[Any] = []
+        lead = self._figures.lead()
+        rows = [*([lead] if lead else []), *self._rows(waiting=True)]
+        labels = [Text(_one_line(row.label), "dim") for row in rows]
+        width = min(_LONGEST_LABEL, max(len("prompt"), *(label.cell_len for label in labels)))
+        lines: list[Any] = []
         if self._steps:
             bar = Group(ProgressBar(self._steps, self._step), Text())
-            rows += [bar, Text(self._line(self._latest.metrics), "bold")]
-        if self._rewards:
-            rows.append(row("reward", _sparkline(self._rewards), "green"))
-        if self._latest.prompt:
-            rows += [row("prompt", self._latest.prompt), row("reply", self._latest.reply, "cyan")]
-        return Group(*rows, row("now", self._waiting()))
+            lines += [bar, Text(self._line(), "bold")]
+        for row, label in zip(rows, labels, strict=True):
+            label.truncate(width, overflow="ellipsis", pad=True)
+            line = Text.assemble(label, "  ", no_wrap=True, overflow="ellipsis")
+            if row.curve:
+                line.append(f"{row.text:>7} ").append(_sparkline(row.curve), "green")
+            else:
+                line.append(_one_line(row.text), "cyan" if row.label == "reply" else "")
+            lines.append(line)
+        return Group(*lines)
+
+
+def _one_line(text: str) -> str:
+    return safe(" ".join(text.split()))
 
 
 def _sparkline(values: Sequence[float]) -> str:

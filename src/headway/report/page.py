@@ -6,6 +6,7 @@ import base64
 import contextlib
 import hashlib
 import html
+import itertools
 import json
 from collections.abc import Sequence
 from importlib import resources
@@ -13,25 +14,49 @@ from pathlib import Path
 from string import Template
 
 from headway.errors import InputError
-from headway.report import digest, replies
+from headway.report import digest, finding, replies
 from headway.store import files
 from headway.store.run import Run
 
-_SCRIPTS = ("dom.js", "series.js", "pointer.js", "charts.js", "episodes.js", "groups.js", "incidents.js", "main.js")
+_SCRIPTS = (
+    "dom.js",
+    "series.js",
+    "pointer.js",
+    "curves.js",
+    "sets.js",
+    "charts.js",
+    "episodes.js",
+    "groups.js",
+    "finder.js",
+    "incidents.js",
+    "main.js",
+)
 _CHARACTERS = 16_000_000  # of completions and thumbnails, over all runs
 
 
 def write(runs: Sequence[Run], path: Path) -> None:
     """Write a report of the runs to an HTML file. Raises InputError if it cannot be written."""
-    overviews = [digest.overview(run, name) for run, name in zip(runs, digest.names(runs), strict=True)]
+    overviews = digest.overviews(runs)
     thumbnails: digest.Json = {}
     for run, overview in zip(runs, overviews, strict=True):
-        overview["groups"] = replies.for_file(run, overview, characters=_CHARACTERS // len(runs), thumbnails=thumbnails)
+        overview |= _embedded(run, overview, _CHARACTERS // len(runs), thumbnails)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         files.replace_file(path, render(overviews, live=False, thumbnails=thumbnails).encode(), durable=False)
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}. Choose another --out.") from None
+
+
+def _embedded(run: Run, overview: digest.Json, characters: int, thumbnails: digest.Json) -> digest.Json:
+    """Return what a file holds in place of a server: some of the run's groups, and what the whole journal has."""
+    survey = finding.survey(run)
+    groups = replies.for_file(run, overview, characters=characters, thumbnails=thumbnails, notable=survey.lists)
+    rankings = {
+        name: finding.described(run, list(itertools.takewhile(lambda hit: replies.holds(groups, hit), hits)))
+        for name, hits in survey.rankings.items()
+    }
+    counts = {"episodes": survey.episodes, "failed": survey.failed, "damaged": survey.damaged}
+    return {"groups": groups, "rankings": rankings, "journal": counts}
 
 
 def is_report(path: Path) -> bool:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import itertools
 import json
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from headway import content
 from headway.episode import Episode, episodes_of
 from headway.picture import Picture
+from headway.report.finding import Hit
 from headway.report.thumbnails import thumbnail
+from headway.store import journal_skim
 from headway.store.journal import DAMAGE, Journal
 from headway.store.run import Run
 from headway.types import Completion, Group, Message, Task, thought_apart
@@ -30,9 +32,17 @@ _OTHER_STEPS = 100
 
 
 def of_step(
-    run: Run, step: int, *, held_out: bool, characters: int = _STEP_CHARACTERS, embedded: Collection[str] = ()
+    run: Run,
+    step: int,
+    *,
+    held_out: bool,
+    characters: int = _STEP_CHARACTERS,
+    embedded: Collection[str] = (),
+    wanted: int | None = None,
 ) -> Json:
-    """Return as many of a step's groups as fit in that size, and at least one. Those with failures get room first.
+    """Return as many of a step's groups as fit in that size, and at least one.
+
+    The group whose number is `wanted` gets room first, and then those with failures.
 
     The groups name their pictures by key. "pictures" has a thumbnail for each, unless it is `embedded` already.
     """
@@ -41,7 +51,10 @@ def of_step(
     thumbnails: Json = {}
     try:
         excerpt = journal.excerpt(step, held_out)
-        for number, group in itertools.islice(excerpt.groups, _MOST_GROUPS):
+        groups = excerpt.groups
+        if wanted is not None and (first := journal_skim.shown_group(journal.path(step, held_out), wanted)):
+            groups = itertools.chain([(wanted, first)], (pair for pair in excerpt.groups if pair[0] != wanted))
+        for number, group in itertools.islice(groups, _MOST_GROUPS):
             view = _group(number, group)
             pictures = _pictures_of(group)[:_MOST_PICTURES]
             new = {
@@ -55,8 +68,8 @@ def of_step(
             shown.append(view)
             thumbnails |= new
     except FileNotFoundError:
-        wanted = "held-out episodes" if held_out else "episodes"
-        return _problem(f"{run.path} has no {wanted} of step {step}.")
+        missing = "held-out episodes" if held_out else "episodes"
+        return _problem(f"{run.path} has no {missing} of step {step}.")
     except DAMAGE as error:
         return _problem(f"{journal.path(step, held_out)} is damaged: {summarize(error)}")
     shown.sort(key=lambda view: view["number"])
@@ -64,25 +77,58 @@ def of_step(
     return found | {"pictures": thumbnails} if thumbnails else found
 
 
-def for_file(run: Run, overview: Json, *, characters: int, thumbnails: Json | None = None) -> Json:
-    """Return the groups of the steps that matter most, by "train/N" and "eval/N", within about that size.
+def for_file(
+    run: Run, overview: Json, *, characters: int, thumbnails: Json | None = None, notable: Sequence[list[Hit]] = ()
+) -> Json:
+    """Return the groups that matter most, by "train/N" and "eval/N", within about that size.
 
-    Their pictures are added to `thumbnails`, so that a file has each once.
+    The groups of the `notable` episodes come first, and may take half of the room. The first of each of those lists is
+    there however large it is. Pictures are added to `thumbnails`, so that a file has each once.
     """
     thumbnails = {} if thumbnails is None else thumbnails
+    chosen: Json = {}
+    half = characters // 2
+    for rank, hit in _taking_turns(notable):
+        if (rank == 0 or characters > half) and not holds(chosen, hit):
+            step, held_out = hit.entry
+            found = of_step(run, step, held_out=held_out, characters=0, embedded=thumbnails, wanted=hit.outline.group)
+            characters -= _add(chosen, _key(hit), found, thumbnails)
+
     places = _by_importance(overview)
-    chosen = {}
     for done, (kind, step) in enumerate(places):
         share = characters // (len(places) - done)
         if done == 0:  # the page opens at this step
             share = max(share, characters // 8)
         found = of_step(run, step, held_out=kind == "eval", characters=share, embedded=thumbnails)
-        chosen[f"{kind}/{step}"] = found
-        characters -= len(json.dumps(found))
-        thumbnails.update(found.pop("pictures", {}))
+        characters -= _add(chosen, f"{kind}/{step}", found, thumbnails)
         if characters <= 0:
             break
     return chosen
+
+
+def holds(chosen: Json, hit: Hit) -> bool:
+    """Return whether an episode is among the groups that `for_file` chose."""
+    return any(group["number"] == hit.outline.group for group in chosen.get(_key(hit), {}).get("groups", []))
+
+
+def _key(hit: Hit) -> str:
+    return f"{'eval' if hit.entry.held_out else 'train'}/{hit.entry.step}"
+
+
+def _taking_turns(lists: Sequence[list[Hit]]) -> Iterator[tuple[int, Hit]]:
+    """Yield the first of each list, then the second of each, and so on, with those ranks."""
+    for rank, turn in enumerate(itertools.zip_longest(*lists)):
+        yield from ((rank, hit) for hit in turn if hit is not None)
+
+
+def _add(chosen: Json, key: str, found: Json, thumbnails: Json) -> int:
+    """Add a step's groups to those that the file has of it already. Return by how many characters it grew."""
+    earlier = {group["number"]: group for group in chosen.get(key, {}).get("groups", [])}
+    new = {group["number"]: group for group in found["groups"] if group["number"] not in earlier}
+    size = len(json.dumps(found | {"groups": list(new.values())}))
+    thumbnails.update(found.pop("pictures", {}))
+    chosen[key] = found | {"groups": [group for _, group in sorted((earlier | new).items())]}
+    return size
 
 
 def _by_importance(overview: Json) -> list[Place]:

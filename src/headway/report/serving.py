@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import ipaddress
-import itertools
 import json
+import re
 from collections.abc import Callable, Sequence
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from headway.errors import HeadwayError, InputError
-from headway.report import digest, page, replies
+from headway.report import digest, finding, page, replies
 from headway.runtime.waiting import offload, pause, wait
 from headway.store.run import Run
 
@@ -38,11 +38,6 @@ async def serve(runs: Sequence[Run], host: str, port: int, announce: Callable[[s
 
 
 def _application(runs: Sequence[Run], host: str) -> web.Application:
-    def overviews(seen: Sequence[str] = ()) -> list[digest.Json]:
-        seen_by_run = itertools.chain(seen, itertools.repeat(""))
-        each = zip(runs, digest.names(runs), seen_by_run, strict=False)
-        return [digest.overview(run, name, run_seen) for run, name, run_seen in each]
-
     async def respond(make: Callable[[], str], kind: str = "application/json") -> web.Response:
         try:
             text = await offload(make, what="the run's files", seconds=_SECONDS)
@@ -52,20 +47,39 @@ def _application(runs: Sequence[Run], host: str) -> web.Application:
         return web.Response(text=text, content_type=kind, headers=headers)
 
     async def index(_: web.Request) -> web.Response:
-        return await respond(lambda: page.render(overviews(), live=True), "text/html")
+        return await respond(lambda: page.render(digest.overviews(runs), live=True), "text/html")
 
     async def updates(request: web.Request) -> web.Response:
         """Answer with every run whole, or given a `seen` for each, with what is new."""
         seen = request.query.getall("seen", [])
-        return await respond(lambda: json.dumps(overviews(seen), separators=(",", ":")))
+        return await respond(lambda: json.dumps(digest.overviews(runs, seen), separators=(",", ":")))
 
-    async def groups(request: web.Request) -> web.Response:
+    def run_of(request: web.Request) -> Run:
         number = int(request.match_info["run"])
-        step = int(request.match_info["step"])
         if number >= len(runs):
             raise web.HTTPNotFound
+        return runs[number]
+
+    async def groups(request: web.Request) -> web.Response:
+        """Answer with a step's groups. The one whose number is `prompt` is among them, however many there are."""
+        run = run_of(request)
+        step = int(request.match_info["step"])
         held_out = request.match_info["kind"] == "eval"
-        return await respond(lambda: json.dumps(replies.of_step(runs[number], step, held_out=held_out)))
+        prompt = request.query.get("prompt", "")
+        wanted = int(prompt) if re.fullmatch(r"\d{1,12}", prompt) else None
+        return await respond(lambda: json.dumps(replies.of_step(run, step, held_out=held_out, wanted=wanted)))
+
+    async def find(request: web.Request) -> web.Response:
+        run = run_of(request)
+        what = request.match_info["what"]
+        text = request.query.get("text", "")
+        if what == "text" and not 0 < len(text) <= finding.LONGEST_QUERY:
+            raise web.HTTPBadRequest(text=f"Search for a text of 1 to {finding.LONGEST_QUERY} characters.")
+        oldest_first = request.query.get("order") == "oldest"
+        start = finding.Cursor.parse(request.query.get("start", ""))
+        return await respond(
+            lambda: json.dumps(finding.find(run, what, text=text, oldest_first=oldest_first, start=start))
+        )
 
     @web.middleware
     async def check_host(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -81,6 +95,7 @@ def _application(runs: Sequence[Run], host: str) -> web.Application:
     application = web.Application(middlewares=[check_host])
     one_step = r"/groups/{run:\d{1,4}}/{kind:train|eval}/{step:\d{1,12}}"
     application.add_routes([web.get("/", index), web.get("/runs", updates), web.get(one_step, groups)])
+    application.add_routes([web.get(r"/find/{run:\d{1,4}}/{what:text|best|worst|failed}", find)])
     return application
 
 

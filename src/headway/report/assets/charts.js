@@ -1,7 +1,10 @@
-// The curves and the time split. All charts share one range of steps, and only those in view are drawn.
+// Which charts the page has, and their drawing. All share one range of steps, and only those in view are drawn.
 
 const HEADLINES = {
   reward: "Reward",
+  teacher_kl: "KL to the teacher",
+  loss: "Loss", // only where it leads: the loss of RL says little
+  eval_loss: "Held-out loss",
   eval_reward: "Held-out reward",
   eval_win_rate: "Held-out win rate",
   kl: "KL to the starting model",
@@ -11,94 +14,6 @@ const HEADLINES = {
 const INCIDENT_COLOUR = "#d0463b";
 const FEW_INCIDENTS = 8; // up to this many in view also get a line across the chart
 const MARK_REACH = 8; // pixels
-
-/** One metric of every run. */
-class Curve {
-  #name;
-  #series = [];
-
-  constructor(name) {
-    this.#name = name;
-  }
-
-  shows = () => true;
-
-  traces(runs, range) {
-    const level = Number(byId("smoothing").value);
-    this.#series = runs.map((run, number) => {
-      const all = points(run, this.#name);
-      const reach = Math.floor((all.length * level * level) / 1000);
-      const raw = visible(all, range);
-      return { number, name: runs.length > 1 ? run.name : "", raw, smooth: reach ? visible(smoothed(all, reach), range) : null };
-    }).filter(({ raw }) => raw.length);
-    return this.#series.flatMap(({ number, raw, smooth }) => {
-      const style = { mode: "lines", line: { color: colour(number), width: 2 }, marker: { size: 5 } };
-      if (smooth) return [{ ...style, ...thinned(raw), opacity: 0.25 }, { ...style, ...thinned(smooth) }];
-      return [{ ...style, ...thinned(raw), mode: raw.length <= 30 ? "lines+markers" : "lines" }];
-    });
-  }
-
-  /** Return the tooltip's rows for a place, and the replies that a click there opens. */
-  read(scales, place) {
-    const distance = ({ raw, smooth }) => Math.min(distanceTo(raw, scales, place), distanceTo(smooth ?? [], scales, place));
-    const chosen = least(this.#series, distance);
-    if (!chosen) return null;
-    const [step] = chosen.raw[pointAt(chosen.raw, scales, place)];
-    const found = this.#series.map((series) => [series, series.raw.findIndex(([at]) => at === step)]).filter(([, at]) => at >= 0);
-    const values = found.map(([series, at]) => series.raw[at][1]);
-    const rows = found.map(([series, at]) => make(
-      "div", series === chosen ? "" : "dim",
-      swatch(colour(series.number)), series.name && `${series.name} `, make("b", "", figure(series.raw[at][1], values)),
-      series.smooth && make("span", "dim", ` (smoothed ${figure(series.smooth[at][1])})`),
-    ));
-    return { rows, target: { run: chosen.number, kind: this.#name.startsWith("eval_") ? "eval" : "train", step } };
-  }
-}
-
-/** Where one run's steps spent their time. */
-class TimeSplit {
-  #number;
-  #steps = [];
-  #split = [];
-  legend = make("div", "legend hint");
-
-  constructor(number) {
-    this.#number = number;
-  }
-
-  shows = (number) => number === this.#number;
-
-  #fill = (at) => colour(at < Object.keys(PHASES).length ? at : COLOURS.length - 1);
-
-  traces(runs, range) {
-    const run = runs[this.#number];
-    [this.#steps, this.#split] = [run.metrics.step, Object.entries(phasesOf(run))];
-    const parts = buckets(visible(this.#steps.map((step, at) => [step, at]), range).map(([, at]) => at));
-    const total = sum(this.#split.map(([, seconds]) => sum(seconds))) || 1;
-    const shares = this.#split.map(([title, seconds], at) =>
-      make("span", "", swatch(this.#fill(at)), `${title} ${Math.round((100 * sum(seconds)) / total)}%`));
-    const unit = parts[0]?.length > 1 ? `(in seconds, mean of ${parts[0].length} steps)` : "(in seconds)";
-    this.legend.replaceChildren(...shares, make("span", "", unit));
-    const shape = parts.length > 100 ? { stackgroup: "time", mode: "none", line: { shape: "hvh" } } : { type: "bar" };
-    return this.#split.map(([title, seconds], at) => ({
-      ...shape,
-      name: title,
-      x: parts.map((part) => this.#steps[part[0]]),
-      y: parts.map((part) => sum(part.map((index) => seconds[index])) / part.length),
-      marker: { color: this.#fill(at) },
-      fillcolor: this.#fill(at),
-    }));
-  }
-
-  read(scales, place) {
-    const index = least(this.#steps.keys(), (at) => Math.abs(scales.x(this.#steps[at]) - place.x));
-    if (index === undefined) return null;
-    const rows = this.#split.map(([title, seconds], at) =>
-      seconds[index] > 0 && make("div", "", swatch(this.#fill(at)), `${title} `, make("b", "", duration(seconds[index]))));
-    const step = this.#steps[index];
-    return { rows: rows.filter(Boolean), target: { run: this.#number, kind: step ? "train" : "eval", step } };
-  }
-}
 
 class Charts {
   #charts = new Map();
@@ -125,29 +40,62 @@ class Charts {
   show(runs) {
     this.#runs = runs;
     const names = new Set(runs.flatMap((run) => Object.keys(run.metrics)));
-    const main = Object.keys(HEADLINES).filter((name) => names.has(name));
-    const others = [...names].filter((name) => name !== "step" && !main.includes(name)).sort();
-    for (const name of main) this.#add(`curve ${name}`, "main-charts", HEADLINES[name], new Curve(name));
-    for (const name of others) this.#add(`curve ${name}`, "other-charts", name, new Curve(name));
-    runs.forEach((run, number) => this.#add(`time ${number}`, "time-charts", run.name, new TimeSplit(number)));
+    const leads = runs.map(leadOf);
+    const main = Object.keys(HEADLINES).filter((name) => (name === "loss" ? leads.includes(name) : names.has(name)));
+    const rewards = this.#rewardNames(names);
+    const others = [...names].filter((name) => name !== "step" && !main.includes(name) && !rewards.includes(name)).sort();
+    const curve = (name, title) => this.#chart(title, name, () => new Curve(name));
+    this.#place("main-charts", main.map((name) => curve(name, HEADLINES[name])));
+    this.#place("reward-charts", rewards.map((name) => curve(name, name)));
+    this.#place("set-charts", [...evaluationSets(runs)].flatMap(([set, measures]) => this.#setCharts(set, measures)));
+    this.#place("other-charts", others.map((name) => curve(name, name)));
+    this.#place("time-charts", runs.map((run, number) => this.#chart(run.name, number, () => new TimeSplit(number))));
+    for (const id of ["reward-charts", "set-charts"]) byId(id).parentElement.hidden = !byId(id).children.length;
     byId("mark-incidents").parentElement.hidden = !runs.some((run) => run.incidents.length);
     this.#refresh();
   }
 
-  #add(id, parent, title, content) {
-    if (this.#charts.has(id)) return;
+  /** Return each reward's metric: of training, or if it has none, held out. A lone reward is already shown by the total. */
+  #rewardNames(names) {
+    const rewards = [...names].filter((name) => /^(eval_)?rewards\//.test(name)).map((name) => name.replace(/^eval_/, ""));
+    if (new Set(rewards).size < 2) return [];
+    return [...new Set(rewards)].map((name) => (names.has(name) ? name : `eval_${name}`));
+  }
+
+  #setCharts(set, measures) {
+    const [name, further] = [`eval/${set}/reward`, measures.filter((measure) => measure !== "reward")];
+    const reward = measures.includes("reward") && this.#chart(`${set}: reward`, name, () => new Curve(name));
+    const picked = further.length > 0 && this.#chart(set, `eval/${set}/`, () => new PickedCurve(set, () => this.#refresh()));
+    if (picked) picked.content.offer(further);
+    return [reward, picked].filter(Boolean);
+  }
+
+  /** Keep the charts in their order, whichever metric a live run logs first. */
+  #place(id, charts) {
+    redraw(byId(id), charts.map((chart) => chart.id), () => charts.map(({ card }) => card));
+  }
+
+  /** Return the chart of that title and subject. It is made once. */
+  #chart(title, subject, makeContent) {
+    const id = JSON.stringify([title, subject]);
+    if (!this.#charts.has(id)) this.#add(id, title, makeContent());
+    return this.#charts.get(id);
+  }
+
+  #add(id, title, content) {
     const plot = make("div", "plot");
-    const [frame, chart] = [make("div", "frame", plot), { plot, content, marks: [] }];
+    const frame = make("div", "frame", plot);
+    const card = make("div", "card", make("div", "heading", make("h3", "", title), content.control), content.legend, frame);
+    const chart = { id, card, plot, content, marks: [], forks: [] };
     plot.setAttribute("role", "img");
     plot.setAttribute("aria-label", `${title}, by step`);
-    byId(parent).append(make("div", "card", make("h3", "", title), content.legend, frame));
     this.#charts.set(id, chart);
     this.#watcher.observe(plot);
     this.#resizer.observe(plot);
     listenToPointer(frame, {
       describe: (place) => {
         const found = this.#read(chart, place);
-        return found ? [make("div", "dim", `step ${found.target.step}`), ...found.rows] : [];
+        return found ? [make("div", "dim", `step ${found.target.step}`), ...found.rows, ...this.#forkRows(chart, place)] : [];
       },
       choose: (place) => {
         const found = this.#read(chart, place);
@@ -171,6 +119,11 @@ class Charts {
     return { rows, target: least(here.filter(({ run }) => run === mark.run), ({ cause }) => cause.count) };
   }
 
+  #forkRows({ plot, forks }, place) {
+    return forks.filter(({ step }) => Math.abs(scalesOf(plot).x(step) - place.x) <= MARK_REACH)
+      .map(({ run }) => make("div", "", swatch(colour(run)), `${this.#runs[run].name}: ${forkText(this.#runs[run].fork)}`));
+  }
+
   #zoom(range) {
     this.#zoomed = range;
     byId("whole-run").hidden = !range;
@@ -187,15 +140,19 @@ class Charts {
     if (!due.length) return;
     const marks = this.#runs.flatMap(({ incidents }, run) =>
       incidents.flatMap(({ kind, causes }) => causes.flatMap((cause) => cause.steps.map((step) => ({ run, step, kind, cause })))));
-    const last = [...this.#runs, ...marks].reduce((most, { step }) => Math.max(most, step), 1);
-    const range = this.#zoomed ?? [-0.5 - last / 100, last * 1.01 + 0.5];
+    const forks = this.#runs.flatMap(({ fork }, run) => (fork ? [{ run, step: fork.step }] : []));
+    const first = Math.min(...this.#runs.map(firstStep));
+    const last = [...this.#runs, ...marks].reduce((most, { step }) => Math.max(most, step), first + 1);
+    const margin = 0.5 + (last - first) / 100;
+    const range = this.#zoomed ?? [first - margin, last + margin];
     const marked = byId("mark-incidents").checked ? marks.filter(({ step }) => step >= range[0] && step <= range[1]) : [];
     for (const chart of due) {
       const { plot, content } = chart;
       chart.marks = marked.filter(({ run }) => content.shows(run));
+      chart.forks = forks.filter(({ run, step }) => content.shows(run) && step >= range[0] && step <= range[1]);
       [plot.stale, plot.drawnWidth] = [false, plot.clientWidth];
       const traces = [...content.traces(this.#runs, range), ...this.#incidentTraces(chart.marks, range)];
-      Plotly.react(plot, traces, this.#layout(plot, range), { staticPlot: true });
+      Plotly.react(plot, traces, { ...this.#layout(plot, range), ...this.#forkMarkers(chart.forks, range) }, { staticPlot: true });
     }
   }
 
@@ -214,6 +171,17 @@ class Charts {
       { ...strokes(0), line: { color: INCIDENT_COLOUR, width: 1, dash: "dot" }, opacity: 0.5 },
       { ...strokes(0.96), line: { color: INCIDENT_COLOUR, width: 3 } },
     ];
+  }
+
+  /** Plotly reads a label as markup, so the parent's name is left to the tooltip and the run's card. */
+  #forkMarkers(forks, [low, high]) {
+    const line = ({ run, step }) =>
+      ({ type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line: { color: colour(run), width: 1.5, dash: "dash" } });
+    const label = ({ run, step }) => ({
+      text: "fork", x: step, xanchor: step > (low + high) / 2 ? "right" : "left", yref: "paper", y: 1, yanchor: "top",
+      showarrow: false, font: { color: colour(run) },
+    });
+    return { shapes: forks.map(line), annotations: forks.map(label) };
   }
 
   #layout(plot, range) {

@@ -1,13 +1,14 @@
 // Small helpers. Text enters the page only through `make`, which never parses it as markup.
 
 const COLOURS = ["#2a78d6", "#e0722b", "#1f9d6b", "#8b6fd6", "#d6508c", "#c98500", "#2aa7b8", "#8a8f98"];
+const MOST_MARKS = 500; // in one stretch of text
 // Characters that draw nothing, or that reorder the text around them.
 const INVISIBLE = /([\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\p{Surrogate}])/u;
 
 const byId = (id) => document.getElementById(id);
 const colour = (number) => COLOURS[number % COLOURS.length];
 const sum = (values) => values.reduce((total, value) => total + (value ?? 0), 0);
-const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+const counted = (count, noun, plural = `${noun}s`) => `${count.toLocaleString("en")} ${count === 1 ? noun : plural}`;
 
 /** Return the first item with the lowest cost, or undefined if there are no items. */
 function least(items, cost) {
@@ -36,11 +37,27 @@ function verbatim(className, text) {
   return block;
 }
 
+/** Return the pattern that finds a text as it is, in any case. */
+const patternOf = (text) => new RegExp(`(${text.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&")})`, "iu");
+
+/** Mark where a block from `verbatim` holds a text. Only text nodes are split, so nothing becomes markup. */
+function highlight(block, text) {
+  for (const node of text ? [...block.childNodes] : []) {
+    if (node.nodeType !== Node.TEXT_NODE) continue;
+    const pieces = node.data.split(patternOf(text));
+    const rest = pieces.splice(2 * MOST_MARKS).join("");
+    node.replaceWith(...pieces.map((piece, at) => (at % 2 ? make("mark", "", piece) : piece)), rest);
+  }
+  return block;
+}
+
 function button(text, onClick) {
   const element = make("button", "", text);
   element.addEventListener("click", onClick);
   return element;
 }
+
+const tableRow = (tag, cells) => make("tr", "", ...cells.map((cell) => make(tag, "", cell)));
 
 function swatch(fill) {
   const element = make("span", "swatch");
@@ -48,8 +65,8 @@ function swatch(fill) {
   return element;
 }
 
-/** Write a number with six digits, or with as many more as it takes not to look like a whole number or a `rival`. */
-function figure(value, rivals = []) {
+/** Write a number with six digits (or `fewest`), or with as many more as it takes not to look like a whole number or a `rival`. */
+function figure(value, rivals = [], fewest = 6) {
   if (value === null || value === undefined) return "–";
   if (Number.isInteger(value)) return String(value);
   const rounded = (number, digits) => Number(number.toPrecision(digits));
@@ -57,7 +74,7 @@ function figure(value, rivals = []) {
   const others = rivals.filter((rival) => rival !== null && rounded(rival, finest) !== rounded(value, finest));
   const misleads = (digits) =>
     Number.isInteger(rounded(value, digits)) || others.some((other) => rounded(other, digits) === rounded(value, digits));
-  let digits = 6;
+  let digits = fewest;
   while (digits < finest && misleads(digits)) digits += 1;
   return String(rounded(value, digits));
 }

@@ -9,8 +9,10 @@ function picturesView(keys, thumbnails) {
   return keys && make("div", "pictures", ...keys.map(view));
 }
 
+const callText = (call) => `${call.name}(${call.arguments})`;
+
 function messageView(message, labelled, thumbnails) {
-  const calls = message.calls.map((call) => verbatim("call", `${call.name}(${call.arguments})`));
+  const calls = message.calls.map((call) => verbatim("call", callText(call)));
   const role = message.tool ? `result of ${message.tool}` : message.role;
   const empty = message.reasoning ? "No answer." : "Empty.";
   return make(
@@ -34,7 +36,9 @@ function episodeView(episode, rewards, thumbnails) {
   const facts = [...(parts.length > 1 ? parts : []), counted(episode.tokens, "token"), episode.finish === "length" && "cut off"];
   const extras = Object.entries(episode.extras).map(([name, text]) =>
     make("div", "extra", make("div", "role", name === "judge" ? "the judge's reason" : name), verbatim("", text)));
-  const reward = [make("span", "hint", "reward "), make("b", "", figure(episode.reward, rewards)), standing];
+  const scored = [make("span", "hint", "reward "), make("b", "", figure(episode.reward, rewards)), standing];
+  const unscored = episode.failure ? [make("b", "bad", "failed")] : [rewards.length > 0 && make("span", "hint", "no reward applied")];
+  const reward = episode.reward === null ? unscored : scored;
   return make(
     "div", episode.failure ? "card episode with-failure" : "card episode",
     make("div", "", ...reward, make("div", "hint", facts.filter(Boolean).join(" · "))),
@@ -50,9 +54,18 @@ function promptView(group, thumbnails) {
   return make("div", "card", make("div", "messages", ...group.prompt.map((message) => messageView(message, true, thumbnails))), unused);
 }
 
-function episodeViews(group, thumbnails) {
+/** `chosen` is the place in the group of a reply to single out, and `text` is marked wherever a search would find it. */
+function episodeViews(group, thumbnails, chosen, text) {
   const rewards = group.episodes.map((episode) => episode.reward).filter((reward) => reward !== null);
   const merit = (episode) => episode.reward ?? -Number.MAX_VALUE;
   const ranked = group.episodes.toSorted((a, b) => Boolean(b.failure) - Boolean(a.failure) || merit(b) - merit(a));
-  return ranked.map((episode) => episodeView(episode, rewards, thumbnails));
+  return ranked.map((episode) => {
+    const view = episodeView(episode, rewards, thumbnails);
+    for (const block of view.querySelectorAll(".messages pre, .failure")) highlight(block, text);
+    if (episode === group.episodes[chosen]) {
+      view.classList.add("chosen");
+      view.tabIndex = -1;
+    }
+    return view;
+  });
 }

@@ -11,9 +11,26 @@ const PHASES = {
 
 /** Return a metric's series, leaving out steps that lack it. */
 function points(run, name) {
-  const values = run.metrics[name] ?? [];
-  return values.map((value, at) => [run.metrics.step[at], value]).filter(([, value]) => value !== null);
+  const table = name.startsWith("eval/") ? run.sets : run.metrics;
+  return (table[name] ?? []).map((value, at) => [table.step[at], value]).filter(([, value]) => value !== null);
 }
+
+/** Return [step, low, high] for each step at which a metric of an evaluation set has an interval. */
+function intervals(run, name) {
+  if (!name.startsWith("eval/")) return [];
+  const highs = new Map(points(run, `${name}_high`));
+  return points(run, `${name}_low`).filter(([step]) => highs.has(step)).map(([step, low]) => [step, low, highs.get(step)]);
+}
+
+const intervalText = (ends) => ends.map((end) => figure(end, ends, 3)).join(" to ");
+
+/** Return the step that a run began at. It sampled nothing for training there, but may have been evaluated. */
+const firstStep = (run) => run.fork?.step ?? 0;
+
+const forkText = ({ name, step }) => `forked from ${name} at step ${step}`;
+
+/** Return the metric to watch: the reward, or in a run without one the KL to the teacher, or the loss. */
+const leadOf = (run) => ["reward", "teacher_kl", "loss"].find((name) => name in run.metrics);
 
 /** Return the metrics with newer lines added. Either side may lack a metric that the other has. */
 function extended(metrics, more) {
