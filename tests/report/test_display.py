@@ -15,7 +15,7 @@ from kit.pages import set_metrics
 
 ODD = "<b>[red]\x1b[2J"
 REWARDS = {"reward": 0.75, "rewards/exact": 0.5, "rewards/format": 0.25, "seconds": 2.0, "completion_tokens": 800}
-EASY = "reward 0.625 (95%: 0.500 to 0.750)  pass@1 0.625  pass@4 0.688  pass@16 0.875"
+EASY = "reward 0.625 (95%: 0.500 to 0.750), pass@1 0.625, pass@4 0.688, pass@16 0.875"
 
 
 def shown(lines, before=()):

@@ -100,7 +100,7 @@ class Figures:
         for k in ks[:1] + ks[1:][1 - _MOST_PASSES :]:  # the smallest, and the largest few
             if (share := value(f"pass@{k}")) is not None:
                 parts.append(f"pass@{k} {share:.3f}")
-        return "  ".join(parts) or "no reward"
+        return ", ".join(parts) or "no reward"
 
 
 def has_evaluation(metrics: Metrics) -> bool:
