@@ -86,6 +86,7 @@ class Task:
     columns: Mapping[str, Any]
     pictures: Pictures = ()  # among `prompt_ids`
     place: int | None = None  # in the run's order of prompts, if it was drawn for training
+    eval_set: str | None = None  # the held-out set that it is from, if any
     inexact_columns: Sequence[str] = ()  # of a task from the journal: those that it could not keep as they were
 
     @property

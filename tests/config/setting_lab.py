@@ -89,6 +89,7 @@ class Lab:
     def evaluate(self, settings):
         """Like `train`, for `eval`. A judge needs a run to compare with, and takes the one trained last."""
         self._clear(keep="run" * ("judge" in settings))
+        shutil.rmtree(self.folder / "run" / "evaluations", ignore_errors=True)
         given = self.resolved(settings)
         model = given.pop("model")
         given.pop("checkpoint", None)  # `evaluate` has an argument of that name, which picks a step

@@ -7,13 +7,22 @@ import json
 from typing import Any
 
 import headway
+from headway.cli import eval_tables
 from headway.cli.arguments import CHECKPOINT, VERBOSE
-from headway.utils.text import safe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("target", metavar="RUN|MODEL", help="a model also needs --data and --rewards")
+    parser.add_argument(
+        "target",
+        metavar="RUN|FILE|MODEL",
+        help="a run; a settings file, for its untrained model; or a model, which also needs --data and --rewards",
+    )
     parser.add_argument("--checkpoint", **CHECKPOINT)
+    parser.add_argument(
+        "--against",
+        metavar="STEP|RUN[@STEP]|MODEL",
+        help="compare with these weights on the same prompts; step 0 is the run's untrained model",
+    )
     parser.add_argument("--json", action="store_true", help="print every measure and reply as JSON")
     parser.add_argument("--quiet", action="store_true", help="print only warnings and the result")
     parser.add_argument("--verbose", action="store_true", help=VERBOSE)
@@ -21,12 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, settings: dict[str, Any]) -> None:
     keywords = {"checkpoint": arguments.checkpoint} | settings
+    if arguments.against is not None:
+        keywords["against"] = arguments.against
     result = headway.evaluate(arguments.target, quiet=arguments.quiet, verbose=arguments.verbose, **keywords)
-    if arguments.json:
-        print(json.dumps(result, indent=1))
-        return
-    if "checkpoint" in result:
-        print(f"{'checkpoint':24} {safe(result['checkpoint'])}")
-    for name, value in result.items():
-        if isinstance(value, int | float):
-            print(f"{safe(name):24} {round(value, 4)}")
+    print(json.dumps(result, indent=1) if arguments.json else eval_tables.text_of(result))

@@ -37,14 +37,21 @@ def parse(
     if others:
         raise InputError(f'"{others[0]}" is not expected here. Give a setting as --name VALUE.')
     given: dict[str, list[Any]] = {}
+    set_names = _set_names(words)
     for name, values in given_flags(arguments):
         # A flag that takes a list, or nothing, cannot tell the settings file behind it from a value.
         lacks_file = hasattr(arguments, "file") and arguments.file is None
         if lacks_file and values and values[-1].lower().endswith(_SETTINGS_FILES):
             arguments.file = values.pop()
         free_form = bool(_FREE_FORM.search(name))
-        given.setdefault(name, []).extend(_value(word, free_form=free_form) for word in values)
+        given.setdefault(set_names.get(name, name), []).extend(_value(word, free_form=free_form) for word in values)
     return with_data_files(_nested(given), Path.cwd())
+
+
+def _set_names(words: Sequence[str]) -> dict[str, str]:
+    """Return the flags that name held-out sets as they were typed. In any other flag, "-" stands for "_"."""
+    typed = [word[2:].partition("=")[0] for word in words if word.startswith("--eval.sets.")]
+    return {name.replace("-", "_"): name for name in typed}
 
 
 def _takes_several(name: str) -> bool:

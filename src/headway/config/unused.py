@@ -15,15 +15,12 @@ Rules = dict[str, tuple[str, ...]]  # a reason, and the settings or whole tables
 # `eval` of a run takes these from the checkpoint's own settings, whatever it is given.
 SHAPE = ("lora", "train_layers")
 _ONLY_IN_TRAINING = (
-    *SHAPE, "out", "steps", "epochs", "prompts_per_step", "shuffle", "seed", "max_lag", "algorithm", "kl", "critic",
+    *SHAPE, "out", "steps", "epochs", "prompts_per_step", "shuffle", "max_lag", "algorithm", "kl", "critic",
     "optimizer", "checkpoint", "trackers", "notify", "eval.every", "deadlines.tracker", "recovery.patience",
     "recovery.max_failed", "memory.micro_batch_tokens", "memory.activation_checkpointing", "memory.reduce_once",
     "memory.sequence_parallel", "early_stop",
 )  # fmt: skip
 _NOT_IN_EVAL: Rules = {
-    "eval takes one greedy reply to each prompt": (
-        "group_size", "sampling.temperature", "sampling.top_p", "sampling.top_k",
-    ),
     "eval runs on one device, with the built-in sampler": ("cluster", "sampler", "deadlines.placement"),
     "eval does not train": _ONLY_IN_TRAINING,
 }  # fmt: skip
@@ -48,13 +45,24 @@ def in_training(config: Config, *, learners: int, adapter_rank: int) -> list[str
 def in_eval(config: Config, given: Iterable[str]) -> list[str]:
     """Return a warning for those of the given settings that do nothing in an evaluation."""
     given = list(given)
-    rules = _NOT_IN_EVAL | _common_rules(config)
-    if "eval.data" in given:
-        rules["eval.data is given too"] = ("data",)
+    rules = _eval_sampling_rules(config) | _NOT_IN_EVAL | _common_rules(config)
+    for source in ("eval.data", "eval.sets"):
+        if source in given and "eval.share" not in given:
+            rules[f"{source} is given too"] = ("data",)
     warnings = _warnings(given, rules)
     if "rewards" in given or "mcp" in given:
         warnings += _in_lists(config)
     return warnings
+
+
+def _eval_sampling_rules(config: Config) -> Rules:
+    if not config.eval or config.eval.greedy:
+        idle = ("group_size", "seed", "sampling.temperature", "sampling.top_p", "sampling.top_k")
+        return {"eval takes one greedy reply to each prompt (see eval.samples)": idle}
+    rules: Rules = {"eval.samples sets the number of replies": ("group_size",)}
+    if config.eval.temperature:
+        rules["eval.temperature is set"] = ("sampling.temperature",)
+    return rules
 
 
 def _common_rules(config: Config) -> Rules:

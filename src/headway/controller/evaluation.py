@@ -3,44 +3,110 @@
 from __future__ import annotations
 
 import logging
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from statistics import fmean
 
 from headway.controller import metrics
+from headway.controller.eval_summary import EvalSummary
 from headway.controller.inputs import Inputs
 from headway.controller.rollouts import PromptToSample, RolloutCollector
 from headway.events import Metrics
-from headway.types import Group
+from headway.runtime.reporter import Reporter
+from headway.runtime.waiting import offload
+from headway.types import Group, Rollout
 
 logger = logging.getLogger(__name__)
 
 
-class Evaluator:
-    """Samples one greedy completion for each held-out prompt, and scores it. Training and `headway eval` share it."""
+@dataclass(frozen=True, slots=True)
+class Evaluation:
+    """The scored completions of one evaluation, and what they come to."""
 
-    def __init__(self, inputs: Inputs, collector: RolloutCollector) -> None:
-        self._settings = inputs.config.eval
-        self._judged = inputs.config.judge is not None
-        self._tasks = inputs.held_out.tasks
+    groups: list[Group]
+    measured: Metrics  # the episode metrics, over all the sets
+    summary: EvalSummary
+
+    def metrics(self) -> Metrics:
+        """Return what it adds to a step's line."""
+        return {f"eval_{name}": value for name, value in self.measured.items()} | self.summary.metrics()
+
+
+class Evaluator:
+    """Samples completions for each held-out prompt, and scores them. Training and `headway eval` share it."""
+
+    def __init__(self, inputs: Inputs, collector: RolloutCollector, reporter: Reporter) -> None:
+        self._config = inputs.config
+        self._held_out = inputs.held_out
         self._last_step = inputs.steps
         self._collector = collector
+        self._reporter = reporter
 
     def is_due(self, step: int) -> bool:
-        if self._settings is None:
+        if self._config.eval is None:
             return False
-        return step % self._settings.every == 0 or step == self._last_step
+        return step % self._config.eval.every == 0 or step == self._last_step
 
-    async def evaluate(self, step: int, rivals: list[Group]) -> tuple[list[Group], Metrics]:
-        """Return the scored completions and their metrics.
+    async def evaluate(self, step: int, rivals: list[Group]) -> Evaluation:
+        """Evaluate the weights that were published last.
 
-        A judge's scores are relative, so it compares each completion with the one for its prompt in `rivals`.
+        A judge's scores are relative, so it compares each completion with one for the same prompt in `rivals`.
         """
-        logger.debug("step %d: evaluating on %d held-out prompts", step, len(self._tasks))
+        config = self._config
+        settings = config.eval
+        assert settings
+        tasks = self._held_out.tasks
+        logger.debug("step %d: evaluating on %d held-out prompts", step, len(tasks))
+        prompts = [PromptToSample(task, self._held_out.seeds(task, config.seed)) for task in tasks]
+        sampling = settings.sampling(config.sampling)
+        rollouts = await self._collector.sample(
+            prompts, {}, what="the held-out replies", greedy=settings.greedy, sampling=sampling
+        )
         logged: dict[str, float] = {}
-        prompts = [PromptToSample(task, seeds=[0]) for task in self._tasks]
-        rollouts = await self._collector.sample(prompts, logged, what="the held-out replies", greedy=True)
-        groups = await self._collector.score(rollouts, logged, steps_done=step, held_out=True, rivals=rivals)
+        if config.judge:
+            groups = await self._score_against(rivals, rollouts, logged, step)
+        else:
+            groups = await self._collector.score(rollouts, logged, steps_done=step, held_out=True)
 
         measured = metrics.of_groups(groups)
         measured |= {name: value for name, value in logged.items() if not name.endswith("seconds")}
-        if self._judged:
+        if config.judge:
             measured["win_rate"] = measured.get("rewards/judge")
-        return groups, measured
+        summary = await offload(
+            lambda: EvalSummary(groups, settings), what="the evaluation's figures", seconds=config.deadlines.stall
+        )
+        if doubt := summary.doubt():
+            self._reporter.warn_once("eval.solved_at", doubt)
+        return Evaluation(groups, measured, summary)
+
+    async def _score_against(
+        self, rivals: list[Group], rollouts: list[list[Rollout]], logged: dict[str, float], step: int
+    ) -> list[Group]:
+        """Score in rounds, since a judge's match is one against one: sample n meets its rival's sample n."""
+        rounds = []
+        values = defaultdict[str, list[float]](list)
+        for number in range(len(rollouts[0])):
+            measured: dict[str, float] = {}
+            ours = [[group[number]] for group in rollouts]
+            theirs = [_only_sample(rival, number % len(rival.scores)) for rival in rivals]
+            rounds.append(await self._collector.score(ours, measured, steps_done=step, held_out=True, rivals=theirs))
+            for name, value in measured.items():
+                values[name].append(value)
+        logged |= {name: fmean(each) if name.startswith("logged/") else sum(each) for name, each in values.items()}
+        return [_joined(parts) for parts in zip(*rounds, strict=True)]
+
+
+def _only_sample(group: Group, number: int) -> Group:
+    return replace(
+        group, completions=[group.completions[number]], texts=[group.texts[number]], scores=[group.scores[number]]
+    )
+
+
+def _joined(parts: tuple[Group, ...]) -> Group:
+    """Return groups of the same task as one."""
+    return replace(
+        parts[0],
+        completions=[completion for part in parts for completion in part.completions],
+        texts=[text for part in parts for text in part.texts],
+        scores=[score for part in parts for score in part.scores],
+    )

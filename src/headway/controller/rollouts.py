@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from headway.config.tables import Sampling
 from headway.controller.inputs import Inputs
 from headway.controller.samplers.backend import InferenceBackend
 from headway.controller.user_code import UserCode
@@ -38,16 +39,25 @@ class RolloutCollector:
         self._user_code = user_code
 
     async def sample(
-        self, prompts: Sequence[PromptToSample], measured: dict[str, float], *, what: str, greedy: bool = False
+        self,
+        prompts: Sequence[PromptToSample],
+        measured: dict[str, float],
+        *,
+        what: str,
+        greedy: bool = False,
+        sampling: Sampling | None = None,
     ) -> list[list[Rollout]]:
-        """Return each prompt's rollouts. `what` names them in `status` and in errors."""
+        """Return each prompt's rollouts. `what` names them in `status` and in errors.
+
+        An evaluation that is not greedy gives its own `sampling`.
+        """
         began = time.monotonic()
         version = await self.sampler.begin()
         logger.debug("sample: %s, for %d prompts, from the weights of step %d", what, len(prompts), version)
         if self._config.multi_turn:
-            groups = await self._play_episodes(prompts, what, greedy)
+            groups = await self._play_episodes(prompts, what, greedy, sampling)
         else:
-            groups = await self._complete(prompts, what, greedy)
+            groups = await self._complete(prompts, what, greedy, sampling)
         await self.sampler.rest()
 
         def finished() -> list[list[Rollout]]:
@@ -78,26 +88,31 @@ class RolloutCollector:
         _add(measured, {"score_seconds": time.monotonic() - began} | logged)
         return groups
 
-    async def _complete(self, prompts: Sequence[PromptToSample], what: str, greedy: bool) -> list[list[Rollout]]:
-        sampling = self._config.sampling
-        request = functools.partial(GenerationRequest, max_new_tokens=sampling.max_new_tokens, stop=sampling.stop)
+    async def _complete(
+        self, prompts: Sequence[PromptToSample], what: str, greedy: bool, sampling: Sampling | None
+    ) -> list[list[Rollout]]:
+        settings = sampling or self._config.sampling
+        request = functools.partial(GenerationRequest, max_new_tokens=settings.max_new_tokens, stop=settings.stop)
         requests = [
             request(prompt_ids=task.prompt_ids, prompt_pictures=task.pictures, seed=seed)
             for task, seeds in prompts
             for seed in seeds
         ]
-        completions = iter(await self.sampler.generate(requests, what, greedy=greedy))
+        completions = iter(await self.sampler.generate(requests, what, greedy=greedy, sampling=sampling))
         groups = []
         for number, (task, seeds) in enumerate(prompts):
             own: list[Completion] = list(itertools.islice(completions, len(seeds)))
             groups.append([Rollout(group=number, task=task, completion=completion, text="") for completion in own])
         return groups
 
-    async def _play_episodes(self, prompts: Sequence[PromptToSample], what: str, greedy: bool) -> list[list[Rollout]]:
+    async def _play_episodes(
+        self, prompts: Sequence[PromptToSample], what: str, greedy: bool, sampling: Sampling | None
+    ) -> list[list[Rollout]]:
         runner, chat = self._user_code.episodes, self._inputs.chat
         assert runner and chat
         tasks, seeds = [prompt.task for prompt in prompts], [prompt.seeds for prompt in prompts]
-        return await self.sampler.episodes(functools.partial(runner.play, tasks, seeds, chat), what, greedy=greedy)
+        play = functools.partial(runner.play, tasks, seeds, chat)
+        return await self.sampler.episodes(play, what, greedy=greedy, sampling=sampling)
 
     def _with_texts(self, rollout: Rollout) -> Rollout:
         """Decode a rollout. An episode with turns has its text already: that of its last message."""

@@ -40,7 +40,7 @@ class StepFinisher:
         self._sampler = collector.sampler
         self._learner = learner
         self._reporter = reporter
-        self._evaluator = Evaluator(inputs, collector)
+        self._evaluator = Evaluator(inputs, collector, reporter)
         self._health = HealthMonitor(inputs.config, rewards, reporter)
         self._step_began = 0.0
         self._save_seconds = 0.0
@@ -78,7 +78,7 @@ class StepFinisher:
     async def _record(self, line: Metrics, groups: list[Group]) -> Metrics:
         if self._evaluator.is_due(line["step"]):
             held_out, measured = await self._evaluate(line["step"])
-            line = line | {f"eval_{name}": value for name, value in measured.items()}
+            line = line | measured
             groups = groups or held_out
         await self._records.write_line(line)
 
@@ -94,6 +94,6 @@ class StepFinisher:
         rivals = await self._records.first_evaluation(before=step)
         await self._prefetcher.settle()
         await self._sampler.publish(step)
-        groups, measured = await self._evaluator.evaluate(step, rivals)
-        await self._records.write_evaluation(step, groups)
-        return groups, measured | {"seconds": time.monotonic() - began}
+        evaluation = await self._evaluator.evaluate(step, rivals)
+        await self._records.write_evaluation(step, evaluation.groups)
+        return evaluation.groups, evaluation.metrics() | {"eval_seconds": time.monotonic() - began}

@@ -54,6 +54,7 @@ _SCHEMA = pa.schema(
         ("episodes", pa.list_(_EPISODE)),
         # Files of format 1 have none of the following.
         ("place", pa.int64()),  # in the run's order of prompts; null in an evaluation
+        ("eval_set", pa.string()),  # the held-out set that the prompt is from; null in a step
         ("columns", pa.string()),  # JSON
         ("inexact_columns", pa.list_(pa.string())),
         ("prompt_pictures", _PLACED),  # among prompt_ids
@@ -118,6 +119,7 @@ def group_of(row: dict[str, Any], read: ReadPicture) -> Group:
             inexact_columns=row.get("inexact_columns") or (),
             pictures=placed(row.get("prompt_pictures")),
             place=row.get("place"),
+            eval_set=row.get("eval_set"),
         ),
         completions=[
             Completion(
@@ -219,6 +221,7 @@ def _row(group: Group, encoder: _Encoder) -> dict[str, Any]:
         "used": group.used,
         "episodes": episodes,
         "place": task.place,
+        "eval_set": task.eval_set,
         "columns": encoder.json(columns),
         "inexact_columns": list(dict.fromkeys([*task.inexact_columns, *inexact])),
         "prompt_pictures": encoder.placed(task.pictures),

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from headway.config import documents, unused
 from headway.config import settings as schema
-from headway.config import unused
 from headway.config.config import Config
+from headway.config.evaluation import SOURCES
 from headway.config.settings import Settings
 from headway.errors import InputError
 from headway.store.folder import RunFolder
@@ -16,6 +18,7 @@ from headway.utils import machine
 
 _MULTI_TURN = ("tools", "mcp", "agent", "environment", "environments")
 _UNUSED_IN_EVAL = ("sampler", "max_lag", "trackers", "cluster", "early_stop")
+_OF_A_CHECKPOINT = (*unused.SHAPE, "model", "tokenizer", "quantize", "trust_remote_code")
 _NO_EFFECT_ON_WEIGHTS = (
     *_MULTI_TURN,
     "judge",
@@ -31,20 +34,32 @@ _NO_EFFECT_ON_WEIGHTS = (
 
 def to_evaluate(folder: RunFolder, given: Mapping[str, Any]) -> Settings:
     """Return the run's settings under the given ones, with its held-out rows as `data`. Raises InputError."""
-    stored = {name: value for name, value in folder.settings().items() if name not in _UNUSED_IN_EVAL}
-    held_out = stored.pop("eval", {})
-    if "data" not in given:
-        if not held_out:
-            raise InputError(f"{folder.path} has no held-out data. Name some with `data`.")
-        stored["eval"] = held_out
-        if "data" in held_out:
-            stored["data"] = held_out["data"]
+    stored = folder.settings()
+    if "eval" not in stored and not _names_rows(given):
+        raise InputError(f"{folder.path} has no held-out data. Name some with `data`.")
+    stored = _for_eval(stored, given)
     # Markers in what the user replaces do not matter, and the user's own values hold none.
-    replaced = {name for name, value in given.items() if name == "data" or not isinstance(value, dict)}
+    replaced = {name for name, value in given.items() if name == "data" or not isinstance(value, dict)} - {"eval"}
     stored = restored({name: x for name, x in stored.items() if name not in replaced or name in unused.SHAPE})
-    settings = schema.overlay(stored, given)
+    settings = _with_held_out(schema.overlay(stored, given))
     evaluating(settings)  # so that a misspelt name is refused, even in a table that the checkpoint decides
     return settings | {name: stored.get(name) for name in unused.SHAPE}
+
+
+def file_to_evaluate(file: Path, given: Mapping[str, Any]) -> Settings:
+    """Return a file's settings under the given ones, to evaluate its model before training. Raises InputError."""
+    path = file.expanduser().absolute()
+    settings = schema._anchor(schema.with_data_files(documents.read(path), path.parent), path.parent)
+    return schema.overlay(_for_eval(settings, given), given)
+
+
+def with_weights_of(folder: RunFolder, settings: Settings) -> Settings:
+    """Return settings for an evaluation, changed only so that they load this run's checkpoints. Raises InputError."""
+    stored = folder.settings()
+    theirs = restored({name: stored[name] for name in _OF_A_CHECKPOINT if name in stored})
+    ours = {name: value for name, value in settings.items() if name not in _OF_A_CHECKPOINT}
+    encoder = {"train_encoder": stored.get("images", {}).get("train_encoder", False)}
+    return ours | theirs | {"images": settings.get("images", {}) | encoder}
 
 
 def evaluating(settings: Settings) -> Config:
@@ -80,8 +95,47 @@ def on_this_machine(settings: Settings) -> Settings:
     return local
 
 
-def _with_held_out(settings: Settings) -> Settings:
+def _for_eval(settings: Settings, given: Mapping[str, Any]) -> Settings:
+    """Return a run's or a file's settings without what an evaluation does not use, or the given ones replace."""
+    settings = {name: value for name, value in settings.items() if name not in _UNUSED_IN_EVAL}
     held_out = settings.get("eval", {})
-    if "data" not in settings or not isinstance(held_out, dict) or held_out.keys() & {"data", "share"}:
+    if not isinstance(held_out, dict):  # validation will say so
+        return settings
+    if _names_rows(given):
+        of_the_old_rows = (*SOURCES, "by", "limit") if "data" in given else (*SOURCES, "by")
+        held_out = {key: value for key, value in held_out.items() if key not in of_the_old_rows}
+    if _own_rows(_eval_table(given) | held_out) is not None:
+        settings.pop("data", None)  # so that the training data need not be at hand
+    return settings | {"eval": held_out}
+
+
+def _eval_table(settings: Mapping[str, Any]) -> Settings:
+    table = schema.overlay({}, {"eval": settings.get("eval")})["eval"]  # it may have been given as a class
+    return table if isinstance(table, dict) else {}
+
+
+def _names_rows(settings: Mapping[str, Any]) -> bool:
+    return "data" in settings or any(_eval_table(settings).get(key) is not None for key in SOURCES)
+
+
+def _own_rows(held_out: Settings) -> Any:
+    """Return the first set of an `eval` table, or None if the table needs `data`."""
+    if held_out.get("share") is not None:
+        return None
+    if held_out.get("data") is not None:
+        return held_out["data"]
+    sets = held_out.get("sets")
+    return next(iter(sets.values()), None) if isinstance(sets, dict) else None
+
+
+def _with_held_out(settings: Settings) -> Settings:
+    """Fill in `eval` from `data`, or the other way round, since an evaluation needs only one of them."""
+    held_out = settings.get("eval") or {}
+    if not isinstance(held_out, dict):
+        return settings
+    if "data" not in settings:
+        rows = _own_rows(held_out)
+        return settings if rows is None else settings | {"data": rows}
+    if any(held_out.get(key) is not None for key in SOURCES):
         return settings
     return settings | {"eval": held_out | {"data": settings["data"]}}

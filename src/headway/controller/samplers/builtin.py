@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import functools
+from dataclasses import replace
 from typing import TypeVar
 
+from headway.config.tables import Sampling
 from headway.controller.inputs import Inputs
 from headway.controller.samplers.backend import PlayEpisodes
 from headway.controller.samplers.turns import TurnQueue
@@ -37,29 +39,35 @@ class BuiltinSampler:
     async def rest(self) -> None:
         """Do nothing: the learners drop the sampler's memory at their next request."""
 
-    async def generate(self, requests: list[GenerationRequest], what: str, *, greedy: bool) -> list[Completion]:
+    async def generate(
+        self, requests: list[GenerationRequest], what: str, *, greedy: bool, sampling: Sampling | None = None
+    ) -> list[Completion]:
         """Give each learner an equal run of the requests, so that a group is split only where it must be."""
         learner = self._learner
         dealt: dict[int, list[GenerationRequest]] = {}
         for place, request in enumerate(requests):
             rank = place * learner.count // len(requests)
             dealt.setdefault(rank, []).append(request)
-        sample = functools.partial(Sample, sampling=self._config.sampling, eos_ids=self._eos_ids, greedy=greedy)
-        by_rank = await learner.ask_each(
-            lambda: {rank: sample(generations=own, limits=learner.limits) for rank, own in dealt.items()}, what
-        )
+        settings = sampling or self._config.sampling
+        sample = functools.partial(Sample, sampling=settings, eos_ids=self._eos_ids, greedy=greedy)
+
+        def asked() -> dict[int, Sample]:
+            # No update follows an evaluation, so there is no use in keeping its prompts' activations.
+            limits = replace(learner.limits, kept_tokens=0) if sampling else learner.limits
+            return {rank: sample(generations=own, limits=limits) for rank, own in dealt.items()}
+
+        by_rank = await learner.ask_each(asked, what)
         return [completion for rank in dealt for completion in by_rank[rank]]
 
-    async def episodes(self, play: PlayEpisodes[T], what: str, *, greedy: bool) -> T:
+    async def episodes(self, play: PlayEpisodes[T], what: str, *, greedy: bool, sampling: Sampling | None = None) -> T:
         """Sample turns as `play` asks for them, and return its result.
 
         An episode stays with one learner, which has its keys and values. If a learner is lost, all are cancelled.
         """
         learner = self._learner
         config = self._config
-        queues = [
-            TurnQueue(learner, rank, config.sampling, self._eos_ids, greedy=greedy) for rank in range(learner.count)
-        ]
+        settings = sampling or config.sampling
+        queues = [TurnQueue(learner, rank, settings, self._eos_ids, greedy=greedy) for rank in range(learner.count)]
         # This many consecutive episodes go to one learner, and then as many to the next.
         run_length = max(1, min(config.group_size, config.episodes.concurrency // learner.count))
 

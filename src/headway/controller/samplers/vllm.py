@@ -11,6 +11,7 @@ from typing import Self, TypeVar
 
 import numpy as np
 
+from headway.config.tables import Sampling
 from headway.controller.inputs import Inputs
 from headway.controller.samplers.backend import PlayEpisodes
 from headway.controller.update import run_models
@@ -120,12 +121,14 @@ class VllmSampler:
     async def rest(self) -> None:
         await self._replicas.rest()
 
-    async def generate(self, requests: list[GenerationRequest], what: str, *, greedy: bool) -> list[Completion]:
+    async def generate(
+        self, requests: list[GenerationRequest], what: str, *, greedy: bool, sampling: Sampling | None = None
+    ) -> list[Completion]:
         at_once = self._config.sampler.concurrency * len(self._replicas)
-        return await each(requests, functools.partial(self._complete, greedy), at_once=at_once)
+        return await each(requests, functools.partial(self._complete, greedy, sampling), at_once=at_once)
 
-    async def episodes(self, play: PlayEpisodes[T], what: str, *, greedy: bool) -> T:
-        return await play(functools.partial(self._complete, greedy), lambda episode: None)
+    async def episodes(self, play: PlayEpisodes[T], what: str, *, greedy: bool, sampling: Sampling | None = None) -> T:
+        return await play(functools.partial(self._complete, greedy, sampling), lambda episode: None)
 
     async def _starter(self) -> Starter:
         """Return what starts the servers. One that shares a GPU gets all that the learner leaves free meanwhile."""
@@ -160,9 +163,9 @@ class VllmSampler:
             pictures=bool(renderer.processor),
         )
 
-    async def _complete(self, greedy: bool, request: GenerationRequest) -> Completion:
+    async def _complete(self, greedy: bool, sampling: Sampling | None, request: GenerationRequest) -> Completion:
         """Sample one completion. Every setting is sent, or it would come from the model's generation config."""
-        sampling = self._config.sampling
+        sampling = sampling or self._config.sampling
         body = {
             "prompt": [*request.prompt_ids.tolist(), *request.earlier],
             "max_tokens": request.max_new_tokens,
