@@ -17,6 +17,7 @@ def understood(monkeypatch):
     calls = []
     for name in ("train", "evaluate"):
         monkeypatch.setattr(headway, name, lambda target, **options: calls.append((target, options)) or {})
+    monkeypatch.setattr("headway.cli.eval_tables.text_of", str)
 
     def run(line):
         main.run(shlex.split(line))

@@ -75,7 +75,7 @@ def test_nor_does_it_with_long_prompts_whose_passes_are_kept_for_the_update(proj
     monkeypatch.setattr(
         Learner, "prefill", lambda *given: (prefill(*given), kept.append(len(given[0].policy.prefilled)))
     )
-    project.here(steps=2, out="plain")
+    project.here(steps=2, out="plain", memory={"micro_batch_tokens": 300})
     project.here(out="run", eval={"data": "data.jsonl", "samples": 2, "every": 1})
     assert weights(project.out) == weights(project.folder / "plain")
     assert project.launches or kept == [2, 2, 0, 2, 0, 2, 0]
@@ -109,7 +109,7 @@ def test_one_set_is_greedy_and_keeps_its_name_in_run_json(project):
     assert identity["eval.data"] == f"{identity['data']} up to row 3"
     line = project.metrics[0]
     assert (line["eval_episodes"], line["eval/held_out/reward"]) == (3, line["eval_reward"])
-    assert "warning" not in output
+    assert "solved" not in output
     result, said = evaluate(project, "run", "--seed", 5)
     assert texts_of(result) == [group.texts for group in held_out(project, 1)]
     assert (result["temperature"], result["advice"]) == (0, None)
@@ -120,7 +120,7 @@ def test_a_resume_evaluates_the_same_and_refuses_other_sets(project, trained):
     write_sets(project)
     project.reward(STOPPABLE)
     project.stop_after(3, eval=EVAL)
-    refusal = project.here(code=2, eval=EVAL | {"sets": SETS | {"easy": "hard.jsonl"}})
+    refusal = project.here(code=2, eval=EVAL | {"sets": SETS | {"very-hard": "data.jsonl"}})
     assert "would corrupt: eval." in refusal
     project.here(eval=EVAL | {"sets": dict(reversed(SETS.items()))})
     for line, expected in zip(history(project.out), history(trained.out), strict=True):
@@ -324,7 +324,7 @@ def test_episodes_with_turns_are_sampled_at_the_evaluations_temperature(calling)
     project = calling(models.call("add", a=1, b=2))
     (project.folder / "tools.py").write_text("def add(a: int, b: int) -> int:\n    return a + b\n")
     held = {"data": "data.jsonl", "limit": 3, "samples": 3, "temperature": 1e-4}
-    project.here(tools=["tools.py:add"], steps=1, eval=held)
+    assert "learn from" in project.here(tools=["tools.py:add"], steps=1, eval=held)
     assert_cold_replies_are_alike(project)
     result, _ = evaluate(project, "run", "--eval.temperature", 1)
     assert result["tool_calls"] > 0

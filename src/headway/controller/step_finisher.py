@@ -96,4 +96,6 @@ class StepFinisher:
         await self._sampler.publish(step)
         evaluation = await self._evaluator.evaluate(step, rivals)
         await self._records.write_evaluation(step, evaluation.groups)
+        if self._records.last_step < 0 and (advice := evaluation.summary.advice()):
+            self._reporter.notice(f"Held out, before training: {advice}")
         return evaluation.groups, evaluation.metrics() | {"eval_seconds": time.monotonic() - began}

@@ -42,7 +42,7 @@ def mean_interval(values: Sequence[float], *, unit_range: bool) -> Interval | No
     if not values:
         return None
     if unit_range:
-        return _with_pseudo_observations(values, 0, 1).clipped(0, 1)
+        return _with_pseudo_observations(values, 0, 1).clipped(0.0, 1.0)
     if min(values) == max(values):  # nothing shows how far another value might be
         return None
     return _within_seen_range(values, min(values), max(values))
@@ -61,7 +61,7 @@ def difference_interval(differences: Sequence[float], *, unit_range: bool) -> In
         interval = _with_pseudo_observations(differences, -1, 1)
     else:
         return None
-    return interval.clipped(-1, 1) if unit_range else interval
+    return interval.clipped(-1.0, 1.0) if unit_range else interval
 
 
 def t_quantile(degrees: int) -> float:
