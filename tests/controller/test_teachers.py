@@ -109,7 +109,7 @@ def test_only_the_models_own_turns_are_graded(calling, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_server_teaches_as_the_same_model_does_here_and_its_outage_is_waited_out(project, teacher, serve):
+def test_a_server_teaches_the_same_and_its_outage_is_waited_out(project, teacher, serve):
     project.here(teacher=teacher, out="local", steps=3)
     down = (
         "open('vllm-mode', 'w').write('down'); import threading; threading.Timer(2, os.remove, ['vllm-mode']).start()"

@@ -17,6 +17,8 @@ _MISSING = "-"
 
 def text_of(result: Figures) -> str:
     """Return the episode metrics, a table of the sets, and then the comparison or else any advice."""
+    if "sets" not in result:  # a supervised run with no rewards has only its loss
+        return safe(_measures(result))
     parts = [_measures(result), _heading(result)]
     if comparison := result.get("comparison"):
         parts.append(f"{comparison['name']}\n{_sets(result)}")

@@ -158,7 +158,7 @@ class Config(Table):
         if self.chat_template and "chat_template" in self.chat_template_args:
             raise ValueError("chat_template and chat_template_args both give the template. Remove the latter's")
         if self.early_stop and not self.eval:
-            raise ValueError("early_stop watches the held-out score. Give eval.data or eval.share, or remove it")
+            raise ValueError("early_stop watches the held-out score. Give eval.data, share or sets, or remove it")
         self._check_algorithm()
         self._check_weights()
         return self

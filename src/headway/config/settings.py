@@ -65,12 +65,16 @@ def gather(file: str | os.PathLike[str] | None, overrides: Mapping[str, Any], na
     """Like `load`, without checking them."""
     settings: Settings = {}
     if file is not None:
-        path = Path(file).expanduser().absolute()
-        settings = with_data_files(documents.read(path), path.parent)
-        settings = _anchor(settings, path.parent)
-        name = path.stem
+        settings = read_file(Path(file))
+        name = Path(file).stem
     defaults = {"out": str(Path.cwd() / "runs" / name)}
     return overlay(defaults | settings, overrides)
+
+
+def read_file(file: Path) -> Settings:
+    """Return a file's settings, unchecked, with their paths made absolute. Raises InputError."""
+    path = file.expanduser().absolute()
+    return dict(_anchor(with_data_files(documents.read(path), path.parent), path.parent))
 
 
 def overlay(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
@@ -154,7 +158,7 @@ def _merge(below: Settings, above: Mapping[str, Any]) -> Settings:
         if key == "teacher" and isinstance(under, str):
             under = Teacher.table_of(under)
         if isinstance(value, dict) and isinstance(under, dict) and key != "data":
-            merged[key] = _merge(under, value)
+            merged[key] = under | value if key == "sets" else _merge(under, value)
         else:
             merged[key] = value
     return merged

@@ -100,7 +100,7 @@ class Sampling(Table):
     max_new_tokens: Count = 256
     """The longest reply."""
     temperature: Positive = 1.0
-    """Also used for the learner's log-probs. Evaluation is greedy."""
+    """Also used for the learner's log-probs, and by default for an evaluation with several samples."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Draw from the likeliest tokens that together hold this much probability."""
     top_k: Whole = 0

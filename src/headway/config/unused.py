@@ -9,6 +9,7 @@ from headway.config.config import Config
 from headway.config.schema import Table
 from headway.config.settings import flatten, validate
 from headway.config.tables import Reward
+from headway.config.teacher import Teacher
 
 Rules = dict[str, tuple[str, ...]]  # a reason, and the settings or whole tables that it leaves without effect
 
@@ -18,7 +19,11 @@ _ONLY_IN_TRAINING = (
     *SHAPE, "out", "steps", "epochs", "prompts_per_step", "shuffle", "max_lag", "algorithm", "kl", "critic",
     "optimizer", "checkpoint", "trackers", "notify", "eval.every", "deadlines.tracker", "recovery.patience",
     "recovery.max_failed", "memory.micro_batch_tokens", "memory.activation_checkpointing", "memory.reduce_once",
-    "memory.sequence_parallel", "early_stop",
+    "memory.sequence_parallel", "early_stop", "teacher", "fork",
+)  # fmt: skip
+_OF_REWARDS = (
+    "algorithm.scale", "algorithm.whiten", "algorithm.overlong_penalty", "algorithm.overlong_buffer",
+    "algorithm.reward_clip", "algorithm.reward_scale",
 )  # fmt: skip
 _NOT_IN_EVAL: Rules = {
     "eval runs on one device, with the built-in sampler": ("cluster", "sampler", "deadlines.placement"),
@@ -32,7 +37,9 @@ def in_training(config: Config, *, learners: int, adapter_rank: int) -> list[str
     learners: how many there will be. adapter_rank: that of `model`, or 0 if it is no adapter.
     """
     rules = (
-        _common_rules(config)
+        _supervised_rules(config)
+        | _teacher_rules(config)
+        | _common_rules(config)
         | _algorithm_rules(config)
         | _learner_rules(config, learners, adapter_rank)
         | _sampler_rules(config)
@@ -68,6 +75,8 @@ def _eval_sampling_rules(config: Config) -> Rules:
 def _common_rules(config: Config) -> Rules:
     """Return the rules that hold in both training and evaluation."""
     rules: Rules = {}
+    if not config.algorithm.supervised:
+        rules["only `sft` reads a row's own reply"] = ("completion_column",)
     if not config.multi_turn:
         rules["there are no tools, environment or agent"] = ("episodes", "deadlines.tool", "deadlines.episode")
     if config.agent:
@@ -79,6 +88,26 @@ def _common_rules(config: Config) -> Rules:
     reward_in_pool = any(reward.use and not (reward.workers or reward.device) for reward in config.rewards)
     if not (config.multi_turn or reward_in_pool):
         rules["no reward runs in the shared pool"] = ("user_code.workers",)
+    return rules
+
+
+def _supervised_rules(config: Config) -> Rules:
+    if not config.algorithm.supervised:
+        return {}
+    idle: tuple[str, ...] = (*_OF_REWARDS, "group_size", "algorithm.ratio", "algorithm.importance_cap")
+    if not (config.eval and config.rewarded):
+        idle += ("sampling", "rewards", "agent", "deadlines.reward", "recovery.failed_score", "recovery.max_failed")
+        idle += ("memory.sampling_rows", "memory.cache_tokens", "memory.merge")
+        idle += ("eval.samples", "eval.temperature", "eval.by", "eval.solved_at")
+    return {"`sft` samples only to evaluate, if it has both `eval` and rewards": idle}
+
+
+def _teacher_rules(config: Config) -> Rules:
+    rules: Rules = {}
+    if config.teacher and not config.teacher.url:
+        rules["the teacher is not a server"] = ("teacher.concurrency",)
+    if config.teacher and not config.rewarded:
+        rules["there are no rewards"] = (*_OF_REWARDS, "algorithm.advantage", "deadlines.reward")
     return rules
 
 
@@ -179,6 +208,10 @@ def _changed(config: Config) -> list[str]:
     chosen: dict[str, Any] = {"algorithm": config.algorithm.name, "lora": {"rank": config.lora.rank}}
     defaults = flatten(validate({"model": "-", "data": "-", "rewards": ["length"]} | chosen).model_dump())
     defaults["lora.rank"] = type(config.lora).model_fields["rank"].default
+    defaults["rewards"] = []
+    defaults["teacher.concurrency"] = Teacher.model_fields["concurrency"].default
+    if config.eval:
+        defaults["eval.samples"] = type(config.eval).model_fields["samples"].default
     if config.critic:
         defaults["critic.clip"] = type(config.critic).model_fields["clip"].default
     return [name for name, value in flatten(config.model_dump()).items() if value != defaults.get(name)]

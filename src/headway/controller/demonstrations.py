@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +11,7 @@ from headway import content
 from headway.controller.update import as_sequences, run_models
 from headway.data.renderer import Renderer
 from headway.learner.client.client import LearnerClient
-from headway.types import Group, Score, Task, TrainingSample, last_reply
+from headway.types import Floats, Group, Score, Task, TrainingSample, last_reply
 
 
 def as_groups(tasks: Sequence[Task], renderer: Renderer, version: int) -> list[Group]:
@@ -29,9 +30,17 @@ def as_groups(tasks: Sequence[Task], renderer: Renderer, version: int) -> list[G
     return groups
 
 
-async def held_out_loss(learner: LearnerClient, groups: Sequence[Group]) -> float:
-    """Return the negative log-likelihood of the groups' completions, averaged over all their trained tokens."""
+async def held_out_loss(learner: LearnerClient, groups: Sequence[Group]) -> tuple[float, dict[str, float]]:
+    """Return the completions' negative log-likelihood, averaged over their trained tokens: in all, and by set."""
     samples = [TrainingSample.of(number, group.task, group.completions[0]) for number, group in enumerate(groups)]
-    sequences = [sequence for own in as_sequences(samples) for sequence in own]
+    by_sample = as_sequences(samples)
+    sequences = [sequence for own in by_sample for sequence in own]
     outputs = await run_models(learner, sequences, "the held-out loss", temperature=1.0)
-    return -float(np.concatenate([output["old_logprobs"] for output in outputs.values()]).mean(dtype=float))
+    by_set = defaultdict[str, list[Floats]](list)
+    for group, own in zip(groups, by_sample, strict=True):
+        by_set[str(group.task.eval_set)] += [outputs[sequence]["old_logprobs"] for sequence in own]
+
+    def loss(logprobs: list[Floats]) -> float:
+        return -float(np.concatenate(logprobs).mean(dtype=float))
+
+    return loss([each for own in by_set.values() for each in own]), {name: loss(own) for name, own in by_set.items()}

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from headway.controller import metrics
+from headway.controller import demonstrations, metrics
 from headway.controller.eval_summary import EvalSummary
 from headway.controller.inputs import Inputs
 from headway.controller.rollouts import PromptToSample, RolloutCollector
 from headway.events import Metrics
+from headway.learner.client.client import LearnerClient
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import offload
 from headway.types import Group, Rollout
@@ -25,17 +27,22 @@ class Evaluation:
 
     groups: list[Group]
     measured: Metrics  # the episode metrics, over all the sets
-    summary: EvalSummary
+    summary: EvalSummary | None = None  # if there are rewards
+    losses: Mapping[str, float] = field(default_factory=dict)  # by set, of its rows' own completions
 
     def metrics(self) -> Metrics:
         """Return what it adds to a step's line."""
-        return {f"eval_{name}": value for name, value in self.measured.items()} | self.summary.metrics()
+        overall = {f"eval_{name}": value for name, value in self.measured.items()}
+        losses = {f"eval/{name}/loss": loss for name, loss in self.losses.items()}
+        return overall | (self.summary.metrics() if self.summary else {}) | losses
 
 
 class Evaluator:
     """Samples completions for each held-out prompt, and scores them. Training and `headway eval` share it."""
 
-    def __init__(self, inputs: Inputs, collector: RolloutCollector, reporter: Reporter) -> None:
+    def __init__(self, inputs: Inputs, collector: RolloutCollector, learner: LearnerClient, reporter: Reporter) -> None:
+        self._renderer = inputs.renderer
+        self._learner = learner
         self._config = inputs.config
         self._held_out = inputs.held_out
         self._last_step = inputs.steps
@@ -52,6 +59,19 @@ class Evaluator:
 
         A judge's scores are relative, so it compares each completion with one for the same prompt in `rivals`.
         """
+        groups = await offload(
+            lambda: demonstrations.as_groups(self._held_out.tasks, self._renderer, step),
+            what="the held-out completions' text",
+            whom="the tokenizer",
+            seconds=self._config.deadlines.stall,
+        )
+        evaluation = await self._sample_and_score(step, rivals) if self._config.rewarded else Evaluation(groups, {})
+        if not groups:
+            return evaluation
+        loss, by_set = await demonstrations.held_out_loss(self._learner, groups)
+        return replace(evaluation, measured=evaluation.measured | {"loss": loss}, losses=by_set)
+
+    async def _sample_and_score(self, step: int, rivals: list[Group]) -> Evaluation:
         config = self._config
         settings = config.eval
         assert settings

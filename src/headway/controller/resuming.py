@@ -97,6 +97,8 @@ def clashes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
             continue
         if name in _BY_NAME:
             found.append(f"{name} was {_shown(was)} and is now {_shown(now)}")
+        elif name == "eval.data" and ": " in was + now:
+            found.append("eval.sets is not the same")
         else:
             found.append(f"{name} is not the same")
     return found

@@ -40,7 +40,7 @@ class StepFinisher:
         self._sampler = collector.sampler
         self._learner = learner
         self._reporter = reporter
-        self._evaluator = Evaluator(inputs, collector, reporter)
+        self._evaluator = Evaluator(inputs, collector, learner, reporter)
         self._health = HealthMonitor(inputs.config, rewards, reporter)
         self._step_began = 0.0
         self._save_seconds = 0.0
@@ -50,7 +50,7 @@ class StepFinisher:
         first = self._records.first_step
         self._reporter.send(Started(max(self._records.last_step, first), self._steps))
         if self._records.last_step < 0 and (first or self._evaluator.is_due(0)):
-            await self._record({"step": first}, [])
+            await self._record({"step": first}, [], evaluate=self._evaluator.is_due(0))
         self._step_began = time.monotonic()
         self._save_seconds = 0.0
 
@@ -64,7 +64,7 @@ class StepFinisher:
         line["save_seconds"] = self._save_seconds
 
         if step > self._records.last_step:
-            line = await self._record(line, batch.groups)
+            line = await self._record(line, batch.groups, evaluate=self._evaluator.is_due(step))
             self._learner.progressed()
             await self._health.review(line, batch.groups, last=step == self._steps)
         else:  # it was finished before a restart
@@ -76,8 +76,8 @@ class StepFinisher:
         """A checkpoint is written after its step's line, so its time counts in the next step."""
         self._save_seconds = seconds
 
-    async def _record(self, line: Metrics, groups: list[Group]) -> Metrics:
-        if self._evaluator.is_due(line["step"] if groups else 0):
+    async def _record(self, line: Metrics, groups: list[Group], *, evaluate: bool) -> Metrics:
+        if evaluate:
             held_out, measured = await self._evaluate(line["step"])
             line = line | measured
             groups = groups or held_out
@@ -99,6 +99,6 @@ class StepFinisher:
         await self._sampler.publish(step)
         evaluation = await self._evaluator.evaluate(step, rivals)
         await self._records.write_evaluation(step, evaluation.groups)
-        if self._records.last_step < 0 and (advice := evaluation.summary.advice()):
+        if self._records.last_step < 0 and evaluation.summary and (advice := evaluation.summary.advice()):
             self._reporter.notice(f"Held out, before training: {advice}")
         return evaluation.groups, evaluation.metrics() | {"eval_seconds": time.monotonic() - began}

@@ -9,6 +9,7 @@ from typing import Any
 
 from headway.config import settings as schema
 from headway.config.config import Config
+from headway.config.evaluation import SOURCES
 from headway.config.settings import Settings
 from headway.errors import InputError
 from headway.store import fork
@@ -50,7 +51,7 @@ def _inherited(stored: Settings, given: Settings) -> Settings:
         kept.pop("algorithm", None)
     if "kl" in kept and (name not in (None, stored["algorithm"]["name"]) or "place" in given.get("kl", {})):
         kept["kl"] = {key: value for key, value in kept["kl"].items() if key not in ("place", "estimator")}
-    held_out = {"data", "share", "sets"}
+    held_out = set(SOURCES)
     if "eval" in kept and held_out & set(given.get("eval", {})):
         kept["eval"] = {key: value for key, value in kept["eval"].items() if key not in held_out}
     if lost := [name for name in _FROM_PYTHON if _was_from_python(kept.get(name))]:

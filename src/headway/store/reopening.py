@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from headway.config import documents, unused
 from headway.config import settings as schema
+from headway.config import unused
 from headway.config.config import Config
 from headway.config.evaluation import SOURCES
 from headway.config.settings import Settings
@@ -17,7 +17,7 @@ from headway.store.settings import restored
 from headway.utils import machine
 
 _MULTI_TURN = ("tools", "mcp", "agent", "environment", "environments")
-_UNUSED_IN_EVAL = ("sampler", "max_lag", "trackers", "cluster", "early_stop")
+_UNUSED_IN_EVAL = ("sampler", "max_lag", "trackers", "cluster", "early_stop", "teacher", "fork")
 _OF_A_CHECKPOINT = (*unused.SHAPE, "model", "tokenizer", "quantize", "trust_remote_code")
 _NO_EFFECT_ON_WEIGHTS = (
     *_MULTI_TURN,
@@ -48,9 +48,7 @@ def to_evaluate(folder: RunFolder, given: Mapping[str, Any]) -> Settings:
 
 def file_to_evaluate(file: Path, given: Mapping[str, Any]) -> Settings:
     """Return a file's settings under the given ones, to evaluate its model before training. Raises InputError."""
-    path = file.expanduser().absolute()
-    settings = schema._anchor(schema.with_data_files(documents.read(path), path.parent), path.parent)
-    return schema.overlay(_for_eval(settings, given), given)
+    return schema.overlay(_for_eval(schema.read_file(file), given), given)
 
 
 def with_weights_of(folder: RunFolder, settings: Settings) -> Settings:
@@ -70,9 +68,12 @@ def evaluating(settings: Settings) -> Config:
 def of_weights(folder: RunFolder, given: Mapping[str, Any]) -> Settings:
     """Return the settings that shape the weights. Rewards, tools and data need not exist for these to be valid."""
     stored = folder.settings()
-    stand_ins = {"data": "<none>", "rewards": ["length"], "out": str(folder.path)}
+    stand_ins: Settings = {"data": "<none>", "rewards": ["length"], "out": str(folder.path)}
     if any(stored.get(name) for name in _MULTI_TURN):  # turns make sequences longer, which the memory plan must know
         stand_ins["tools"] = ["<tool>"]
+    if teacher := stored.get("teacher"):  # the journal has its log-probs
+        stand_ins["teacher"] = {"url": "http://teacher.invalid"} if "url" in teacher else {"model": "<teacher>"}
+        stand_ins["teacher"]["weight"] = teacher["weight"]
     settings = {name: value for name, value in stored.items() if name not in _NO_EFFECT_ON_WEIGHTS} | stand_ins
     return restored(schema.overlay(settings, given))
 

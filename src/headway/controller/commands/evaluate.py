@@ -64,7 +64,7 @@ async def _measure(context: Context, given: inputs.Inputs, details: EvalDetails)
     async def work() -> Evaluation:
         await restore(context)
         collector = RolloutCollector(given, BuiltinSampler(context.learner, given), context.user_code)
-        evaluation = await Evaluator(given, collector, context.reporter).evaluate(command.step, rivals)
+        evaluation = await Evaluator(given, collector, context.learner, context.reporter).evaluate(command.step, rivals)
         if all(group.failed == len(group.scores) for group in evaluation.groups):
             raise await context.user_code.rewards.give_up("every episode failed")
         return evaluation
@@ -80,6 +80,13 @@ def _result_of(evaluation: Evaluation, command: Command) -> dict[str, Any]:
     sampling = settings.sampling(command.config.sampling)
     summary = evaluation.summary
     scored = {"checkpoint": str(command.checkpoint), "step": command.step} if command.checkpoint else {}
+    if summary is None:
+        return {
+            **scored,
+            **evaluation.measured,
+            **{f"loss/{name}": x for name, x in evaluation.losses.items()},
+            "replies": [],
+        }
     return {
         **scored,
         **evaluation.measured,
@@ -150,7 +157,7 @@ def _warn_of_skipped_rows(context: Context, given: inputs.Inputs) -> None:
             example = loader.rows.where(loader.first_skipped)
             context.reporter.warn_once(
                 f"skipped {name}",
-                f"Skipping prompts over {given.renderer.limit} tokens, such as {example}. "
+                f"Skipping {given.renderer.too_long}, such as {example}. "
                 'Raise max_prompt_tokens, or set long_prompts = "truncate", to use them.',
             )
 
