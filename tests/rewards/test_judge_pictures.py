@@ -8,7 +8,7 @@ import pytest
 import headway
 from headway import content
 from headway.picture import Picture
-from headway.rewards.runner import RewardRunner, _Scoring
+from headway.rewards.requests import RewardRequests
 from headway.types import Rollout
 from headway.workers.calls import Signature
 from kit.scoring import Scoring, reply_of
@@ -62,8 +62,8 @@ def test_a_judge_can_be_sent_only_the_text(tmp_path, judge):
 def test_a_reward_model_gets_text(tmp_path):
     scoring = Scoring(tmp_path, rewards=[{"model": "owner/classifier"}])
     signature = Signature(required=[], accepted=["prompts", "completions"])
-    runner = RewardRunner(scoring.config.rewards[0], None, signature, scoring.config, None, None)
+    requests = RewardRequests(scoring.config.rewards[0], signature)
     first, _ = rollouts(scoring)
     chat = replace(first, task=replace(first.task, prompt=first.task.messages))
-    call = runner._request(_Scoring([chat], None, ""), [0])
+    call = requests.call([chat], None)
     assert [message["content"] for message in call.prompts[0] + call.completions[0]] == ["Row 0", "", "x"]

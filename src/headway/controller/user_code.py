@@ -66,7 +66,7 @@ class UserCode:
         playing: Mapping[str, Signature] = {}
         if config.multi_turn:
             self.episodes = EpisodeRunner(config, launch, self._reporter, self._site, self.outages)
-            snapshots = any(runner.wants_environments for runner in self.rewards.runners)
+            snapshots = any(runner.requests.wants_environments for runner in self.rewards.runners)
             playing = await self.episodes.start(search_path, self.code, patiently=self._restarted, snapshots=snapshots)
         await self.code.identify(config.rewards, scoring, playing)
 

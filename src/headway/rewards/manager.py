@@ -11,18 +11,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from headway.algorithms import registry
 from headway.config.config import Config
 from headway.data.rows import Rows
 from headway.errors import GaveUpError, InputError
 from headway.events import Incident
 from headway.rewards.calls import AdvantageCall, TrainerState
 from headway.rewards.pools import ADVANTAGE
-from headway.rewards.results import RewardResults, WeightedResults, weighted_sum
+from headway.rewards.results import RewardResults, WeightedResults, scored_groups
 from headway.rewards.runner import RewardRunner
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import together
-from headway.types import Failure, Floats, Group, Rollout, Score
+from headway.types import Failure, Floats, Group, Rollout
 from headway.workers.calls import Scores, Signature
 from headway.workers.outages import Outages
 from headway.workers.pool import Pool
@@ -80,26 +79,8 @@ class RewardManager:
         With `rivals`, the judge compares each rollout with the rival for its prompt, and not with its own group.
         """
         to_score = [rollout for group in sampled for rollout in group if not rollout.failure]
-        rewards = await self._run_all(to_score, state, rivals)
-        failed_score = self._config.recovery.failed_score
-        indices = {rollout: index for index, rollout in enumerate(to_score)}
-
-        def score_of(rollout: Rollout) -> Score:
-            if rollout.failure:
-                return Score(total=failed_score, failure=rollout.failure.what, remote=rollout.failure.remote)
-            score = weighted_sum(rewards, indices[rollout], rollout.completion, failed_score)
-            return score if state.evaluating else self._with_algorithms_terms(score, rollout)
-
-        groups = [
-            Group(
-                task=group[0].task,
-                completions=[rollout.completion for rollout in group],
-                texts=[rollout.text for rollout in group],
-                scores=[score_of(rollout) for rollout in group],
-                version=group[0].version,
-            )
-            for group in sampled
-        ]
+        rewards = await self.run_all(to_score, state, rivals)
+        groups = scored_groups(sampled, rewards, self._config, evaluating=state.evaluating)
         return groups, self._measured([reward.results for reward in rewards])
 
     async def custom_advantages(self, groups: Sequence[Floats]) -> list[Floats]:
@@ -134,7 +115,7 @@ class RewardManager:
         parts = [*set(self._pools.values()), judge_client]
         await together(part.close() for part in parts if part)
 
-    async def _run_all(
+    async def run_all(
         self, rollouts: list[Rollout], state: TrainerState, rivals: list[Group] | None
     ) -> list[WeightedResults]:
         """Run every reward and the judge side by side, and add the agent's or the environment's own reward."""
@@ -151,15 +132,6 @@ class RewardManager:
             own = RewardResults(values={index: rollout.own_reward for index, rollout in enumerate(rollouts)})
             rewards.append(WeightedResults("agent" if config.agent else "environment", 1.0, own))
         return rewards
-
-    def _with_algorithms_terms(self, score: Score, rollout: Rollout) -> Score:
-        """Add what the algorithm itself rewards or penalises, unless the episode has no reward to add it to."""
-        if score.failure or score.total is None:
-            return score
-        config = self._config
-        terms = registry.reward_terms(rollout.completion, config.algorithm, config.sampling.max_new_tokens)
-        total = sum(terms.values(), score.total)
-        return replace(score, total=total, parts={**score.parts, **terms})
 
     def _measured(self, rewards: list[RewardResults]) -> dict[str, float]:
         """Return the mean of each value that was given to `log_metric`, and the judge's counts of tokens."""

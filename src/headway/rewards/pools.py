@@ -52,20 +52,26 @@ def plan_pools(
         if isinstance(part, Function):
             shared[name] = FunctionSpec(part)
     for reward in config.rewards:
+        spec = spec_of(reward, config, models=models, tokenizer=tokenizer, device=device)
         if reward.use is None:
-            spec = _model_spec(reward, models, device, config)
             own_launch = replace(launch, memory_limit=None, environment=no_hub_kernels())
         elif reward.workers or reward.device:
-            spec = _function_spec(reward, tokenizer, config)
             own_launch = replace(launch, environment=_device_environment(reward.device))
         else:
-            shared[reward.title] = _function_spec(reward, tokenizer, config)
+            shared[reward.title] = spec
             continue
         plans.append(PoolPlan({reward.title: spec}, own_launch, reward.workers or 1))
     if shared:
         size = config.user_code.workers or max(4, min(16, machine.cores()))
         plans.append(PoolPlan(shared, launch, size, site))
     return plans
+
+
+def spec_of(
+    reward: Reward, config: Config, *, models: Mapping[str, ModelRef], tokenizer: ModelRef, device: str
+) -> Spec:
+    """Return how a process loads the reward."""
+    return _function_spec(reward, tokenizer, config) if reward.use else _model_spec(reward, models, device, config)
 
 
 def _function_spec(reward: Reward, tokenizer: ModelRef, config: Config) -> Spec:

@@ -1,15 +1,17 @@
-"""What each reward returned for a list of rollouts, and their weighted sum for one rollout."""
+"""What each reward returned for a list of rollouts, and the scores that they add up to."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from headway.types import Completion, Failure, Floats, Score
+from headway.algorithms import registry
+from headway.config.config import Config
+from headway.types import Completion, Failure, Floats, Group, Rollout, Score
 from headway.workers.calls import LARGEST_REWARD, Scores, Value
 
 
@@ -37,6 +39,41 @@ class WeightedResults(NamedTuple):
     name: str
     weight: float
     results: RewardResults
+
+
+def scored_groups(
+    sampled: Sequence[Sequence[Rollout]], rewards: Sequence[WeightedResults], config: Config, *, evaluating: bool
+) -> list[Group]:
+    """Return the groups with their scores. The rewards' indices count only the rollouts that had not failed already."""
+    failed_score = config.recovery.failed_score
+    to_score = (rollout for group in sampled for rollout in group if not rollout.failure)
+    indices = {rollout: index for index, rollout in enumerate(to_score)}
+
+    def score_of(rollout: Rollout) -> Score:
+        if rollout.failure:
+            return Score(total=failed_score, failure=rollout.failure.what, remote=rollout.failure.remote)
+        score = weighted_sum(rewards, indices[rollout], rollout.completion, failed_score)
+        return score if evaluating else _with_algorithms_terms(score, rollout.completion, config)
+
+    return [
+        Group(
+            task=group[0].task,
+            completions=[rollout.completion for rollout in group],
+            texts=[rollout.text for rollout in group],
+            scores=[score_of(rollout) for rollout in group],
+            version=group[0].version,
+        )
+        for group in sampled
+    ]
+
+
+def _with_algorithms_terms(score: Score, completion: Completion, config: Config) -> Score:
+    """Add what the algorithm itself rewards or penalises, unless the episode has no reward to add it to."""
+    if score.failure or score.total is None:
+        return score
+    terms = registry.reward_terms(completion, config.algorithm, config.sampling.max_new_tokens)
+    total = sum(terms.values(), score.total)
+    return replace(score, total=total, parts={**score.parts, **terms})
 
 
 def weighted_sum(

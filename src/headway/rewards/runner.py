@@ -12,8 +12,8 @@ What happens when a reward hangs, in order:
 4. The cause may be a server that the reward calls, so a call that succeeded earlier, if there is one, is repeated
    (server_outages.py). If that fails too, the run waits for the server and then makes the failed calls again, or stops
    after `deadlines.outage` seconds. See `_run`.
-5. Otherwise the failure is recorded as an incident, with the stack and the input, and the call is tried once more in
-   another process. See `score`.
+5. Otherwise the failure is recorded as an incident, with the stack, the input and the command that replays it
+   (store/incident_inputs.py). The call is tried once more in another process. See `score`.
 6. If it fails again, its completions are scored one by one to find those that hang, unless the reward has
    `split = false`. The others are then scored together again. See `_split`.
 7. A completion that still fails keeps its `Failure` in place of a value, and gets an incident. Its episode is left out
@@ -30,23 +30,20 @@ reach its server.
 from __future__ import annotations
 
 import json
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, field, replace
 
-from headway import content
 from headway.config.config import Config
 from headway.config.tables import Reward
-from headway.errors import InputError, did_you_mean
+from headway.errors import InputError
 from headway.events import Incident
-from headway.rewards import arguments, builtins
-from headway.rewards.builtins import Reading
-from headway.rewards.calls import THOUGHT_ARGUMENTS, RewardCall, TrainerState
+from headway.rewards.calls import RewardCall, TrainerState
+from headway.rewards.requests import RewardRequests
 from headway.rewards.results import RewardResults
 from headway.rewards.server_outages import RewardServer, suggests_outage
 from headway.runtime.reporter import Reporter
-from headway.types import Failure, Prompt, Rollout
+from headway.store.incident_inputs import FailedCall, RewardIncident
+from headway.types import Failure, Rollout
 from headway.utils.text import shorten
 from headway.workers.calls import Scores, Signature, Value
 from headway.workers.outages import MOST_OUTAGES, Outages
@@ -93,35 +90,18 @@ class RewardRunner:
     ) -> None:
         self.reward = reward
         self._pool = pool
-        self._signature = signature
+        self.requests = RewardRequests(reward, signature, has_environments=bool(config.factories))
+        self._config = config
         self._reporter = reporter
         self._seconds = None if reward.model else config.deadlines.reward  # a reward model reports progress instead
         self._server = RewardServer(reward.title, pool, self._seconds, outages)
         score = config.recovery.failed_score
         self._consequence = "was left out" if score is None else f"was given recovery.failed_score ({score})"
         self.proven = False  # whether this code has ever given a result of the right shape
-        self._has_environments = bool(config.factories)
-
-    @property
-    def wants_environments(self) -> bool:
-        """Whether the run has environments, and the reward takes them as an argument."""
-        return self._has_environments and self._signature.gets_columns and self._signature.takes("environments")
 
     def check(self, columns: Collection[str], data: str) -> None:
         """Refuse a function that the data cannot satisfy."""
-        reward = self.reward
-        for name in reward.columns:
-            if name not in columns:
-                raise InputError(
-                    f'The reward {reward.title} renames the column "{name}", which {data} lacks.'
-                    f"{did_you_mean(name, columns)} Its columns are: {', '.join(columns)}."
-                )
-        names = list(self._renamed(dict.fromkeys(columns)))
-        if reward.use and reward.use.spec.isidentifier():
-            builtins.check(reward.use.spec, reward.args, names, data)
-        if self._has_environments:
-            names = [*names, "environments"]
-        for warning in arguments.check(reward, self._signature, names, data):
+        for warning in self.requests.check(columns, data):
             self._reporter.warn_once(warning, warning)
 
     async def score(self, rollouts: Sequence[Rollout], state: TrainerState, when: str) -> RewardResults:
@@ -129,7 +109,7 @@ class RewardRunner:
         work = _Scoring(rollouts, state, when)
         values = work.results.values
 
-        failed = await self._run(work, self._batches(rollouts))
+        failed = await self._run(work, self.requests.batches(rollouts))
         self._check_shape([*values.values(), *(failure for _, failure in failed)])
 
         for members, failure in failed:
@@ -147,14 +127,6 @@ class RewardRunner:
             if isinstance(value, Failure):
                 await self._report(work, [index], value)
         return work.results
-
-    def _batches(self, rollouts: Sequence[Rollout]) -> list[list[int]]:
-        """Divide the rollouts among calls, as the reward's `batch` setting says."""
-        batches = defaultdict[int, list[int]](list)
-        for index, rollout in enumerate(rollouts):
-            keys = {"sample": index, "group": rollout.group, "step": 0}
-            batches[keys[self.reward.batch]].append(index)
-        return list(batches.values())
 
     async def _split(self, work: _Scoring, failed: Failed) -> Failed:
         """Try the samples of failed calls one by one, and return those that fail alone."""
@@ -256,41 +228,8 @@ class RewardRunner:
         failures = [failure for _, failure in suspect]
         return await self._server.wait_if_down(failures, trials)
 
-    def _renamed(self, columns: Mapping[str, Any]) -> dict[str, Any]:
-        new_names = self.reward.columns
-        kept = {name: value for name, value in columns.items() if name not in new_names}
-        return kept | {new: columns[old] for old, new in new_names.items() if old in columns}
-
     def _request(self, work: _Scoring, members: list[int]) -> RewardCall:
-        rollouts = work.rollouts_of(members)
-        rows = [self._renamed(rollout.task.columns) for rollout in rollouts]
-        wanted = [name for name in rows[0] if self.reward.dialect != "trl" or self._signature.takes(name)]
-        columns = {name: [row[name] for row in rows] for name in wanted}
-        if self.wants_environments:
-            columns["environments"] = [rollout.environment for rollout in rollouts]
-        wants_readings = any(map(self._signature.takes, (*THOUGHT_ARGUMENTS, "readings")))
-        prompts = [rollout.task.prompt for rollout in rollouts]
-        completions = [rollout.for_reward(raw=self.reward.raw) for rollout in rollouts]
-        has_pictures = any(content.pictures_in(rollout.task.messages + rollout.messages) for rollout in rollouts)
-        reads_prompts = self.reward.dialect != "trl" or self._signature.takes("prompts")
-        if has_pictures and (self.reward.model or not reads_prompts):
-            prompts = list(map(_as_text, prompts))
-        if has_pictures and self.reward.model:
-            completions = list(map(_as_text, completions))
-        return RewardCall(
-            name=self.reward.title,
-            prompts=prompts,
-            completions=completions,
-            has_pictures=has_pictures,
-            readings=[Reading.of(rollout) for rollout in rollouts] if wants_readings else [],
-            completion_ids=[rollout.completion.ids for rollout in rollouts],
-            prompt_ids=[rollout.task.prompt_ids for rollout in rollouts],
-            finishes=[rollout.completion.finish for rollout in rollouts],
-            groups=[rollout.group for rollout in rollouts],
-            columns=columns,
-            args=self.reward.args,
-            state=work.state,
-        )
+        return self.requests.call(work.rollouts_of(members), work.state)
 
     def _check_shape(self, results: list[Value]) -> None:
         """Raise InputError if the reward has never worked, and every result has the wrong shape."""
@@ -327,7 +266,15 @@ class RewardRunner:
         process = f" (pid {failure.pid})" if failure.pid else ""
         what = shorten(failure.what, 300)
         steps_done = work.state.global_step
-        return Incident(
+        call = FailedCall(
+            reward=name,
+            rollouts=rollouts,
+            state=asdict(work.state),
+            settings=self._config.model_dump(),
+            search_path=self._pool.search_path,
+        )
+        return RewardIncident(
+            call=None if self.requests.names("environments") else call,  # which could not be made again
             kind=f"reward-{name}-{failure.kind}",
             summary=f"The reward {name}{process} {what}, on {completions} to row {first.row} {work.when}.",
             action="",
@@ -335,11 +282,6 @@ class RewardRunner:
             evidence={**failure.evidence, "Input": json.dumps(inputs, indent=1, ensure_ascii=False, default=str)},
             step=steps_done if work.state.evaluating else steps_done + 1,
         )
-
-
-def _as_text(given: Prompt) -> Prompt:
-    """Return a prompt or a completion without its pictures."""
-    return given if isinstance(given, str) else content.as_text(given)
 
 
 def _one_call_per_sample(calls: list[list[int]]) -> list[list[int]]:

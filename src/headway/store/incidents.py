@@ -11,15 +11,18 @@ from datetime import datetime
 from pathlib import Path
 
 from headway.events import Incident
-from headway.store import files, incident_file, metrics
+from headway.store import files, incident_file, incident_inputs, metrics
 from headway.store.causes import Cause
 from headway.store.incident_file import times_seen as times_seen
+from headway.store.incident_inputs import RewardIncident
+from headway.utils.text import safe
 
 NOT_KEPT = 0  # the number, in the timeline, of a cause that its file had no room for
 _MOST_CAUSES = 20  # of one kind
 _MOST_ALIKE = 5  # with one type of exception, or with none, so that one type cannot crowd out another
 _REPEATS = "The next times"  # the heading over the summaries of repeats
 _MOST_REPEATS = 5
+_REPLAY = "To debug it"
 _TIMELINE = "timeline.jsonl"
 _LONG_TIMELINE = 16 << 20  # past this size, a cause gets one entry a step
 _TAIL = 1 << 14
@@ -44,6 +47,8 @@ def record(run: Path, incident: Incident) -> int:
         text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
         file = incident_file.parse(incident.kind, text)
         number = _count(file.causes, incident_file.cause_of(incident))
+        if number != NOT_KEPT:
+            _add_replay(run, incident, f"{path.stem}-{number}", file.causes[number - 1])
         file.count += 1
         file.last_seen = f"{moment:%Y-%m-%d %H:%M:%S %z}"
         files.replace_file(path, incident_file.render(file).encode(), durable=False)
@@ -78,6 +83,12 @@ def _count(causes: list[Cause], new: Cause) -> int:
     new.count = 1
     causes.append(new)
     return len(causes)
+
+
+def _add_replay(run: Path, incident: Incident, name: str, cause: Cause) -> None:
+    """Keep the input of a reward's failed call, and say how to replay it, unless its cause has one already."""
+    if isinstance(incident, RewardIncident) and incident.call and _REPLAY not in cause.evidence:
+        cause.evidence[_REPLAY] = safe(incident_inputs.keep(run, name, incident.call))
 
 
 def _note_repeat(cause: Cause, summary: str) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +13,8 @@ from headway.store.folder import RunFolder
 from headway.utils.text import summarize
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from headway.episode import Episode
 
 
@@ -114,3 +118,25 @@ class Run:
         except DAMAGE as error:
             raise InputError(f"{journal.path(step, held_out)} is damaged: {summarize(error)}") from None
         return [episode for number, group in enumerate(groups) for episode in episodes_of(group, number)]
+
+    def table(self, steps: int | Iterable[int] | None = None, *, held_out: bool = False, data: Any = None) -> pa.Table:
+        """Return the journal as a pyarrow Table, with a row for each episode.
+
+        It has `step`, `group`, `prompt`, `text`, `reward`, `rewards/<name>`, `failure`, `finish`, `length` and more,
+        and then the columns of the prompt's row. One of those whose name is taken becomes `data/<name>`, and one whose
+        values have no common type holds JSON. A warning says if steps are thinned, missing or damaged.
+
+        Args:
+            steps: a step, or several, such as `range(10, 20)`. Default: all.
+            held_out: return the episodes of the evaluations instead.
+            data: where these episodes' data is now. Steps that headway 0.1.0 wrote take their rows' columns from it.
+
+        Raises:
+            InputError: the run has none of these steps, or `data` is not the run's data.
+        """
+        from headway.data import episode_table
+
+        table, problems = episode_table.read(self._folder, steps, held_out=held_out, data=data)
+        for problem in problems:
+            warnings.warn(problem, stacklevel=2)
+        return table

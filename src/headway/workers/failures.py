@@ -15,8 +15,11 @@ from headway.workers import connections
 
 _OURS = tuple(
     str(Path(__file__).parents[1] / name)
-    for name in ("workers/worker.py", "workers/connections.py", "rewards/calls.py", "compat/reward_dialects.py")
-)
+    for name in (
+        "workers/worker.py", "workers/connections.py", "rewards/calls.py", "compat/reward_dialects.py",
+        "api/rescore_debug.py",
+    )
+)  # fmt: skip
 _WRONG_CALL = re.compile(r"missing \d+ required|unexpected keyword argument|positional argument|multiple values for")
 
 
@@ -49,7 +52,7 @@ def _advice(error: BaseException, stack: traceback.StackSummary, keywords: Colle
     if wants_a_terminal(error) or (isinstance(error, EOFError) and "input(" in line):
         return (
             "Your code runs in a process with no terminal, so breakpoint() and input() cannot work there. "
-            "Remove that call. To debug the function, call it yourself in Python."
+            "Remove that call. `headway rescore --debug` runs a reward where it does work."
         )
     if isinstance(error, ImportError):
         return "Install that module, or correct the import."

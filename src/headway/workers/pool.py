@@ -63,6 +63,7 @@ class Pool:
         self._launch = launch
         self._setup = setup
         self.size = size
+        self.search_path = setup.search_path
         self._reporter = reporter
         self._restarts = Restarts(launch.patience.restarts, reporter)
         self._queue_seconds = launch.patience.startup + launch.patience.stall + outage

@@ -1,0 +1,1 @@
+"""Score a run's episodes again: rebuild what the rewards got, and compare the scores."""
