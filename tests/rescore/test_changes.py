@@ -13,6 +13,7 @@ from headway.store import lock
 from headway.store.journal import Journal
 from headway.types import DataCursor, Group, Score, StepMetadata, Task
 from kit import inline
+from kit.runs import sample_of
 from kit.scoring import reply_of
 
 FIXED = """
@@ -30,6 +31,7 @@ def broken(completions):
 def slow(completions):
     time.sleep(60)
 """
+BROKEN = ("broken", "KeyError: 'oops'")
 OLD = {"good": 1.0, "fair": 0.5, "hack \x1b[2J": 2.0}
 
 
@@ -82,9 +84,7 @@ def test_a_failure_is_no_score_and_comes_with_its_command(hacked, rescore):
     assert not (hacked / "incidents" / "inputs").exists()
 
 
-@pytest.mark.parametrize(
-    ("name", "said"), [("broken", "KeyError: 'oops'"), pytest.param("slow", "in slow", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("name", "said"), sample_of([BROKEN, ("slow", "in slow")], BROKEN))
 def test_a_reward_that_never_works_ends_the_command(hacked, name, said):
     reward = f'{{use = "my rewards.py:{name}", split = false}}'
     words = ["--rewards", reward, "--deadlines.reward", 0.5, "--group", 0, "--recovery.patience", 1]
@@ -121,6 +121,7 @@ def test_the_real_command_starts_no_learner_and_takes_no_lock(copied, project):
     assert json.loads(command.output)["changed"] == 0
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_journal(hacked, rescore):
     def peak(steps):
         tracemalloc.start()

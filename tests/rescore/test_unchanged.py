@@ -138,6 +138,7 @@ def test_thinking_models(everything, rescore, name, turns):
     assert (result["episodes"], result["changed"], result["failed"]) == (8, 0, 0)
 
 
+@pytest.mark.slow
 def test_what_cannot_be_run_again_is_kept_and_said(calling, judge, rescore):
     project = calling(PING)
     (project.folder / "room.py").write_text(ENVIRONMENT)
