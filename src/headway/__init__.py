@@ -12,11 +12,12 @@ if TYPE_CHECKING:
 
     from headway.api.evaluate import evaluate
     from headway.api.export import export
-    from headway.api.train import train
+    from headway.api.train import start, train
     from headway.config.agents import Episodes, Judge, Mcp, Tool
     from headway.config.algorithm import KL, Algorithm, Critic
     from headway.config.evaluation import Eval
     from headway.config.scale import Cluster, Sampler
+    from headway.config.stopping import EarlyStop
     from headway.config.tables import (
         Checkpoint,
         Deadlines,
@@ -42,6 +43,7 @@ __all__ = [
     "Cluster",
     "Critic",
     "Deadlines",
+    "EarlyStop",
     "Episode",
     "Episodes",
     "Eval",
@@ -67,12 +69,14 @@ __all__ = [
     "evaluate",
     "export",
     "open_run",
+    "start",
     "train",
 ]
 
 # Every process of a run imports this package, so its names load only when they are first used.
 _MODULES = {
     "train": "api.train",
+    "start": "api.train",
     "evaluate": "api.evaluate",
     "export": "api.export",
     "Run": "store.run",

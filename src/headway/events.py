@@ -134,6 +134,27 @@ class Response:
 
 
 @dataclass(frozen=True, slots=True)
+class CallbackNames:
+    """The `details` of a `train` command that has callbacks. The functions themselves stay in the caller."""
+
+    names: tuple[str, ...]
+    pid: int  # the caller's
+
+
+@dataclass(frozen=True, slots=True)
+class CallCallback:
+    """The body of a Question: give this callback this step. The answer is whether it has asked to stop."""
+
+    name: str
+    metrics: Metrics
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    """Asks the controller to make the step under way the run's last."""
+
+
+@dataclass(frozen=True, slots=True)
 class Stop:
     """Asks a process to stop, because of this signal."""
 

@@ -29,6 +29,7 @@ REQUESTS = {"get", "post", "put", "delete", "request", "send", "stream", "read"}
 BOUNDED_ELSEWHERE = {
     "doctor/watch.py:follow": "it is the whole job, whose silences are timed",
     "runtime/supervision/caller.py:run": "it is the whole run, whose every piece of work has a ceiling",
+    "runtime/supervision/caller.py:_answer": "the controller times its question",
     "runtime/process/worker.py:serve": "a worker with no request holds nothing up",
     "runtime/process/worker.py:beat": "it only sends the pulse",
     "runtime/supervision/notify.py:send": "it is handed to `wait`",

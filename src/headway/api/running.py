@@ -6,18 +6,21 @@ import os
 import pickle
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
 from headway.config.command import Command
 from headway.config.config import Config
 from headway.config.functions import Function
 from headway.errors import InputError, error_for
-from headway.events import Job, Notice, Outcome
+from headway.events import CallCallback, Job, Notice, Outcome
 from headway.report.display import Display
+from headway.report.writer import NonBlockingWriter
 from headway.runtime.process import tree
+from headway.runtime.reporter import Reporter
 from headway.runtime.supervision import notify
+from headway.runtime.supervision.callbacks import Callback, Callbacks
 from headway.runtime.supervision.caller import Answers, Caller
 from headway.store.settings import secrets_in
 from headway.utils.text import keep_secret, known_secrets, safe, scrub, summarize
@@ -36,33 +39,78 @@ def carry_out(
     answers: Answers | None = None,
 ) -> Any:
     """Run the command in supervised processes, and show its progress. Return its result, or raise what ended it."""
-    config = command.config
-    if quiet and command.verbose:
-        raise InputError("quiet and verbose contradict each other. Remove one.")
-    _refuse_wrong_launch()
-    if command.name in ("train", "eval", "check", "rescore") and not command.card_gb:
-        refuse_missing_files(config.functions)
-    keep_secret(*_secrets_of(config))
-    job = _job_for(command)
-    display = Display(stream or stream_of(command), quiet=quiet)
-    for warning in (*command.warnings, *warnings):
-        display.hear(Notice(warning, warning=True))
+    return Execution(command, quiet=quiet, warnings=warnings, stream=stream, answers=answers).result()
 
-    async def on_failure(outcome: Outcome) -> None:
+
+class Execution:
+    """One command, with its display and its side of the supervision. It begins when it is first waited for."""
+
+    def __init__(
+        self,
+        command: Command,
+        *,
+        quiet: bool,
+        warnings: Sequence[str] = (),
+        stream: TextIO | None = None,
+        answers: Answers | None = None,
+        callbacks: Mapping[str, Callback] | None = None,
+        in_background: bool = False,
+    ) -> None:
+        """Raises InputError for what can be refused before any process starts."""
+        config = command.config
+        if quiet and command.verbose:
+            raise InputError("quiet and verbose contradict each other. Remove one.")
+        _refuse_wrong_launch()
+        if command.name in ("train", "eval", "check", "rescore") and not command.card_gb:
+            refuse_missing_files(config.functions)
+        keep_secret(*_secrets_of(config))
+        job = _job_for(command)
+        self.command = command
+
+        stream = stream or stream_of(command)
+        # A terminal's live panel would draw over what the user's code prints. A writer of ours is no terminal.
+        self._plain = NonBlockingWriter(stream) if callbacks or in_background else None
+        self._display = Display(cast(TextIO, self._plain) if self._plain else stream, quiet=quiet)
+        for warning in (*command.warnings, *warnings):
+            self.warn(warning)
+
+        self.callbacks = Callbacks(callbacks or {}, config.deadlines.callback, Reporter(job.folder, self._display.hear))
+        self.caller = Caller(
+            job,
+            self._hear,
+            {**(answers or {}), CallCallback: self.callbacks.answer},
+            on_success=self.callbacks.finish,
+            on_failure=self._notify,
+            on_end=self._close,
+        )
+
+    def result(self) -> Any:
+        """Wait for the command's end. Return its result, or raise what ended it."""
+        outcome = self.caller.outcome()
+        if outcome.exit_code:
+            raise _error_of(outcome, resumable=self.command.name == "train")
+        return outcome.result
+
+    def warn(self, text: str) -> None:
+        self._display.hear(Notice(text, warning=True))
+
+    def _hear(self, message: object) -> None:
+        self.callbacks.hear(message)
+        self._display.hear(message)
+
+    async def _notify(self, outcome: Outcome) -> None:
+        config = self.command.config
         text = safe(scrub(f"headway gave up on {config.out}. {outcome.message}"))
         payload = {"text": text, "run": str(config.out), "exit_code": outcome.exit_code}
-        await notify.tell(payload, config.notify.webhook, config.notify.command, display.hear)
+        await notify.tell(payload, config.notify.webhook, config.notify.command, self._display.hear)
 
-    closing_message = ""
-    try:
-        outcome = Caller(job, display.hear, on_failure, answers or {}).run()
-        if not outcome.exit_code:
-            closing_message = outcome.message
-    finally:
-        display.close(closing_message)
-    if outcome.exit_code:
-        raise _error_of(outcome, resumable=command.name == "train")
-    return outcome.result
+    def _close(self, outcome: Outcome | None) -> None:
+        self.callbacks.close()
+        if outcome and outcome.exit_code and not self.caller.is_awaited:  # it may be long before the error is raised
+            self.warn(f"The run has ended. {scrub(outcome.message)}")
+        self._display.close(outcome.message if outcome and not outcome.exit_code else "")
+        if self._plain:
+            self._plain.finish()
 
 
 def _job_for(command: Command) -> Job:

@@ -29,6 +29,11 @@ def run(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
     lines = [headline]
     if status["message"]:
         lines.append(status["message"])
+    if (early_stop := status["early_stop"]) and early_stop["best_step"] is not None:
+        lines.append(
+            f"early_stop: {early_stop['without_best']} of {early_stop['patience']} evaluations without a new best; "
+            f"the best is step {early_stop['best_step']}"
+        )
     for process in status["processes"]:
         doing = ": ".join(filter(None, [process.get("label"), process["doing"]]))
         lines.append(f"  {process['role']:11} pid {process['pid']:<8} {duration(process['seconds']):>8}  {doing}")

@@ -202,6 +202,8 @@ class Deadlines(Table):
     """For Ray to place the workers, and for a lost node to be replaced."""
     tracker: Positive = 120
     """For a tracker to take the newest steps, and at the end of the run to finish."""
+    callback: Positive = 60
+    """For one call of a Python callback. After that, training goes on without waiting for it."""
     stall: Annotated[float, Field(ge=1)] = 30
     """For one of headway's own processes to show any progress."""
     startup: Positive = 900

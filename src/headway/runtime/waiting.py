@@ -8,14 +8,18 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import inspect
 import logging
 import math
+import queue
 import select
 import socket
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -216,6 +220,55 @@ async def offload(function: Callable[[], T], *, what: str, whom: str = "the disk
 
     threading.Thread(target=work, name=what, daemon=True).start()
     return await wait(future, what=what, whom=whom, seconds=seconds, moved=lambda: ticked)
+
+
+class WorkerThread:
+    """A thread that runs the functions given to it, in order. It starts with the first, and holds up no exit.
+
+    Unlike with `offload`, they all run in one thread, so what one leaves in that thread is there for the next.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._work = queue.SimpleQueue[Callable[[], None]]()
+        self._closed = False
+        context = contextvars.copy_context()  # by which a notebook knows the cell that output belongs to
+        self._thread = threading.Thread(target=context.run, args=[self._serve], name=name, daemon=True)
+
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def submit(self, function: Callable[[], None]) -> asyncio.Future[None]:
+        """Queue a function that never raises. The future is done once it has returned: `wait` for it, shielded."""
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[None] = loop.create_future()
+
+        def work() -> None:
+            function()
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(future.set_result, None)
+
+        self._work.put(work)
+        if self._thread.ident is None:
+            self._thread.start()
+        return future
+
+    def stack(self) -> str:
+        """Return where the thread is now, with the innermost call last."""
+        frame = sys._current_frames().get(self._thread.ident or 0)
+        return "".join(traceback.format_stack(frame)) if frame else ""
+
+    def close(self) -> None:
+        """Drop what is queued. A function that is under way cannot be ended, and is left to itself."""
+        self._closed = True
+        self._work.put(lambda: None)
+
+    def _serve(self) -> None:
+        while True:
+            work = self._work.get()
+            if self._closed:
+                return
+            work()
 
 
 def block(

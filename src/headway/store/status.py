@@ -8,8 +8,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from headway.errors import InputError
 from headway.events import ProcessState
 from headway.store import features, files, incidents, lock, metrics
+from headway.store.folder import RunFolder
+from headway.store.plateau import Plateau
 from headway.utils.text import printable, scrub
 
 LIVE = ("starting", "running", "recovering")
@@ -54,8 +57,22 @@ def read(run: Path) -> dict[str, Any]:
         "message": status.get("message", ""),
         "processes": processes,
         "features": features.read(run).features,
+        "early_stop": _early_stop(run),
         "incidents": [
             {"file": str(path), "count": incidents.times_seen(path.read_text(encoding="utf-8", errors="replace"))}
             for path in sorted(run.glob("incidents/*.md"))
         ],
     }
+
+
+def _early_stop(run: Path) -> dict[str, Any] | None:
+    """Return how near the run is to stopping early, or None if it has no `early_stop`."""
+    try:
+        settings = RunFolder(run).settings().get("early_stop")
+    except InputError:  # the run is still starting
+        return None
+    if not settings:
+        return None
+    plateau = Plateau()
+    plateau.note(metrics.read(run))
+    return {"patience": settings["patience"], "without_best": plateau.evaluations, "best_step": plateau.best_step}

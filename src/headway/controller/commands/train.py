@@ -48,9 +48,10 @@ async def train(context: Context) -> Outcome:
     _require_same_inputs_after_restart(context, given, record)
     records.before_writing = functools.partial(folder.write_settings, settings, record)
     trackers = following.following(config, reporter, lambda: records.log.last)
+    stopper = Stopper(context.command, records, context.caller, reporter)
     if not earlier:
         await records.on_disk(lambda: records.log.rewind(-1), "metrics.jsonl")  # a step 0 from other settings
-    elif finished := await _resume(context, records, given, earlier, record, changes):
+    elif finished := await _resume(context, records, given, earlier, record, changes, stopper):
         async with trackers:
             return finished
 
@@ -62,7 +63,6 @@ async def train(context: Context) -> Outcome:
             sampler = await stack.enter_async_context(
                 VllmSampler(context.learner, given, reporter, restarted=context.job.restarted)
             )
-        stopper = Stopper(context.command, records, context.caller, reporter)
         loop = TrainingLoop(given, records, context.learner, sampler, user_code, stopper, reporter)
         last = await context.learner.run_with_restarts(given.load, loop.train)
     ending = f"Finished {last} {'steps' if last > 1 else 'step'}"
@@ -107,6 +107,7 @@ async def _resume(
     earlier: Mapping[str, Any],
     record: Mapping[str, Any],
     changes: resuming.Changes,
+    stopper: Stopper,
 ) -> Outcome | None:
     """Say what differs from the run in the folder. Return an outcome if nothing is left to do. Raises InputError."""
     folder = records.folder
@@ -124,16 +125,21 @@ async def _resume(
     rewards = identity.changed_rewards(earlier, record, context.user_code.code)
     different = changes.to_the_result + rewards + [f"the model's {name} has changed" for name in files]
     different += data_edits.describe_edit(data_edits.DataRecord.of(earlier), given.data)
-    if given.steps == done and different:
+    stopped_early = given.steps > done and await stopper.stops_early()
+    over = given.steps == done or stopped_early
+    limit = "`early_stop.patience`" if stopped_early else "`steps`"
+    if over and different:
         raise InputError(
             f"{folder.path} has already done its {done} steps, but not like this: {'; '.join(different)}. "
-            "Choose another `out` for a new run, or raise `steps` to go on from this one with the change."
+            f"Choose another `out` for a new run, or raise {limit} to go on from this one with the change."
         )
-    if given.steps == done and await records.on_disk(folder.final.step, str(folder.final.path)) == done:
+    if over and await records.on_disk(folder.final.step, str(folder.final.path)) == done:
         if changes.operational:
             reporter.warn_once("changes", f"No step is left, so this has no effect: {'; '.join(changes.operational)}.")
-        extend = "a larger `steps` extends it"
-        return Outcome(0, f"Already finished at step {done}; {extend}. The result is in {folder.final.path}")
+        ending = f"Already finished at step {done}; a larger {limit} extends it"
+        if stopped_early:
+            ending += f". It stopped because {stopper.reason}"
+        return Outcome(0, f"{ending}. The result is in {folder.final.path}")
 
     await records.require_a_way_back()
     notice = f"Resuming after step {done}."

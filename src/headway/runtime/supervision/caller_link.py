@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from headway.errors import error_for
-from headway.events import Question, Response
+from headway.events import Finish, Question, Response
 from headway.runtime.waiting import wait
 
 
@@ -17,6 +17,7 @@ class CallerLink:
 
     def __init__(self, send: Callable[[object], None]) -> None:
         self.send = send
+        self.asked_to_finish = False
         self._open: dict[str, asyncio.Future[Response]] = {}
 
     async def ask(self, body: object, *, what: str, whom: str, seconds: float) -> Any:
@@ -33,5 +34,7 @@ class CallerLink:
         return response.value
 
     def hear(self, message: object) -> None:
-        if isinstance(message, Response) and (waiting := self._open.get(message.key)) and not waiting.done():
+        if isinstance(message, Finish):
+            self.asked_to_finish = True
+        elif isinstance(message, Response) and (waiting := self._open.get(message.key)) and not waiting.done():
             waiting.set_result(message)

@@ -8,6 +8,7 @@ import functools
 import os
 import socket
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from headway.errors import HeadwayError
@@ -35,7 +36,9 @@ def main(connection: socket.socket) -> None:
 
 
 async def _keep(connection: socket.socket) -> None:
-    parent = ParentConnection(connection, _DOING, lambda message: supervisor.send(message))
+    early: list[object] = []  # what comes right behind the job, before there is a supervisor to pass it on
+    pass_down: Callable[[object], None] = early.append
+    parent = ParentConnection(connection, _DOING, lambda message: pass_down(message))
     job = await parent.job()
 
     def relay(message: object) -> None:
@@ -43,7 +46,10 @@ async def _keep(connection: socket.socket) -> None:
             parent.send(message)
 
     launch = Launch(role="controller", module=CONTROLLER, patience=job.patience, folder=job.folder)
-    supervisor: Supervisor = Supervisor(launch, job, relay, stop_seconds=STOP_SECONDS)
+    supervisor = Supervisor(launch, job, relay, stop_seconds=STOP_SECONDS)
+    pass_down = supervisor.send
+    for message in early:
+        pass_down(message)
     upkeep = asyncio.ensure_future(_reap_and_write_status(supervisor, job.folder, job.patience.startup))
     parent.hung_up.add_done_callback(lambda _: _end_descendants())  # the caller was killed: kill the rest at once
     try:

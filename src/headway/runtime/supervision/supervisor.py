@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 
-from headway.events import Handover, Job, Outcome, Started, StepDone, Stop
+from headway.events import Finish, Handover, Job, Outcome, Started, StepDone, Stop
 from headway.runtime.process.child import Child
 from headway.runtime.process.faults import Fault, signal_name
 from headway.runtime.process.supervised import Launch
@@ -46,6 +46,7 @@ class Supervisor:
         self._restarts = Restarts(job.patience.restarts, Reporter(job.folder, relay))
         self._outcome: Outcome | None = None
         self._step = -1  # the highest step that was reported, or -1 before the first report
+        self._asked_to_finish = False
         self.state = "starting"
         self.child: Child | None = None
 
@@ -54,6 +55,8 @@ class Supervisor:
         while not stopped.done():
             child = self.child = Child(self._launch, self._handle)
             child.send(self._job)
+            if self._asked_to_finish:
+                child.send(Finish())
             while not (child.ended.done() or stopped.done() or self._outcome):
                 await pause(unless=child.ended)
             if stopped.done():
@@ -70,7 +73,9 @@ class Supervisor:
         return stopped_by(stopped.result())
 
     def send(self, message: object) -> None:
-        """Pass a message down. One for a child that has gone is dropped: its replacement asks again."""
+        """Pass a message down. A child's replacement gets a Finish too, and asks again for anything else."""
+        if isinstance(message, Finish):
+            self._asked_to_finish = True
         if self.child:
             self.child.send(message)
 
