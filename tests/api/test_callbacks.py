@@ -181,6 +181,7 @@ def test_a_callback_that_holds_the_gil_is_named_and_training_goes_on(project, sc
     (project.folder / "thaw").write_text("")
     assert "from the callback freezes" in command.finish().output
     assert "Your whole process" in project.incident("callback-freezes")
+    assert "What the stack shows" not in project.incident("callback-freezes")
     assert adapter(project.out / "final") == adapter(unbroken.out / "final")
 
 

@@ -36,6 +36,7 @@ def test_the_typed_keywords_are_the_settings():
         wanted = {part for part in parts(info.annotation) if isinstance(part, str) or part in (int, float, bool)}
         assert wanted <= parts(hints[name]), name
         assert (type(None) in parts(hints[name])) == (info.default is None), name
+    assert hints.keys() <= inspect.signature(headway.train).parameters.keys()
     assert inspect.signature(headway.start).parameters == inspect.signature(headway.train).parameters
 
 

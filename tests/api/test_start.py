@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import headway
-from kit.runs import KILL, sample_of, until, weights
+from kit.runs import KILL, PATIENCE, sample_of, until, weights
 
 
 def final_step(run):
@@ -129,3 +129,24 @@ def test_a_stop_outlives_the_controller(project, script):
     command = script('with headway.start("run.toml", steps=100_000) as run: run.stop()', [fault]).finish()
     run = headway.open_run(project.out)
     assert f"Resuming after step {run.step}." in command.output and final_step(run) == run.step
+
+
+@pytest.mark.slow
+def test_in_a_real_notebook_a_run_goes_on_between_cells(project):
+    from jupyter_client.manager import run_kernel
+
+    project._save({"steps": 100_000})
+    cells = [
+        "import headway\nseen = []\nrun = headway.start('run.toml', callbacks=[lambda m: seen.append(m)])",
+        "assert [next(run)['step'], next(run)['step']] == [1, 2]",
+        "run.stop()\nassert seen == run.metrics() and run.final.exists()",
+        "headway.train('run.toml', callbacks=[lambda m: print('from the callback') or 'stop'])",
+    ]
+    with run_kernel(cwd=str(project.folder)) as kernel:
+        for cell in cells:
+            heard = []
+            reply = kernel.execute_interactive(cell, output_hook=heard.append, timeout=PATIENCE)
+            assert reply["content"]["status"] == "ok", reply
+        completed = kernel.complete("headway.train(group_", reply=True, timeout=PATIENCE)
+    assert "group_size=" in completed["content"]["matches"]
+    assert any("from the callback" in message["content"].get("text", "") for message in heard)

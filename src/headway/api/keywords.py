@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar
@@ -28,6 +29,7 @@ from headway.config.tables import (
 from headway.config.trackers import Tracker
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 Name = str | os.PathLike[str]  # a hub name or a path
 Code = str | Callable[..., Any]  # "file.py:name", or the function itself
@@ -99,3 +101,13 @@ class Keywords(TypedDict, total=False):
     memory: Memory | Dict
     features: Features | Dict
     notify: Notify | Dict
+
+
+def spelled_out(function: F) -> F:
+    """Put the keywords into the function's signature at run time, where a notebook looks for what to complete."""
+    signature = inspect.signature(function)
+    *own, rest = signature.parameters.values()
+    kind = inspect.Parameter.KEYWORD_ONLY
+    keywords = [inspect.Parameter(name, kind, default=...) for name in Keywords.__annotations__]
+    vars(function)["__signature__"] = signature.replace(parameters=[*own, *keywords, rest])
+    return function

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from headway.api import streams, trl_objects
-from headway.api.keywords import Keywords
+from headway.api.keywords import Keywords, spelled_out
 from headway.api.live_run import LiveRun
 from headway.api.running import Execution, PathLike, search_path
 from headway.config import settings as schema
@@ -20,6 +20,7 @@ from headway.runtime.supervision.callbacks import Callback
 from headway.store.run import Run
 
 
+@spelled_out
 def train(
     file: PathLike | None = None,
     /,
@@ -58,6 +59,7 @@ def train(
     return Run(execution.command.config.out)
 
 
+@spelled_out
 def start(
     file: PathLike | None = None,
     /,

@@ -15,6 +15,7 @@ from headway.runtime.waiting import OverdueError
 from headway.stacks import take
 from headway.store import metrics
 from headway.store.plateau import Plateau
+from headway.utils.text import scrub
 
 _STACK_SECONDS = 2.0
 
@@ -124,7 +125,7 @@ class Stopper:
             action="Training goes on. The callbacks get the steps in order once that process runs again.",
             advice="Look for a long call that holds the GIL, such as a regular expression, and move it to another "
             "process. If it is only slow, raise deadlines.callback.",
-            evidence={"Stack": stack},
+            evidence={"Its threads": scrub(stack)},  # not "Stack", which would be read for its main thread
             step=self._newest["step"],
         )
         await self._reporter.incident(incident)
