@@ -43,6 +43,7 @@ _PEER_NAMES = {
     "max_completion_length": "sampling.max_new_tokens",
     "max_steps": "steps",
     "num_train_epochs": "epochs",
+    "peft_config": "lora",
     "lora_r": "lora.rank",
     "r": "lora.rank",
     "target_modules": "lora.targets",

@@ -19,7 +19,7 @@ _ONLY_IN_TRAINING = (
     *SHAPE, "out", "steps", "epochs", "prompts_per_step", "shuffle", "max_lag", "algorithm", "kl", "critic",
     "optimizer", "checkpoint", "trackers", "notify", "eval.every", "deadlines.tracker", "recovery.patience",
     "recovery.max_failed", "memory.micro_batch_tokens", "memory.activation_checkpointing", "memory.reduce_once",
-    "memory.sequence_parallel", "early_stop", "teacher", "fork",
+    "memory.sequence_parallel", "early_stop", "teacher", "fork", "deadlines.callback",
 )  # fmt: skip
 _OF_REWARDS = (
     "algorithm.scale", "algorithm.whiten", "algorithm.overlong_penalty", "algorithm.overlong_buffer",

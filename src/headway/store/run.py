@@ -88,6 +88,8 @@ class Run:
             message: more about the state, such as why the run failed. May be empty.
             processes: for each process, its "role", "label" and "pid", what it is "doing", and for how many "seconds".
             features: for each part of the fast path, by name, whether it is "on" and if not "why".
+            early_stop: None, or its "patience", the evaluations "without_best", and the "best_step".
+            fork: None, or the "run" and the "step" that this one was forked from.
             incidents: for each kind of incident, the "file" that describes it and a "count" of the times it was seen.
         """
         return status.read(self.path)

@@ -81,12 +81,8 @@ def _result_of(evaluation: Evaluation, command: Command) -> dict[str, Any]:
     summary = evaluation.summary
     scored = {"checkpoint": str(command.checkpoint), "step": command.step} if command.checkpoint else {}
     if summary is None:
-        return {
-            **scored,
-            **evaluation.measured,
-            **{f"loss/{name}": x for name, x in evaluation.losses.items()},
-            "replies": [],
-        }
+        losses = {f"loss/{name}": loss for name, loss in evaluation.losses.items()}
+        return {**scored, **evaluation.measured, **losses, "replies": []}
     return {
         **scored,
         **evaluation.measured,
