@@ -30,6 +30,7 @@ BOUNDED_ELSEWHERE = {
     "doctor/watch.py:follow": "it is the whole job, whose silences are timed",
     "runtime/supervision/caller.py:run": "it is the whole run, whose every piece of work has a ceiling",
     "runtime/process/worker.py:serve": "a worker with no request holds nothing up",
+    "api/streams.py:_serve": "a thread with no request holds nothing up",
     "runtime/process/worker.py:beat": "it only sends the pulse",
     "runtime/supervision/notify.py:send": "it is handed to `wait`",
     "inference/vllm/client.py:_stream": "it is handed to `wait`",

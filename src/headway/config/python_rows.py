@@ -1,8 +1,9 @@
-"""Turn the pictures in rows from Python into paths and data URLs, which the controller can read as plain data."""
+"""Turn rows from Python into plain data for the controller: pictures into paths or data URLs, objects into pickles."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,19 @@ from PIL import Image
 
 from headway.content import PICTURE_COLUMNS
 from headway.picture import data_url, png_of
+from headway.utils.pickled_value import wrap
+
+
+def records_of(rows: Any) -> Any:
+    """Return something that yields the rows. A DataFrame by itself would yield the names of its columns."""
+    return rows.to_dict("records") if hasattr(rows, "iterrows") else rows
+
+
+def plain_row(row: object, where: str) -> object:
+    """Return a row that can be read without running the user's code. Raises ValueError."""
+    if isinstance(row, Mapping):
+        return {str(column): wrap(with_plain_pictures(str(column), value, where)) for column, value in row.items()}
+    return wrap(with_plain_pictures("", row, where))
 
 
 def with_plain_pictures(column: str, value: Any, row: str) -> Any:

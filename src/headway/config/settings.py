@@ -17,6 +17,7 @@ from pydantic.fields import FieldInfo
 
 from headway.config import chat_template, documents
 from headway.config.config import Config
+from headway.config.streams import names_stream
 from headway.config.tables import BUILTIN_REWARDS
 from headway.errors import InputError, did_you_mean
 from headway.utils.text import shorten
@@ -34,7 +35,8 @@ _OPAQUE = {
     "headers_env",
 }  # the user's own structures, which hold no settings
 _DATA_NAME = re.compile(
-    r"hf:\S+|\S+\.(jsonl?|ndjson|csv|tsv|txt|parquet|pq|gz)|(\.{0,2}|~)/[a-z][\w./*-]*", re.IGNORECASE
+    r"hf:\S+|\S+\.py:[\w.]+|\S+\.(jsonl?|ndjson|csv|tsv|txt|parquet|pq|gz)|(\.{0,2}|~)/[a-z][\w./*-]*",
+    re.IGNORECASE,
 )
 _PEER_NAMES = {
     "learning_rate": "optimizer.lr",
@@ -182,8 +184,11 @@ def _anchor_string(value: str, base: Path, key: str) -> str:
     if key == "chat_template" and not chat_template.is_jinja(value):
         return _absolute(value, base)
     source, _, name = value.rpartition(":")
-    if key in _CODE and source.endswith(".py"):
+    is_stream = key == "data" and names_stream(value, base)
+    if (key in _CODE or is_stream) and source.endswith(".py"):
         return f"{_absolute(source, base)}:{name}"
+    if is_stream:
+        return value
     may_be_model = key in _MODELS or (key in ("rewards", "use") and not source and value not in BUILTIN_REWARDS)
     if key in _PATHS or (may_be_model and (value.startswith((".", "~")) or os.path.isdir(base / value))):
         return _absolute(value, base)

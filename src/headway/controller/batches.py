@@ -13,7 +13,6 @@ from headway.data import loader
 from headway.errors import GaveUpError
 from headway.events import Incident
 from headway.runtime.reporter import Reporter
-from headway.runtime.waiting import offload
 from headway.types import DataCursor, Group, RolloutBatch, StepMetadata
 
 logger = logging.getLogger(__name__)
@@ -45,10 +44,8 @@ class BatchBuilder:
         if self._rounds >= allowed_rounds * config.recovery.patience:
             raise await self._give_up()
 
-        drawn, self._cursor = await offload(
-            lambda: self._inputs.loader.draw(self._cursor, config.prompts_per_step - kept),
-            what="the next prompts",
-            seconds=config.deadlines.stall,
+        drawn, self._cursor = await self._inputs.loader.draw_for_step(
+            self._step, self._cursor, config.prompts_per_step - kept, config.deadlines.stall
         )
         logger.debug("step %d: drew the rows %s", self._step, [task.row for _, task in drawn])
         await self._report_skipped_rows()

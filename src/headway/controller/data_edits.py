@@ -21,7 +21,7 @@ class DataRecord:
     """What run.json keeps about the data, beside its identity."""
 
     digest: str  # of all its rows, the held-out share included
-    rows: int | None = None  # that are trained on; None in a folder from before this was recorded
+    rows: int | None = None  # that are trained on; None for a stream, and in a folder from before this was recorded
     layout: EpochLayout | None = None  # None until the data is edited
     held_out: HeldOutRule | None = None
     edited_from: str | None = None  # the digest that this command found in run.json, if it accepted an edit

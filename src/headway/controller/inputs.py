@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,8 @@ from headway import protocol
 from headway.agents.chat import Chat
 from headway.config.command import Command
 from headway.config.config import Config
-from headway.controller import torch_ban
+from headway.config.streams import Stream
+from headway.controller import streams, torch_ban
 from headway.controller.data_edits import DataRecord
 from headway.controller.held_out import HeldOut
 from headway.controller.reading import read_data
@@ -55,6 +57,12 @@ class Inputs:
         """The number of steps to train for: `steps`, or else as many as the epochs take."""
         config = self.config
         return config.steps or math.ceil((config.epochs or 1) * len(self.loader.rows) / config.prompts_per_step)
+
+    def epoch_after(self, steps: int) -> float:
+        """Return `trainer_state.epoch`. A stream has no length, so as in transformers the whole run is one epoch."""
+        if isinstance(self.config.data, Stream):
+            return steps / self.steps
+        return steps * self.config.prompts_per_step / len(self.loader.rows)
 
     @property
     def load(self) -> protocol.Load:
@@ -102,7 +110,8 @@ async def gather(
         if not renderer.processor:
             idle = config.images.model_dump(exclude_defaults=True)
             warnings.extend(f"images.{name} has no effect, since the model is shown no pictures." for name in idle)
-        loader = PromptLoader(rows, renderer, config.seed if config.shuffle else None, data.layout)
+        seed = config.seed if config.shuffle else None
+        loader = opened.loader(rows, renderer) or PromptLoader(rows, renderer, seed, data.layout)
         if config.long_prompts == "error":
             _tokenize_all(loader, renderer, config)
         # A template that refuses one of the first rows is likely to refuse many, so a new run does not begin.
@@ -126,7 +135,9 @@ async def gather(
 
     warnings: list[str] = []
     try:
-        rows, sets, data = await in_thread(lambda: read_data(command, earlier, warnings.append), "the data", "the disk")
+        opened = await streams.open_all(resuming=bool(earlier))
+        read = functools.partial(read_data, command, earlier, warnings.append, opened.first_rows)
+        rows, sets, data = await in_thread(read, "the data", "the disk")
         every = [rows, *sets.values()]
         sources = await find_sources(config, pinned)
         reward_models = await find_reward_models(config, pinned)

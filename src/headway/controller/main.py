@@ -12,7 +12,7 @@ import traceback
 from dataclasses import replace
 
 from headway.config.command import Command
-from headway.controller import debug_log, torch_ban
+from headway.controller import debug_log, streams, torch_ban
 from headway.controller.commands import chat, check, evaluate, export, replay, rescore, train
 from headway.controller.commands.context import Context
 from headway.controller.user_code import UserCode
@@ -74,6 +74,7 @@ async def run(job: Job, caller: CallerLink, stopped: asyncio.Future[int]) -> Out
             this_task.cancel()
 
     stopped.add_done_callback(cancel_if_serving)
+    data_streams = streams.begin(context)
     try:
         with debug_log.shown(reporter) if command.verbose else contextlib.nullcontext():
             outcome = await _carry_out(context)
@@ -82,6 +83,7 @@ async def run(job: Job, caller: CallerLink, stopped: asyncio.Future[int]) -> Out
             raise
         outcome = stopped_by(stopped.result())  # nothing needs saving: the journal has it all
     serving = False
+    await data_streams.close()
     await context.user_code.close()
     await context.learner.close()
     return replace(outcome, message=scrub(outcome.message))

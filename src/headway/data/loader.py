@@ -16,6 +16,7 @@ from headway.data.renderer import Renderer, UnusablePromptError
 from headway.data.rows import Rows
 from headway.errors import GaveUpError, InputError
 from headway.events import Incident
+from headway.runtime.waiting import offload
 from headway.types import DataCursor, Group, Task
 
 STRIKES = 4  # failed episodes in a row, with no success in their groups, after which a prompt is set aside
@@ -106,6 +107,12 @@ class PromptLoader:
                 if skipped_in_a_row > 2 * len(self.rows):
                     raise self._nothing_usable(position)
         return tasks, replace(position, drawn=place)
+
+    async def draw_for_step(
+        self, step: int, position: DataCursor, count: int, seconds: float
+    ) -> tuple[list[tuple[int, Task]], DataCursor]:
+        """Do what `draw` does, in a thread that may make no progress for at most `seconds`."""
+        return await offload(lambda: self.draw(position, count), what="the next prompts", seconds=seconds)
 
     def _nothing_usable(self, position: DataCursor) -> Exception:
         """Return the error for data in which every row is skipped."""

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from headway import protocol
 from headway.config.config import Config
+from headway.config.streams import Stream
 from headway.controller import inputs
 from headway.controller.commands.context import Context
 from headway.controller.commands.train import warn_of_unused_settings
@@ -68,7 +69,8 @@ async def _check_memory_only(context: Context) -> Outcome:
 def _describe_inputs(context: Context, given: inputs.Inputs, task: Task) -> None:
     say = context.reporter.notice
     rows = given.loader.rows
-    say(f"data      {len(rows)} rows with columns {', '.join(rows.columns)}; {given.held_out.describe()}")
+    size = "a stream of" if isinstance(given.config.data, Stream) else len(rows)
+    say(f"data      {size} rows with columns {', '.join(rows.columns)}; {given.held_out.describe()}")
     say(f"length    {given.steps} steps")
     say(f"prompts   up to {given.prompt_tokens} tokens in a sample, limit {given.renderer.limit}")
     ids = task.prompt_ids.tolist()
