@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from headway.data.stream_request import ReadRows
 from headway.errors import InputError
 from headway.types import Failure
 from headway.utils import pickling, user_files
+from headway.utils.text import summarize
 from headway.workers.calls import Functions, LoadedFunction, Signature, Spec, WorkerCall
 from headway.workers.failures import failure_of
 
@@ -73,14 +75,10 @@ class StreamReader:
             except BaseException as error:  # SystemExit is the user's code failing too
                 self._failure = failure_of(error, None)
 
-        if request.first and self._first_pass is not None:
-            stop = min(stop, self._first_pass)
-        rows: list[StreamRow] = []
-        while start + len(rows) < stop and (row := self._kept.get(start + len(rows))):
-            rows.append(row)
-        stuck = len(rows) < request.count and start + len(rows) >= min(stop, self._position)
-        ended = stuck and self._ended(request)
-        failure = self._failure if stuck and not ended else None
+        reached = self._first_pass if request.first and self._first_pass is not None else self._position
+        rows = [self._kept[at] for at in itertools.takewhile(self._kept.__contains__, range(start, min(stop, reached)))]
+        ended = reached < stop and self._ended(request)
+        failure = self._failure if reached < stop and not ended else None
         return Reading(rows=rows, position=self._position, number=self._number, ended=ended, failure=failure)
 
     def _ended(self, request: ReadRows) -> bool:
@@ -111,7 +109,8 @@ def _opened(source: Any) -> Iterator[object]:
     rows = source if isinstance(source, Iterable) else source()
     if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
         raise InputError(f"gave a value of type {type(rows).__name__}, where rows were expected. Yield each row")
-    return iter(records_of(rows))
+    records: Iterable[object] = records_of(rows)
+    return iter(records)
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,7 +126,13 @@ class StreamSpec(Spec):
         function = self.function
         if function.pickled is not None:
             user_files.watch_imports()
-            return pickling.load_function(function.pickled)
+            try:
+                return pickling.load_function(function.pickled)
+            except Exception as error:
+                raise InputError(
+                    f"The stream {function.name} could not be loaded in another process: {summarize(error)}. "
+                    'Put it in a file, and give "file.py:name".'
+                ) from None
         module: Any = function.import_module()
         named = functools.reduce(lambda owner, part: getattr(owner, part, None), function.name.split("."), module)
         return named if isinstance(named, Iterable) else function.load()

@@ -66,7 +66,7 @@ class StreamClient:
         return self.stream.key is None
 
     async def first_rows(self, count: int) -> list[StreamRow]:
-        """Start the stream anew if it can be, and return its first rows: fewer, if it ends. Raises StreamFailedError."""
+        """Start the stream anew if it can be, and return up to `count` first rows. Raises StreamFailedError."""
         if self.restartable:
             await self._start_worker()
         self._number = 0
