@@ -160,7 +160,7 @@ def test_a_generator_object_that_fails_is_named_with_its_stack(project, fault):
         yield from numbered(range(70))
         released.wait(600) if fault == "hangs" else [][0]
 
-    with pytest.raises(headway.GaveUpError, match="Asked for row 71, the stream unlucky"):
+    with pytest.raises(headway.GaveUpError, match=r"Asked for (row 71|rows from row 65 on), the stream unlucky"):
         train(project, data=unlucky(), deadlines={"reward": 4})
     released.set()
     assert "in unlucky" in project.incident("gave-up-stream")
@@ -322,8 +322,8 @@ def test_pictures_come_through_a_stream(project, tiny):
                 yield {"prompt": f"<image> {n}", "image": None if n == 65 else Image.open("a.png").rotate(n)}
     """
     stream(project, source)
-    project.here(model=tiny(next(iter(vision.FAMILIES))), steps=3, chat=True)
-    assert "row 66 has <image> in its prompt, but no picture" in project.incident("row-skipped")
+    output = project.here(model=tiny(next(iter(vision.FAMILIES))), steps=3, chat=True)
+    assert "row 66 has <image> in its prompt, but no picture" in output
     project.here(steps=4)
     assert project.incidents == ["row-skipped"]
 

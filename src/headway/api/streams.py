@@ -46,7 +46,7 @@ def kept_here(settings: dict[str, Any]) -> tuple[dict[str, Any], Answers]:
         return changed
 
     async def answer(question: ReadHeldRows) -> bytes:
-        return await held[question.key].read(question.request, question.seconds)
+        return await held[question.key].fetch(question.request, question.seconds)
 
     settings = with_data_served(settings)
     evaluation = settings.get("eval")
@@ -67,7 +67,7 @@ class _HeldStream:
         self._bell = -1  # a descriptor that wakes the thread
         self._thread: threading.Thread | None = None
 
-    async def read(self, request: ReadRows, seconds: float) -> bytes:
+    async def fetch(self, request: ReadRows, seconds: float) -> bytes:
         """Return a pickled Reading, or a pickled Failure with the thread's stack if the stream is overdue."""
         loop = asyncio.get_running_loop()
         answer: asyncio.Future[bytes] = loop.create_future()

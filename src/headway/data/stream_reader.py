@@ -34,7 +34,7 @@ class StreamRow:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Reading:
-    """The answer to `ReadRows`. With fewer rows than were asked for and no other reason, time was up: ask again."""
+    """The answer to `ReadRows`. With fewer rows than were asked for and no other reason, ask again."""
 
     rows: list[StreamRow]
     position: int  # rows read so far, over all passes
@@ -74,6 +74,8 @@ class StreamReader:
                 self._advance(keep=self._position >= start)
             except BaseException as error:  # SystemExit is the user's code failing too
                 self._failure = failure_of(error, None)
+            if self._number <= 1:  # the first row of a pass has a longer deadline, and so a request to itself
+                break
 
         reached = self._first_pass if request.first and self._first_pass is not None else self._position
         rows = [self._kept[at] for at in itertools.takewhile(self._kept.__contains__, range(start, min(stop, reached)))]

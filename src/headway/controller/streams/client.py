@@ -28,14 +28,15 @@ class StreamFailedError(Exception):
     """The stream raised, hung or lost its process."""
 
     def __init__(self, stream: Stream, failure: Failure, number: int) -> None:
-        super().__init__(f"Asked for row {number + 1}, {stream.name} {shorten(failure.what, 400).rstrip('.')}.")
+        rows = f"row {number + 1}" if failure.kind == "raised" else f"rows from row {number + 1} on"
+        super().__init__(f"Asked for {rows}, {stream.name} {shorten(failure.what, 400).rstrip('.')}.")
         self.failure = failure
         self._deadline = "deadlines.reward" if number else "deadlines.startup"
 
     @property
     def advice(self) -> str:
         if self.failure.kind == "overdue":
-            return f"The stack shows where it stood. If that row really takes so long, raise {self._deadline}."
+            return f"The stack shows where it stood. If one row really takes so long, raise {self._deadline}."
         return self.failure.advice or "Fix the stream, and run the same command."
 
     def incident(self, kind: str, action: str) -> Incident:
@@ -73,7 +74,7 @@ class StreamClient:
         self._noticed = now()
         rows: list[StreamRow] = []
         while len(rows) < count:
-            reading = await self.read(ReadRows(start=len(rows), count=count - len(rows), first=True))
+            reading = await self.fetch(ReadRows(start=len(rows), count=count - len(rows), first=True))
             if reading.missing:
                 raise StreamFailedError(self.stream, Failure(kind="died", what="lost its process"), len(rows))
             rows += reading.rows
@@ -82,11 +83,11 @@ class StreamClient:
             self.show_progress(f"Read {len(rows):,} first rows of {self.stream.name}, of up to {count:,}.")
         return rows
 
-    async def read(self, request: ReadRows) -> Reading:
+    async def fetch(self, request: ReadRows) -> Reading:
         """Return the stream's answer, which may have fewer rows than were asked for. Raises StreamFailedError."""
         deadlines = self._config.deadlines
         seconds = (deadlines.reward if self._number else deadlines.startup) + ANSWER_SECONDS
-        what = f"row {self._number + 1} of {self.stream.name}"
+        what = f"rows of {self.stream.name}, from row {self._number + 1} on"
         answer = await (self._ask_worker if self.restartable else self._ask_caller)(request, what, seconds)
         if isinstance(answer, Failure):
             raise StreamFailedError(self.stream, answer, self._number)

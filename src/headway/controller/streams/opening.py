@@ -34,7 +34,8 @@ def begin(context: Context) -> Streams:
 
 async def open_all(*, resuming: bool) -> Streams:
     """Read the first rows of each of the command's streams. Raises InputError or GaveUpError."""
-    streams = _current.get()
+    streams = _current.get(None)
+    assert streams, "the controller calls `begin` first"
     await streams.open(resuming=resuming)
     return streams
 

@@ -93,7 +93,7 @@ class StreamPosition:
                 if not self._caught_up:
                     await self._catch_up(place)
                 start = place - self._origin
-                reading = await self._client.read(
+                reading = await self._client.fetch(
                     ReadRows(start=start, count=count, keep_from=keep_from - self._origin)
                 )
             except StreamFailedError as error:
@@ -167,7 +167,7 @@ class StreamPosition:
 
     async def _skip_and_read(self, position: int, count: int, total: int) -> list[StreamRow]:
         while True:
-            reading = await self._client.read(ReadRows(start=position, count=count, keep_from=position, skip=True))
+            reading = await self._client.fetch(ReadRows(start=position, count=count, keep_from=position, skip=True))
             if reading.ended or reading.missing or reading.position >= position + count:
                 return reading.rows
             self._client.show_progress(f"Skipped {reading.position:,} of {total:,} rows of {self._name}.")
