@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from headway.config.command import Command
-from headway.config.config import Config
 from headway.config.streams import Stream
 from headway.controller import data_edits, held_out
 from headway.controller.data_edits import DataRecord
@@ -17,9 +16,11 @@ from headway.data.stream_reader import StreamRow
 from headway.data.stream_rows import StreamRows, is_stream_digest
 
 
-def row_options(config: Config) -> dict[str, Any]:
+def row_options(command: Command, setting: str) -> dict[str, Any]:
     """Return the arguments of `Rows` that say how a row is checked and shaped, from a file or from a stream alike."""
+    config = command.config
     return {
+        "setting": setting,
         "prompt_column": config.prompt_column,
         "dialect": config.data_dialect,
         "encoding": config.data_encoding,
@@ -44,9 +45,9 @@ def read_data(
 
     def read(data: Any, setting: str) -> Rows:
         if isinstance(data, Stream):
-            found: Rows = StreamRows(data, first_rows(data, setting), row_options(config))
+            found: Rows = StreamRows(data, first_rows(data, setting), row_options(command, setting))
         else:
-            found = Rows(data, setting=setting, cache=cache, **row_options(config))
+            found = Rows(data, cache=cache, **row_options(command, setting))
         for warning in found.store.summary.warnings:
             warn(warning)
         return found

@@ -23,7 +23,7 @@ class StreamRows(Rows):
         for index, row in enumerate(rows):
             if row.problem:
                 raise InputError(f"{self.where(index)}: {row.problem}.")
-        super().__init__([row.row for row in rows], setting=stream.name, **options)
+        super().__init__([row.row for row in rows], **{**options, "setting": stream.name})
 
     def where(self, index: int) -> str:
         """Return a row's place in the stream, also if it lies beyond this stretch."""

@@ -72,7 +72,7 @@ class Streams:
             await client.close()
             return
         self._position = StreamPosition(
-            client, self._first_rows, self._config, row_options(self._config), self._reporter
+            client, self._first_rows, self._config, row_options(self._context.command, "data"), self._reporter
         )
         if resuming:
             await self._position.recall(self._config.out)
@@ -87,7 +87,7 @@ class Streams:
         """Return the loader for training on a stream, or None if this command does not."""
         if self._position is None:
             return None
-        options = row_options(self._config)
+        options = row_options(self._context.command, "data")
         return StreamLoader(first_rows, renderer, self._config.data, self._position, options, self._reporter)
 
     async def close(self) -> None:
