@@ -129,8 +129,8 @@ def test_a_killed_process_loses_no_row(project, from_file, at, held):
 
 def test_a_generator_object_resumes_if_a_new_one_gives_the_same_rows(project, from_file, capsys):
     def from_a_database():  # whose connection works only in the thread that made it
-        with contextlib.closing(sqlite3.connect(":memory:")) as database:
-            yield from numbered(database.execute("select ?", [n]).fetchone()[0] for n in itertools.count())
+        database = sqlite3.connect(":memory:")
+        yield from numbered(database.execute("select ?", [n]).fetchone()[0] for n in itertools.count())
 
     train(project, data=from_a_database(), steps=3)
     assert "cannot rewind the stream from_a_database" in capsys.readouterr().out
