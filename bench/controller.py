@@ -14,6 +14,7 @@ from headway.config import settings
 from headway.config.command import Command
 from headway.controller.commands import train
 from headway.controller.commands.context import Context
+from headway.controller.streams.opening import Streams
 from headway.controller.user_code import UserCode
 from headway.events import Job, Notice, StepDone
 from headway.learner.client.client import LearnerClient
@@ -75,7 +76,9 @@ async def main(folder: str) -> None:
     user_code = UserCode(config, reporter, LocalSite, "cpu", restarted=False)
     command = Command(name="train", config=config, search_path=sys.path)
     try:
-        await train.train(Context(command, job, learner, user_code, reporter, CallerLink(reporter.send), shards=1))
+        caller = CallerLink(reporter.send)
+        streams = Streams(command, caller, reporter)
+        await train.train(Context(command, job, learner, user_code, reporter, caller, streams, shards=1))
     finally:
         await user_code.close()
         await learner.close()

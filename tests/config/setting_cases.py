@@ -314,7 +314,9 @@ CASES = {
         shown_by="api/test_early_stop.py::"
         "test_a_run_stops_says_how_to_export_its_best_and_goes_on_only_with_more_patience",
     ),
-    "deadlines.callback": Case(1, shown_by="api/test_callbacks.py::test_callbacks_that_raise_or_hang_are_named_and_cost_no_step"),
+    "deadlines.callback": Case(
+        1, shown_by="api/test_callbacks.py::test_callbacks_that_raise_or_hang_are_named_and_cost_no_step"
+    ),
     "checkpoint.keep": Case(1, when={"checkpoint": {"every": 1}}),
     "checkpoint.every": Case(1),
     "checkpoint.longest_interval": Case(0.001, when={"checkpoint": {"every": 9}}),

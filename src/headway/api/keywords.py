@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from headway.config.teacher import Teacher
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -27,6 +26,7 @@ from headway.config.tables import (
     Sampling,
     UserCode,
 )
+from headway.config.teacher import Teacher
 from headway.config.trackers import Tracker
 
 T = TypeVar("T")

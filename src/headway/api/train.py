@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from headway.store import inheriting
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -13,11 +12,11 @@ from headway.api import streams, trl_objects
 from headway.api.keywords import Keywords, spelled_out
 from headway.api.live_run import LiveRun
 from headway.api.running import Execution, PathLike, search_path
-from headway.config import settings as schema
 from headway.config.command import Command
 from headway.config.tables import Deadlines
 from headway.events import CallbackNames
 from headway.runtime.supervision.callbacks import Callback
+from headway.store import inheriting
 from headway.store.run import Run
 
 

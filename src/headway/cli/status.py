@@ -29,6 +29,8 @@ def run(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
     lines = [headline]
     if status["message"]:
         lines.append(status["message"])
+    if fork := status["fork"]:
+        lines.append(f"forked from {fork['run']} at step {fork['step']}")
     if (early_stop := status["early_stop"]) and early_stop["best_step"] is not None:
         lines.append(
             f"early_stop: {early_stop['without_best']} of {early_stop['patience']} evaluations without a new best; "

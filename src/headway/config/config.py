@@ -42,7 +42,7 @@ class Config(Table):
     model: Text
     """A hub name or a folder: a causal language model, a LoRA adapter to train on, or a finished run."""
     data: Data
-    """A file, glob, saved data set or `hf:name`; a list of these, or a table with weights; rows or a Dataset."""
+    """A file, glob, saved data set or `hf:name`; a list or weighted table of these; rows, a Dataset or a stream."""
     rewards: Annotated[list[Reward], BeforeValidator(listed)] = []
     """Their weighted sum is an episode's reward."""
     tools: Annotated[list[Tool], BeforeValidator(listed)] = []

@@ -189,7 +189,7 @@ class Deadlines(Table):
     """All in seconds. Time in which the whole job was suspended does not count."""
 
     reward: Positive = 60
-    """For one call of a reward, not counting its import."""
+    """For one call of a reward, not counting its import, and for one row of a stream."""
     tool: Positive = 60
     """For one call of a tool, and for an MCP server to connect or to list its tools."""
     judge: Positive = 120

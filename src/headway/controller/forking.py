@@ -57,6 +57,10 @@ class Parent:
         _require_same_shape(settings, config, path)
         return cls(Origin(folder.path, step, _line_of(folder.path, step), settings), folder.record() or {}, warnings)
 
+    async def gather(self, context: Context) -> Inputs:
+        """Return the fork's inputs: the parent's hub commits, and for the same data its order and held-out share."""
+        return await inputs.gather(context, self.record["revisions"], self.record, parent=self.origin.run)
+
     def require_same_models(self, given: Inputs, record: Mapping[str, Any]) -> None:
         """Raise InputError unless the fork has its parent's models, and steps left to do."""
         origin = self.origin

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +15,9 @@ from headway.agents.chat import Chat
 from headway.agents.demonstrations import DemonstrationRenderer, longest_sequence
 from headway.config.command import Command
 from headway.config.config import Config
+from headway.config.streams import Stream
 from headway.controller import torch_ban
+from headway.controller.commands.context import Context
 from headway.controller.data_edits import DataRecord
 from headway.controller.held_out import HeldOut
 from headway.controller.reading import read_data
@@ -22,7 +25,6 @@ from headway.controller.user_code import UserCode
 from headway.data.loader import PromptLoader
 from headway.data.renderer import Renderer
 from headway.model_ref import ModelRef, ModelRefs, locate
-from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import offload
 from headway.store.folder import RunFolder
 from headway.store.settings import may_be_same, storable
@@ -61,6 +63,12 @@ class Inputs:
         config = self.config
         return config.steps or math.ceil((config.epochs or 1) * len(self.loader.rows) / config.prompts_per_step)
 
+    def epoch_after(self, steps: int) -> float:
+        """Return `trainer_state.epoch`. A stream has no length, so as in transformers the whole run is one epoch."""
+        if isinstance(self.config.data, Stream):
+            return steps / self.steps
+        return steps * self.config.prompts_per_step / len(self.loader.rows)
+
     @property
     def longest_episode(self) -> int:
         """The most tokens that a prompt and its completion may come to."""
@@ -90,13 +98,13 @@ def load_for(
 
 
 async def gather(
-    command: Command,
-    user_code: UserCode,
-    pinned: Mapping[str, str],
-    reporter: Reporter,
-    earlier: Mapping[str, Any] | None = None,
+    context: Context, pinned: Mapping[str, str], earlier: Mapping[str, Any] | None = None, *, parent: Path | None = None
 ) -> Inputs:
-    """Return the checked inputs, with the user's code started. `earlier` is the run's run.json. Raises InputError."""
+    """Return the checked inputs, with the user's code started. Raises InputError.
+
+    `earlier` is the run's run.json, or for a new fork that of its `parent`.
+    """
+    command, user_code, reporter, streams = context.command, context.user_code, context.reporter, context.streams
     config = command.config
 
     async def in_thread(work: Callable[[], T], what: str, whom: str) -> T:
@@ -112,7 +120,8 @@ async def gather(
         if not renderer.processor:
             idle = config.images.model_dump(exclude_defaults=True)
             warnings.extend(f"images.{name} has no effect, since the model is shown no pictures." for name in idle)
-        loader = PromptLoader(rows, renderer, config.seed if config.shuffle else None, data.layout)
+        seed = config.seed if config.shuffle else None
+        loader = streams.loader(rows, renderer) or PromptLoader(rows, renderer, seed, data.layout)
         if config.long_prompts == "error":
             _tokenize_all(loader, renderer, config)
         # A template that refuses one of the first rows is likely to refuse many, so a new run does not begin.
@@ -137,7 +146,11 @@ async def gather(
 
     warnings: list[str] = []
     try:
-        rows, sets, data = await in_thread(lambda: read_data(command, earlier, warnings.append), "the data", "the disk")
+        await streams.open(earlier, parent)
+        read = functools.partial(
+            read_data, command, earlier, warnings.append, streams.first_rows, forked=parent is not None
+        )
+        rows, sets, data = await in_thread(read, "the data", "the disk")
         every = [rows, *sets.values()]
         sources = await find_sources(config, pinned, with_teacher=command.name in ("train", "check"))
         reward_models = await find_reward_models(config, pinned)

@@ -15,6 +15,7 @@ from headway.config.command import Command
 from headway.controller import debug_log, torch_ban
 from headway.controller.commands import chat, check, evaluate, export, replay, rescore, train
 from headway.controller.commands.context import Context
+from headway.controller.streams.opening import Streams
 from headway.controller.user_code import UserCode
 from headway.errors import HeadwayError
 from headway.events import Incident, Job, Outcome
@@ -82,6 +83,7 @@ async def run(job: Job, caller: CallerLink, stopped: asyncio.Future[int]) -> Out
             raise
         outcome = stopped_by(stopped.result())  # nothing needs saving: the journal has it all
     serving = False
+    await context.streams.close()
     await context.user_code.close()
     await context.learner.close()
     return replace(outcome, message=scrub(outcome.message))
@@ -98,7 +100,7 @@ def _context(command: Command, job: Job, reporter: Reporter, caller: CallerLink)
     learner = LearnerClient(job, config, launcher, reporter)
     if command.name != "rescore":
         learner.start()
-    return Context(command, job, learner, user_code, reporter, caller, shards)
+    return Context(command, job, learner, user_code, reporter, caller, Streams(command, caller, reporter), shards)
 
 
 async def _carry_out(context: Context) -> Outcome:

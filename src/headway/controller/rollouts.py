@@ -79,7 +79,7 @@ class RolloutCollector:
     ) -> list[Group]:
         """Return the scored groups. `rivals` are for the judge; see `RewardManager.score`."""
         began = time.monotonic()
-        epoch = steps_done * self._config.prompts_per_step / len(self._inputs.loader.rows)
+        epoch = self._inputs.epoch_after(steps_done)
         state = TrainerState(global_step=steps_done, max_steps=self._inputs.steps, epoch=epoch, evaluating=held_out)
         await self._user_code.code.warn_of_edits()
         groups, logged = await self._user_code.rewards.score(rollouts, state, rivals)

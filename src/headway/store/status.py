@@ -10,7 +10,7 @@ from typing import Any
 
 from headway.errors import InputError
 from headway.events import ProcessState
-from headway.store import features, files, incidents, lock, metrics
+from headway.store import features, files, fork, incidents, lock, metrics
 from headway.store.folder import RunFolder
 from headway.store.plateau import Plateau
 from headway.utils.text import printable, scrub
@@ -58,6 +58,7 @@ def read(run: Path) -> dict[str, Any]:
         "processes": processes,
         "features": features.read(run).features,
         "early_stop": _early_stop(run),
+        "fork": {"run": str(origin.run), "step": origin.step} if (origin := fork.origin_of(run)) else None,
         "incidents": [
             {"file": str(path), "count": incidents.times_seen(path.read_text(encoding="utf-8", errors="replace"))}
             for path in sorted(run.glob("incidents/*.md"))

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from headway.errors import InputError
 from headway.picture import Picture
-from headway.store import files, journal_rows
+from headway.store import fork, journal_rows
 from headway.store.journal import DAMAGE, Journal
 from headway.store.pictures import PictureStore
 from headway.types import Group
@@ -48,7 +48,8 @@ class StoredSteps:
             has = f"It has {spans(kept)}" if kept else "It has none"
             raise InputError(f"{run} has no {'held-out ' if held_out else ''}episodes of those steps. {has}.")
 
-        first = int((files.read_json(run / "fork.json") or {}).get("step", 0)) + 1
+        origin = fork.origin_of(run)
+        first = origin.step + 1 if origin else 1
         expected = range(first, kept[-1]) if kept and not held_out else ()
         self.from_start = self.steps[:1] == [first]
         self._missing = [step for step in sorted(set(expected) - set(kept)) if wanted is None or step in wanted]

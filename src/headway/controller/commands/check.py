@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from headway import protocol
 from headway.config.config import Config
+from headway.config.streams import Stream
 from headway.controller import forking, identity, inputs
 from headway.controller.commands.context import Context
 from headway.controller.commands.train import warn_of_unused_settings
@@ -40,9 +41,7 @@ async def check(context: Context) -> Outcome:
     parent = None
     if config.fork:
         parent = await offload(lambda: forking.Parent.of(config), what="the parent run", seconds=config.deadlines.stall)
-    given = await inputs.gather(
-        context.command, context.user_code, parent.record["revisions"] if parent else {}, context.reporter
-    )
+    given = await (parent.gather(context) if parent else inputs.gather(context, {}))
     if parent:
         record = identity.record_of(given, context.user_code.code.fingerprint)
         parent.require_same_models(given, record)
@@ -79,7 +78,8 @@ async def _check_memory_only(context: Context) -> Outcome:
 def _describe_inputs(context: Context, given: inputs.Inputs, task: Task) -> None:
     say = context.reporter.notice
     rows = given.loader.rows
-    say(f"data      {len(rows)} rows with columns {', '.join(rows.columns)}; {given.held_out.describe()}")
+    size = "a stream of" if isinstance(given.config.data, Stream) else len(rows)
+    say(f"data      {size} rows with columns {', '.join(rows.columns)}; {given.held_out.describe()}")
     say(f"length    {given.steps} steps")
     say(f"prompts   up to {given.prompt_tokens} tokens in a sample, limit {given.renderer.limit}")
     ids = task.prompt_ids.tolist()

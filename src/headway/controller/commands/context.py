@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from headway.config.command import Command
+from headway.controller.streams.opening import Streams
 from headway.controller.user_code import UserCode
 from headway.events import Job
 from headway.learner.client.client import LearnerClient
@@ -22,4 +23,5 @@ class Context:
     user_code: UserCode
     reporter: Reporter
     caller: CallerLink
+    streams: Streams
     shards: int  # how many shards training would use, for `check`'s memory plan

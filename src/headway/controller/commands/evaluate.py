@@ -34,7 +34,7 @@ async def evaluate(context: Context) -> Outcome:
     details: EvalDetails = command.details
     reporter = context.reporter
     stall = command.config.deadlines.stall
-    given = await inputs.gather(command, context.user_code, _pinned(command, details), reporter, details.record)
+    given = await inputs.gather(context, _pinned(command, details), details.record)
     identity.require_same_model(command, given.sources, reporter)
     if details.own_weights:
         _warn_of_changes(context, given)

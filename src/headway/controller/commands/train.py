@@ -11,7 +11,6 @@ from headway.config import unused
 from headway.controller import data_edits, forking, identity, inputs, resuming
 from headway.controller.commands.context import Context
 from headway.controller.loop import TrainingLoop
-from headway.controller.reading import FROM_PARENT
 from headway.controller.records import RunRecords
 from headway.controller.samplers.backend import InferenceBackend
 from headway.controller.samplers.builtin import BuiltinSampler
@@ -50,9 +49,8 @@ async def train(context: Context) -> Outcome:
         parent = await records.on_disk(lambda: forking.Parent.of(config), "the parent run")
 
     await context.learner.wait_until_started()
-    begun_with = earlier or ({**parent.record, FROM_PARENT: True} if parent else None)
-    pinned = begun_with["revisions"] if begun_with else {}
-    given = await inputs.gather(context.command, user_code, pinned, reporter, begun_with)
+    pinned = earlier["revisions"] if earlier else {}
+    given = await (parent.gather(context) if parent else inputs.gather(context, pinned, earlier))
     record = identity.record_of(given, user_code.code.fingerprint)
     if parent:
         parent.require_same_models(given, record)

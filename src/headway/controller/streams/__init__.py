@@ -1,0 +1,1 @@
+"""Data that the user's code makes while the run goes on."""
