@@ -24,8 +24,7 @@ def teacher(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("teacher")
     model = transformers.AutoModelForCausalLM.from_pretrained(models.write(folder, seed=1, hidden_size=64))
     with torch.no_grad():
-        model.model.embed_tokens.weight += 0.1  # so that they hold whatever came before
-        model.lm_head.weight *= 2
+        model.model.embed_tokens.weight += 3  # so that they depend little on what came before
     model.save_pretrained(folder)
     return str(folder)
 

@@ -19,6 +19,7 @@ def project(project):
     project.write_rows("data.jsonl", ROWS)
     project.reward(EXACT)
     project.settings |= {"algorithm": "sft", "completion_column": "answer", "rewards": None, "group_size": None}
+    project.settings["sampling"] = None
     return project
 
 
@@ -59,7 +60,7 @@ def test_an_unfinished_run_is_no_model(finished):
 def test_the_runs_tools_are_in_the_prompt_as_they_are_in_an_episode(project):
     (project.folder / "tools.py").write_text('def look() -> str:\n    """Look round."""\n    return "xx"\n')
     project.write_rows("data.jsonl", [{"prompt": [{"role": "user", "content": "Go"}], "answer": "Gone"}])
-    project.here(tools=["tools.py:look"], steps=1)
+    project.here(tools=["tools.py:look"], steps=1, sampling={"max_new_tokens": 2})
     project.here(algorithm="grpo", completion_column=None, rewards=["length"], out="played")
     taught, played = (Journal(project.folder / run).groups(1)[0].task for run in ("run", "played"))
     assert "Look round" in models.tokenizer().decode(taught.prompt_ids)
@@ -69,7 +70,7 @@ def test_the_runs_tools_are_in_the_prompt_as_they_are_in_an_episode(project):
 @pytest.mark.parametrize("rule", sample_of(["skip", "truncate", "error"], "skip"))
 def test_a_row_longer_than_the_context_follows_long_prompts(project, tiny, rule):
     project.write_rows("data.jsonl", [ROWS[0], {"prompt": "Long", "answer": "x" * 99}])
-    given = {"model": tiny(max_position_embeddings=64), "long_prompts": rule, "steps": 1}
+    given = {"model": tiny(max_position_embeddings=64), "sampling": {"max_new_tokens": 8}, "long_prompts": rule, "steps": 1}
     output = project.here(**given, code=2 if rule == "error" else 0)
     if rule == "error":
         assert "line 2 has 104 tokens with its completion" in output

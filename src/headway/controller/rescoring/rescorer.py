@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from headway.data.stream_rows import is_stream_digest
 import itertools
 import math
 import re
@@ -186,6 +187,8 @@ class Rescorer:
         record, held_out = self._command.record, self._selection.held_out
         steps_done = step if held_out else step - 1
         rows = record.get("data", {}).get("rows")
+        if is_stream_digest(record["identity"]["data"]):  # the whole run is one epoch
+            rows = record["steps"] * self._details.stored["prompts_per_step"]
         if not rows and any(each.signature.takes("trainer_state") for each in self.rewards):
             try:
                 rows = len(self._training_data.rows)
