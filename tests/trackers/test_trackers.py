@@ -116,3 +116,24 @@ def test_a_missing_client_is_named_before_anything_starts(project):
     output = project.run(trackers="wandb", code=2, prefix=[shutil.which("env"), f"PYTHONPATH={path}"]).output
     assert "pip install wandb" in output
     assert not project.out.exists()
+
+
+@pytest.mark.slow
+def test_the_names_of_evaluation_sets_reach_each_tracker(finished):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    from headway.store.metrics import MetricsLog
+
+    finished.here(steps=7)
+    line = finished.metrics[-1] | {"eval/hard/pass@8": 0.25}
+    log = MetricsLog(finished.out)
+    log.rewind(6)
+    log.append(line)
+    trackers = [{"name": name, "offline": True} for name in ("wandb", "tensorboard", "swanlab")]
+    finished.run(trackers=trackers, env={"HOME": str(finished.folder)})
+    assert finished.incidents == []
+    folder = finished.out / "trackers"
+    for pattern in ("wandb/wandb/offline-*/*.wandb", "swanlab/*/*.swanlab"):
+        assert any(b"eval/hard/pass@8" in raw for path in folder.glob(pattern) for raw in records(path)), pattern
+    events = EventAccumulator(str(folder / "tensorboard")).Reload()
+    assert [(event.step, event.value) for event in events.Scalars("eval/hard/pass_8")] == [(7, 0.25)]

@@ -10,16 +10,17 @@ from pydantic import model_validator
 
 from headway.config.schema import Table, Text, Whole
 
-CLIENTS = {"wandb": "wandb", "tensorboard": "tensorboardX", "swanlab": "swanlab"}  # the module that each needs
+# The module that each needs.
+CLIENTS = {"wandb": "wandb", "tensorboard": "tensorboardX", "swanlab": "swanlab", "mlflow": "mlflow"}
 
 
 class Tracker(Table):
     """Give a name, or a table. Keys come from the client's own login or variables."""
 
-    name: Literal["wandb", "tensorboard", "swanlab"]
+    name: Literal["wandb", "tensorboard", "swanlab", "mlflow"]
     """Each needs the extra of the same name."""
     project: Text = "headway"
-    """Its project at Weights & Biases or SwanLab."""
+    """Its project at Weights & Biases or SwanLab, or its experiment at MLflow."""
     entity: Text | None = None
     """The team or workspace that owns the project. Default: your own."""
     run_name: Text | None = None

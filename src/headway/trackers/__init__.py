@@ -1,1 +1,1 @@
-"""Send metrics and completions to Weights & Biases, TensorBoard or SwanLab."""
+"""Send metrics and completions to Weights & Biases, TensorBoard, SwanLab or MLflow."""

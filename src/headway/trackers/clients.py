@@ -1,42 +1,19 @@
-"""The trackers' own clients, each behind the same two calls, with their telemetry and probes of the machine off."""
+"""The trackers' own clients, each behind the same interface, with their telemetry and probes of the machine off."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import tomli_w
 
-from headway.config.trackers import Tracker
+from headway.trackers.interface import Client, Opening, Samples, as_markdown
+from headway.trackers.mlflow_client import MLflow
 from headway.utils.text import fenced
 
-Samples = Sequence[tuple[str, str, float | None]]  # prompt, completion, reward
 
-
-@dataclass(frozen=True, slots=True)
-class Opening:
-    """What a client needs to start a run at its tracker, or to resume one."""
-
-    tracker: Tracker
-    folder: Path
-    id: str  # the same for every resume of a run
-    name: str
-    first_step: int  # anything that the tracker has from this step on is about to be sent again
-    settings: dict[str, Any]
-
-
-class Client(Protocol):
-    """The interface to a tracker: `log` sends one step, and `finish` flushes and closes."""
-
-    def log(self, step: int, numbers: Mapping[str, float], samples: Samples) -> None: ...
-
-    def finish(self) -> None: ...
-
-
-class WeightsAndBiases:
+class WeightsAndBiases(Client):
     """Logs to Weights & Biases, with sample completions as a table."""
 
     def __init__(self, opening: Opening) -> None:
@@ -77,7 +54,7 @@ class WeightsAndBiases:
         self._run.finish()
 
 
-class TensorBoard:
+class TensorBoard(Client):
     """Writes TensorBoard event files with tensorboardX, with the settings and sample completions as text."""
 
     def __init__(self, opening: Opening) -> None:
@@ -92,16 +69,14 @@ class TensorBoard:
         for name, value in numbers.items():
             self._writer.add_scalar(name, value, step)
         if samples:  # TensorBoard reads text as Markdown
-            prompt = samples[0][0]
-            completions = [f"reward {reward}\n\n{fenced(completion)}" for _, completion, reward in samples]
-            self._writer.add_text("samples", "\n\n".join([fenced(prompt), *completions]), step)
+            self._writer.add_text("samples", as_markdown(samples), step)
         self._writer.flush()
 
     def finish(self) -> None:
         self._writer.close()
 
 
-class SwanLab:
+class SwanLab(Client):
     """Logs to SwanLab, with sample completions as captioned text."""
 
     def __init__(self, opening: Opening) -> None:
@@ -140,4 +115,5 @@ OPENERS: dict[str, Callable[[Opening], Client]] = {
     "wandb": WeightsAndBiases,
     "tensorboard": TensorBoard,
     "swanlab": SwanLab,
+    "mlflow": MLflow,
 }

@@ -16,6 +16,8 @@ from headway.runtime.process.faults import ChildLostError
 from headway.runtime.process.supervised import Launch
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import OverdueError, pause, wait
+from headway.trackers import mlflow_client
+from headway.utils.text import keep_secret
 
 _POLL_SECONDS = 2.0
 _FIRST_BACKOFF = 5.0  # seconds between attempts on a tracker that fails
@@ -25,9 +27,12 @@ _LONGEST_BACKOFF = 900.0
 def require_clients(config: Config) -> None:
     """Raise InputError if a configured tracker's package is not installed."""
     for tracker in config.trackers:
-        module = CLIENTS[tracker.name]
-        if importlib.util.find_spec(module) is None:
-            raise InputError(f"The tracker {tracker.name} needs {module}. Install it with `pip install {module}`.")
+        modules = [CLIENTS[tracker.name]]
+        if tracker.name == "mlflow" and not mlflow_client.tracking_uri(tracker):
+            modules += ["sqlalchemy", "alembic"]  # for the database in the run folder; mlflow-skinny lacks them
+        for module in modules:
+            if importlib.util.find_spec(module) is None:
+                raise InputError(f"The tracker {tracker.name} needs {module}. Install it with `pip install {module}`.")
 
 
 @contextlib.asynccontextmanager
@@ -64,6 +69,8 @@ async def _follow(
     tracker: Tracker, config: Config, reporter: Reporter, last_step: Callable[[], int], ending: asyncio.Future[None]
 ) -> None:
     """Keep one tracker up to date until `ending` is done, and restart its worker whenever that is lost."""
+    if tracker.name == "mlflow":
+        keep_secret(*mlflow_client.credentials(tracker))
     launch = Launch(
         role="user-code",
         label=tracker.name,

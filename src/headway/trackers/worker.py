@@ -15,7 +15,8 @@ from headway.runtime.process import worker
 from headway.store import files, metrics
 from headway.store.journal import DAMAGE, Journal
 from headway.store.run import Run
-from headway.trackers.clients import OPENERS, Client, Opening
+from headway.trackers.clients import OPENERS
+from headway.trackers.interface import Client, Opening
 from headway.utils.progress import phase
 from headway.utils.text import safe, shorten
 
@@ -59,6 +60,8 @@ class TrackerWorker:
                     settings=run.config,
                 )
                 self._client = OPENERS[tracker.name](opening)
+                if (last := self._client.last_step()) is not None:  # it may be another server than before
+                    self._mark["step"] = min(self._mark["step"], last)
             for line in lines:
                 step = line["step"]
                 if step > self._mark["step"]:
