@@ -18,6 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", default="float32", choices=["float32", "bfloat16", "float16"], help="of a whole model"
     )
+    parser.add_argument("--push", metavar="OWNER/NAME", help="also upload it to the Hugging Face hub, as private")
+    parser.add_argument("--public", action="store_true", help="let everyone see what --push uploads")
     parser.add_argument("--verbose", action="store_true", help=VERBOSE)
 
 
@@ -29,5 +31,7 @@ def run(arguments: argparse.Namespace, _: dict[str, Any]) -> None:
         checkpoint=arguments.checkpoint,
         dtype=arguments.dtype,
         model=arguments.model,
+        push=arguments.push,
+        public=arguments.public,
         verbose=arguments.verbose,
     )
