@@ -160,15 +160,14 @@ class Terminal:
     def type(self, text):
         os.write(self._master, text.encode())
 
+    def unread(self):
+        if select.select([self._master], [], [], 0)[0]:
+            self._unread += os.read(self._master, 1 << 16)
+        return self._unread
+
     def expect(self, text):
         """Return what is printed before this text."""
-
-        def has_come():
-            if select.select([self._master], [], [], 0)[0]:
-                self._unread += os.read(self._master, 1 << 16)
-            return text.encode() in self._unread
-
-        until(has_come, text)
+        until(lambda: text.encode() in self.unread(), text)
         before, _, self._unread = self._unread.partition(text.encode())
         return before.decode()
 
@@ -222,8 +221,8 @@ def test_a_reply_is_shown_as_it_comes_and_ctrl_c_in_it_leaves_nothing_running(ti
         assert "each message stands alone" in terminal.expect("\n> ")
         terminal.type("Two\\\nlines\n")
         terminal.expect(". ")
-        until(lambda: terminal.expect("") == "" and len(terminal._unread) > 200, "the reply to begin")
-        assert b"\n> " not in terminal._unread
+        until(lambda: len(terminal.unread()) > 200, "the reply to begin")
+        assert b"\n> " not in terminal.unread()
         terminal.process.send_signal(signal.SIGINT)
         terminal.expect("Stopped by SIGINT")
         assert terminal.process.wait(60) == 130

@@ -1,5 +1,6 @@
 """The model card of an export: what it says, what it leaves out, and that its program runs."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -24,7 +25,7 @@ def parsed(folder):
     card = ModelCard.load(folder / "README.md")
     tokens = MarkdownIt("commonmark").enable("table").parse(card.text)
     rows = []
-    for before, token in zip(tokens, tokens[1:], strict=False):
+    for before, token in itertools.pairwise(tokens):
         if token.type == "tr_open":
             rows.append([])
         elif before.type in ("td_open", "th_open"):
