@@ -133,7 +133,8 @@ class _Card:
             yield "Rewards", ", ".join(rewards)
         if tools := record.get("identity", {}).get("tools"):
             yield "Tools", ", ".join(map(code, tools))
-        yield "Steps", f"{self._command.step}, of {stored['prompts_per_step']} prompts each"
+        yield "Steps", str(self._command.step)
+        yield "Prompts in a step", str(stored["prompts_per_step"])
         yield "Learning rate", f"{stored['optimizer']['lr']:g}"
         yield "Prompts", "chat messages" if self.prompting["chat"] else "plain text, with no chat template"
         yield "Exported by", f"headway {headway.__version__}"
