@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from headway.config.teacher import Teacher
     from headway.config.trackers import Tracker
     from headway.episode import Episode
-    from headway.store.run import Run
+    from headway.run import Run
 
 __version__ = "0.1.0"
 __all__ = [
@@ -81,14 +81,14 @@ _MODULES = {
     "start": "api.train",
     "evaluate": "api.evaluate",
     "export": "api.export",
-    "Run": "store.run",
+    "Run": "run",
     "Episode": "episode",
 }
 
 
 def open_run(path: str | Path) -> Run:
     """Open a run folder to read it, while it trains or afterwards. Raises InputError if it is not one."""
-    from headway.store.run import Run
+    from headway.run import Run
 
     return Run(path)
 

@@ -70,7 +70,12 @@ def test_the_runs_tools_are_in_the_prompt_as_they_are_in_an_episode(project):
 @pytest.mark.parametrize("rule", sample_of(["skip", "truncate", "error"], "skip"))
 def test_a_row_longer_than_the_context_follows_long_prompts(project, tiny, rule):
     project.write_rows("data.jsonl", [ROWS[0], {"prompt": "Long", "answer": "x" * 99}])
-    given = {"model": tiny(max_position_embeddings=64), "sampling": {"max_new_tokens": 8}, "long_prompts": rule, "steps": 1}
+    given = {
+        "model": tiny(max_position_embeddings=64),
+        "sampling": {"max_new_tokens": 8},
+        "long_prompts": rule,
+        "steps": 1,
+    }
     output = project.here(**given, code=2 if rule == "error" else 0)
     if rule == "error":
         assert "line 2 has 104 tokens with its completion" in output

@@ -9,8 +9,8 @@ from collections import deque
 from typing import Any, Self
 
 from headway.api.running import Execution
+from headway.run import Run
 from headway.store import metrics
-from headway.store.run import Run
 from headway.store.settings import storable
 
 

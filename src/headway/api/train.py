@@ -15,9 +15,9 @@ from headway.api.running import Execution, PathLike, search_path
 from headway.config.command import Command
 from headway.config.tables import Deadlines
 from headway.events import CallbackNames
+from headway.run import Run
 from headway.runtime.supervision.callbacks import Callback
 from headway.store import inheriting
-from headway.store.run import Run
 
 
 @spelled_out

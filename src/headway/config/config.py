@@ -56,7 +56,7 @@ class Config(Table):
     agent: Code | None = None
     """Your own function that plays an episode, through an OpenAI-compatible endpoint."""
     trackers: Annotated[list[Tracker], BeforeValidator(listed)] = []
-    """Where metrics and sample replies also go: `wandb`, `tensorboard` or `swanlab`."""
+    """Where metrics and sample replies also go: `wandb`, `tensorboard`, `swanlab` or `mlflow`."""
     out: Path = Path("runs/run")
     """The run folder. Default: `runs/` and the name of the settings file or script."""
     fork: Text | None = None

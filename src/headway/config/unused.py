@@ -194,6 +194,8 @@ def _in_lists(config: Config) -> Iterator[str]:
         if tracker.name == "tensorboard":
             names = ("project", "entity", "run_name", "offline")
             yield from _in_table(tracker, "trackers.", {"TensorBoard only writes files in the run folder": names})
+        if tracker.name == "mlflow":
+            yield from _in_table(tracker, "trackers.", {"MLflow has no teams": ("entity",)})
 
 
 def _in_table(table: Table, prefix: str, rules: Rules) -> list[str]:

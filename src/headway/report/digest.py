@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 from headway.config.settings import flatten
 from headway.errors import InputError
 from headway.events import Metrics
+from headway.run import Run
 from headway.store import incident_file, incidents, metrics
 from headway.store.causes import Cause
 from headway.store.fork import origin_of
 from headway.store.journal import Journal
-from headway.store.run import Run
 from headway.utils.text import safe
 
 Json = dict[str, Any]

@@ -11,11 +11,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from headway.run import Run
 from headway.store import journal_skim
 from headway.store.causes import without_values
 from headway.store.journal import DAMAGE, Journal
 from headway.store.journal_skim import Outline
-from headway.store.run import Run
 from headway.types import Message, thought_apart
 from headway.utils.text import redact
 

@@ -15,8 +15,8 @@ from string import Template
 
 from headway.errors import InputError
 from headway.report import digest, finding, replies
+from headway.run import Run
 from headway.store import files
-from headway.store.run import Run
 
 _SCRIPTS = (
     "dom.js",

@@ -13,9 +13,9 @@ from headway.episode import Episode, episodes_of
 from headway.picture import Picture
 from headway.report.finding import Hit
 from headway.report.thumbnails import thumbnail
+from headway.run import Run
 from headway.store import journal_skim
 from headway.store.journal import DAMAGE, Journal
-from headway.store.run import Run
 from headway.types import Completion, Group, Message, Task, thought_apart
 from headway.utils.text import redact, summarize
 

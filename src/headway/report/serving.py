@@ -12,8 +12,8 @@ from aiohttp.typedefs import Handler
 
 from headway.errors import HeadwayError, InputError
 from headway.report import digest, finding, page, replies
+from headway.run import Run
 from headway.runtime.waiting import offload, pause, wait
-from headway.store.run import Run
 
 _SECONDS = 60.0
 

@@ -11,10 +11,10 @@ from typing import Any
 from headway import content
 from headway.config.trackers import CatchUp
 from headway.events import Metrics
+from headway.run import Run
 from headway.runtime.process import worker
 from headway.store import files, metrics
 from headway.store.journal import DAMAGE, Journal
-from headway.store.run import Run
 from headway.trackers.clients import OPENERS
 from headway.trackers.interface import Client, Opening
 from headway.utils.progress import phase

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from headway.data.stream_rows import is_stream_digest
 import itertools
 import math
 import re
@@ -16,6 +15,7 @@ from headway.controller.rescoring.comparison import Comparison
 from headway.controller.rescoring.rebuilding import Rebuilder, tokenizer_of
 from headway.controller.rescoring.request import Rescoring
 from headway.data.run_data import MissingDataError, RunData
+from headway.data.stream_rows import is_stream_digest
 from headway.errors import InputError
 from headway.model_ref import ModelRef
 from headway.rewards.calls import TrainerState

@@ -7,17 +7,29 @@ from pathlib import Path
 from headway.controller.shipping.markdown import code, table
 from headway.events import Metrics
 from headway.store import metrics
+from headway.store.evaluations import Evaluations
 
 _BOUNDS = ("_low", "_high")  # of a score's interval
+_SAMPLING = {"eval.samples", "eval.temperature", "eval.by", "device"}  # what `headway eval` may have been given
 
 
 def columns(run: Path, step: int) -> dict[str, Metrics]:
     """Return the evaluations to show side by side, by their headings. Every source of scores is added here.
 
-    They are the run's first, and that of the exported step or else of the last one before it that has one.
+    They are the run's first, that of the exported step or else of the last one before it that has one, and the newest
+    that `headway eval` made of these weights with the run's own prompts and rewards.
     """
     evaluated = [line for line in metrics.read(run) if line["step"] <= step and _scores(line)]
-    return {f"step {line['step']}": _scores(line) for line in evaluated[:1] + evaluated[-1:]}
+    shown = {f"step {line['step']}": _scores(line) for line in evaluated[:1] + evaluated[-1:]}
+    own = [record for record in Evaluations(run).of_step(step) if _SAMPLING.issuperset(record.overrides)]
+    if own and "sets" in (result := own[-1].result):
+        how = f"sampled at temperature {result['temperature']:g}" if result["temperature"] else "greedy"
+        figures = {f"eval/{name}/{key}": x for name, each in result["sets"].items() for key, x in each.items()}
+        heading = f"step {step}" if how == "greedy" and f"step {step}" not in shown else f"step {step}, {how}"
+        scores = _scores({"eval_reward": result["reward"], **figures})
+        if not scores.items() <= shown.get(f"step {step}", {}).items():
+            shown[heading] = scores
+    return shown
 
 
 def section(run: Path, step: int) -> str:
