@@ -12,7 +12,7 @@ AFRESH := REAL_LAUNCHES=1
 GPU_PYTHON := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard .venv/trains),$(BIN)/python,$(PYTHON))
 FLOOR := torch==2.11.0 transformers==5.17.0 huggingface-hub==1.33.0 peft==0.21.0 accelerate==1.15.0
 
-.PHONY: setup demo test lint bench bench-scale drills soak examples docs data
+.PHONY: setup demo test lint bench bench-scale drills soak examples tutorial docs data
 .PHONY: test-install test-all test-ray test-vllm test-cpu test-sim test-gpu test-floor bench-gpu bench-sim
 
 setup: .venv/ready
@@ -62,6 +62,7 @@ lint: setup
 bench: setup
 	$(BIN)/python -m bench.speed
 	$(BIN)/python -m bench.families
+	$(BIN)/python -m bench.supervised
 	$(BIN)/python -m bench.learning
 	$(BIN)/python -m bench.plain
 	$(BIN)/python -m bench.growth
@@ -80,8 +81,11 @@ soak: setup
 examples: setup data
 	for name in countdown summaries dialogue maths; do $(BIN)/headway train examples/$$name/small.toml || exit; done
 	$(BIN)/python examples/shapes/draw.py
-	for name in sentiment/run shapes/run lockers/run lockers/agent; do $(BIN)/headway train examples/$$name.toml || exit; done
+	for name in sentiment/run distil/run shapes/run lockers/run lockers/agent; do $(BIN)/headway train examples/$$name.toml || exit; done
 	$(if $(GSM8K),$(BIN)/headway train examples/gsm8k/small.toml --data $(GSM8K)/train.jsonl)
+
+tutorial: setup
+	$(BIN)/pytest tests/project/test_tutorial.py -m slow -s
 
 test-install: setup
 	$(BIN)/pytest tests/project/test_install.py -m slow
@@ -90,6 +94,7 @@ test-install: setup
 test-all: setup
 	$(BIN)/pytest -m 'not gpu' $(PARALLEL) \
 		$(addprefix --ignore tests/,controller/test_soak.py controller/test_sequences.py project/test_install.py \
+		project/test_tutorial.py \
 		runtime/test_ray.py inference/test_real_vllm.py inference/test_real_vllm_models.py)
 	$(MAKE) --no-print-directory test-sim MARKS=gpu
 
