@@ -148,7 +148,9 @@ def _result_if_run(folder: Path, setting: str) -> Path:
     """Return a run's final/, or any other folder as it is. Raises InputError if the run has not finished."""
     if not (folder / "run.json").is_file() or any((folder / name).is_file() for name in _MARKERS):
         return folder
-    if not (folder / "final").is_dir():
+    status = folder / "status.json"
+    being_extended = status.is_file() and b'"state": "finished"' not in status.read_bytes()
+    if being_extended or not (folder / "final").is_dir():
         raise InputError(f"{setting}: the run {folder} has not finished. Let it, or `headway export` one of its steps.")
     return folder / "final"
 

@@ -3,8 +3,10 @@
 import shutil
 
 import pytest
+import tomli_w
 
 import headway
+from headway.store import inheriting
 from kit import inline
 from kit.runs import KILL, adapter, history, sample_of, weights
 
@@ -89,6 +91,7 @@ def test_other_data_is_taken_from_its_beginning_and_the_first_weights_are_evalua
         ("--fork run", "Raise `steps`"),
         ("--fork nowhere@1", "is not a headway run"),
         ("--fork run@2 --lora.rank 4", "lora.rank was 16 and is now 4"),
+        ("--fork run@2 --images.train_encoder true", "images.train_encoder was false"),
         ("--fork run@2 --algorithm ppo", "the critic is not the same"),
         ("--fork run@2 --algorithm sft", "only one of the two is supervised"),
         ("--fork run@2 --out run", "needs a folder of its own"),
@@ -105,7 +108,8 @@ def test_another_model_or_another_origin_is_refused(finished, tiny):
     assert "model is not the same" in finished.here(fork="run@2", out="child", model=tiny(seed=1), code=2)
     assert "fork      of" in finished.here("check", "run.toml", model=model, steps=3)
     finished.here()
-    assert "@2 and is now" in finished.here(fork="run@4", steps=6, code=2)
+    for other in ("run@4", "run@last"):
+        assert "@2 and is now" in finished.here(fork=other, steps=6, code=2)
     assert "is now not set" in finished.here(fork=None, code=2)
 
 
@@ -143,3 +147,43 @@ def test_a_reward_from_python_must_be_given_again(project):
 def test_a_kill_while_the_step_is_rebuilt_changes_nothing(finished, at):
     finished.run(fork="run@3", out="child", faults=[{"at": f"headway.{at}", "do": KILL}])
     assert_same_as_parent(finished.folder / "child", finished.out, 3)
+
+
+def test_what_is_given_replaces_only_what_it_must(finished):
+    stored = headway.open_run(finished.out).config
+    stored |= {"eval": {"share": 0.2, "sets": {"old": "/old.jsonl"}}, "teacher": {"model": "big", "weight": 0.1}}
+    (finished.out / "config.toml").write_text(tomli_w.dumps(stored))
+    given = {"model": "moved", "eval": {"sets": {"new": "/new.jsonl"}}, "teacher": "http://127.0.0.1:9"}
+    config = inheriting.load(None, {"fork": f"{finished.out}@2", "out": finished.folder / "child", **given})
+    assert (config.eval.share, list(config.eval.sets)) == (0.2, ["old", "new"])
+    assert (config.teacher.model, config.teacher.weight) == (None, 0.1)
+    assert (config.model, config.optimizer.lr) == ("moved", 1e-2)
+
+
+@pytest.mark.slow
+def test_training_on_what_the_parent_held_out_is_warned_of(project):
+    project.here(eval={"share": 0.3}, steps=2)
+    assert "its parent held out" not in project.here(fork="run@1", out="same")
+    assert "its parent held out" in project.here(out="child", eval=None)
+    assert "Set `steps`" in project.here(out="endless", steps=None, code=2)
+
+
+@pytest.mark.slow
+def test_the_first_evaluation_outlasts_the_journals_limit(finished):
+    tight = {"journal_gb": 1e-9, "every": 1, "keep": 1}
+    finished.here(fork="run@2", out="child", eval={"data": "data.jsonl", "every": 1}, checkpoint=tight)
+    assert len(headway.open_run(finished.folder / "child").episodes(2, held_out=True)) == 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["stream", "sft", "teacher"])
+def test_other_kinds_of_run_fork_to_the_bit_too(project, tiny, kind):
+    (project.folder / "rows.py").write_text("def rows():\n    yield from (f'Row {n}' for n in range(99))\n")
+    given = {
+        "stream": {"data": "rows.py:rows"},
+        "sft": {"algorithm": "sft", "completion_column": "n", "rewards": None, "group_size": None},
+        "teacher": {"teacher": tiny(seed=1), "rewards": None, "group_size": 1},
+    }
+    project.here(**given[kind])
+    assert "no effect, because a stream" not in project.here("train", "--fork", "run@3", "--out", "child")
+    assert_same_as_parent(project.folder / "child", project.out, 3)

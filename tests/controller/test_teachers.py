@@ -75,6 +75,7 @@ def test_a_teacher_alone_draws_the_student_towards_it(project, teacher):
     kl = [line["teacher_kl"] for line in project.metrics]
     assert np.mean(kl[-3:]) < 0.7 * np.mean(kl[:3])
     project.here("export", "run", "rebuilt", "--checkpoint", "19", "--verbose")  # from the journal, with no teacher
+    project.here("eval", "run", "--data", "data.jsonl", "--rewards", "length")
     assert "teacher has been removed" in project.here(teacher=None, rewards=["length"], group_size=2, steps=21, code=2)
 
 
@@ -158,7 +159,7 @@ def test_check_tries_the_teacher_and_counts_its_memory(project, teacher):
     [
         ({"teacher": {"weight": 2}}, "give model, or the url"),
         ({"teacher": "http://127.0.0.1:1", "sampling": {"temperature": 0.7}}, "only at temperature 1"),
-        ({"teacher": "t", "rewards": None, "algorithm": "dapo"}, "algorithm.resample needs rewards"),
+        ({"teacher": "t", "algorithm": "dapo"}, "a teacher can still teach"),
         ({"teacher": "t", "rewards": None, "eval": {"share": 0.2}}, "eval needs rewards"),
         ({"teacher": "t", "algorithm": "sft"}, "Remove teacher"),
     ],

@@ -52,6 +52,9 @@ def test_rewards_score_held_out_prompts_which_need_no_completion(project):
 
 
 def test_an_unfinished_run_is_no_model(finished):
+    (finished.out / "status.json").write_text('{"state": "stopped"}')  # while it was being extended
+    assert "has not finished" in finished.here(model="run", out="next", code=2)
+    (finished.out / "status.json").unlink()
     (finished.out / "final").rename(finished.folder / "elsewhere")
     assert "has not finished" in finished.here(model="run", out="next", code=2)
 

@@ -17,14 +17,12 @@ from headway.config.command import Command
 from headway.config.eval_details import EvalDetails
 from headway.config.settings import Settings
 from headway.errors import InputError
-from headway.store import reopening
+from headway.store import prompting, reopening
 from headway.store.folder import RunFolder
-from headway.store.settings import may_be_same, storable
 
 _STEP = re.compile(r"last|best|(step-)?-?\d+")
 _SETTINGS_FILES = (".toml", ".yaml", ".yml")
 _OF_THE_WEIGHTS = {"model", "tokenizer"}
-_SHAPE_THE_PROMPT = ("system_prompt", "chat", "chat_template", "chat_template_args")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -102,9 +100,7 @@ def _of_own_step(step: int | str, target: Side, folder: RunFolder, *, quiet: boo
 def _of_other_run(name: str, folder: RunFolder, step: str, target: Side, *, quiet: bool) -> Side:
     settings = reopening.with_weights_of(folder, target.settings)
     command = _at(_for_other_weights(target, settings), folder, step, quiet=quiet)
-    trained_with = folder.settings()
-    in_use = storable(command.config.model_dump(include=set(_SHAPE_THE_PROMPT)))
-    differing = [key for key in _SHAPE_THE_PROMPT if not may_be_same(trained_with.get(key), in_use.get(key))]
+    differing = prompting.differences(folder, command.config)
     warning = f"{name} was trained with another {' and '.join(differing)}. It gets the same prompts as {target.name}."
     warnings = (warning,) if differing else ()
     return Side(name=f"{name}@{command.step}", command=command, settings=settings, folder=folder, warnings=warnings)

@@ -60,7 +60,7 @@ class Config(Table):
     out: Path = Path("runs/run")
     """The run folder. Default: `runs/` and the name of the settings file or script."""
     fork: Text | None = None
-    """Start from a step of another run, as in `runs/a@12`. Without `model`, its settings are the defaults."""
+    """Start from a step of another run, as in `runs/a@12`. Its settings are the defaults."""
     steps: Count | None = None
     """Rounds of sampling. Default: one epoch."""
     epochs: Positive | None = None
@@ -191,11 +191,12 @@ class Config(Table):
             )
         if self.cluster.ray and not self.teacher.url:
             raise ValueError("on Ray, run the teacher on a vLLM server and give teacher.url")
+        if self.algorithm.resample:
+            raise ValueError("algorithm.resample drops tied groups, which a teacher can still teach. Set it to 0")
         if self.rewarded:
             return
         need_rewards = {
             "eval": self.eval,
-            "algorithm.resample": self.algorithm.resample,
             "a critic": self.algorithm.advantage == "gae",
             'kl.place = "reward"': self.kl.coef and self._kl_place == "reward",
         }

@@ -1,10 +1,11 @@
 """Give a new run the weights, optimizer and place in the data that another run had at one of its steps.
 
-The parent is only read, so it may still be training. After its first step the fork needs the parent no more.
+The parent is only read, so it may still be training. With its first checkpoint the fork needs the parent no more.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,9 +14,11 @@ from typing import Any
 from headway import protocol
 from headway.algorithms.statistics import RunningMoments
 from headway.config import settings as schema
+from headway.config import unused
 from headway.config.config import Config
 from headway.controller import identity, inputs, resuming
 from headway.controller.commands.context import Context
+from headway.controller.data_edits import DataRecord
 from headway.controller.inputs import Inputs
 from headway.controller.records import RunRecords
 from headway.controller.replaying import Replayer
@@ -30,7 +33,6 @@ from headway.store.folder import RunFolder
 from headway.store.fork import Origin
 from headway.types import DataCursor
 
-_SHAPE = ("lora", "train_layers", "quantize")  # what a checkpoint's tensors depend on, beside the models
 _PLACES = ("device", "cluster", "deadlines", "recovery", "trust_remote_code")  # of a replay: the fork's own
 
 
@@ -55,7 +57,9 @@ class Parent:
         elif (grandparent := fork.origin_of(folder.path)) and grandparent.step:
             raise InputError(f"{path} begins at step {grandparent.step}. For step 0, fork {grandparent.run}.")
         _require_same_shape(settings, config, path)
-        return cls(Origin(folder.path, step, _line_of(folder.path, step), settings), folder.record() or {}, warnings)
+        return cls(
+            Origin(folder.path, step, which, _line_of(folder.path, step), settings), folder.record() or {}, warnings
+        )
 
     async def gather(self, context: Context) -> Inputs:
         """Return the fork's inputs: the parent's hub commits, and for the same data its order and held-out share."""
@@ -69,6 +73,11 @@ class Parent:
             models.append("tokenizer")
         if models:
             raise _misfit(origin.run, [f"{name} is not the same" for name in models])
+        if record["identity"]["data"] != self.record["identity"]["data"] and not given.config.steps:
+            raise InputError(
+                f"The fork has other data than {origin.run}, so epochs cannot be counted on from step {origin.step}. "
+                "Set `steps`."
+            )
         if given.steps <= origin.step:
             raise InputError(
                 f"A fork counts on from its parent's step {origin.step}, and this one would end at step {given.steps}. "
@@ -84,35 +93,33 @@ class Parent:
 
 
 async def begin(
-    context: Context, records: RunRecords, parent: Parent | None, given: Inputs, record: Mapping[str, Any]
+    context: Context, records: RunRecords, parent: Parent, given: Inputs, record: Mapping[str, Any]
 ) -> None:
-    """Write a fork's first checkpoint. First clear that of an earlier try in this folder, which did no step."""
-    if records.origin:
-        await records.on_disk(lambda: _clear(records), "the removal of an unused fork")
-    if parent is None:
-        return
-    origin = parent.origin
-    reporter = context.reporter
-    for warning in parent.warnings:
+    """Write a fork's first checkpoint."""
+    origin, reporter, store = parent.origin, context.reporter, records.checkpoints
+    for warning in (*parent.warnings, *_held_out_warnings(parent, record)):
         reporter.warn_once(warning, warning)
     reporter.notice(f"Forked from {parent.describe(context, record)}")
-    await records.write(lambda: fork.write(records.folder.path, origin), f"the write of {fork.NAME}")
-    records.origin = origin
     if not origin.step:
         return
 
-    store = records.checkpoints
-    saved = await records.on_disk(lambda: _newest_sound(origin), "the check of the parent's checkpoints")
-    state = TrainingState(kl_coef=origin.settings["kl"]["coef"])
-    if saved:
-        state = TrainingState.from_stored(await records.on_disk(lambda: checkpoints.state_of(saved), str(saved)))
-    if saved and state.step == origin.step:
-        scratch = await records.write(lambda: store.begin(origin.step), "a new folder")
-        checksums = await records.write(lambda: store.copy(saved, scratch), f"the copy of {saved}")
+    def copy_newest() -> tuple[Path | None, TrainingState]:
+        """Take a copy at once, since a parent that is still training may prune its own."""
+        theirs = Checkpoints(origin.run)
+        for step in reversed(theirs.steps()):
+            if step <= origin.step and (copy := store.copy_of(theirs.path(step), origin.step)):
+                return copy, TrainingState.from_stored(checkpoints.state_of(copy))
+        return None, TrainingState(kl_coef=origin.settings["kl"]["coef"])
+
+    scratch, state = await records.write(copy_newest, "the copy of the parent's checkpoint")
+    if scratch and state.step == origin.step:
+        checksums = await records.on_disk(functools.partial(checkpoints.checksums_of, scratch), str(scratch))
     else:
-        state, scratch, checksums = await _rebuild(context, records, parent, given, saved, state)
-    state = _adapted(state, context, parent, record)
-    await records.write(lambda: store.commit(scratch, origin.step, checksums, state.stored()), "the first checkpoint")
+        state, scratch, checksums = await _rebuild(context, records, parent, given, scratch, state)
+    stored = _adapted(state, context, parent, record).stored()
+    await records.write(
+        functools.partial(store.commit, scratch, origin.step, checksums, stored), "the first checkpoint"
+    )
 
 
 def require_same_origin(records: RunRecords, config: Config) -> None:
@@ -125,7 +132,7 @@ def require_same_origin(records: RunRecords, config: Config) -> None:
         path, which = fork.parse(config.fork)
         line = _line_of(path, origin.step)
         same_run = path == origin.run or (line == origin.line if line else path.name == origin.run.name)
-        same = same_run and not (which.isdecimal() and int(which) != origin.step)
+        same = same_run and which in (origin.which, str(origin.step))
     if not same:
         was = f"{origin.run}@{origin.step}" if origin else "not set"
         raise resuming.refusal(records.folder.path, [f"fork was {was} and is now {config.fork or 'not set'}"])
@@ -187,16 +194,20 @@ def _adapted(state: TrainingState, context: Context, parent: Parent, record: Map
 
 def _require_same_shape(stored: Mapping[str, Any], config: Config, run: Path) -> None:
     now = resuming.settings_of(config)
-    changes = resuming.changes(*({name: each[name] for name in _SHAPE if name in each} for each in (stored, now)))
-    problems = changes.refused
-    if ("critic" in stored) != ("critic" in now) or ("model" in stored.get("critic", {})) != (
-        "model" in now.get("critic", {})
-    ):
+    problems = resuming.changes(_shape_of(stored), _shape_of(now)).refused
+    critics = {("critic" in each, "model" in each.get("critic", {})) for each in (stored, now)}
+    if len(critics) > 1:
         problems.append("the critic is not the same")
     if (stored["algorithm"]["name"] == "sft") != config.algorithm.supervised:
         problems.append("only one of the two is supervised")
     if problems:
         raise _misfit(run, problems)
+
+
+def _shape_of(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings on which a checkpoint's tensors depend, beside the models."""
+    shape = {name: settings[name] for name in (*unused.SHAPE, "quantize") if name in settings}
+    return shape | {"images": {"train_encoder": settings.get("images", {}).get("train_encoder", False)}}
 
 
 def _misfit(run: Path, problems: list[str]) -> InputError:
@@ -206,20 +217,12 @@ def _misfit(run: Path, problems: list[str]) -> InputError:
     )
 
 
-def _newest_sound(origin: Origin) -> Path | None:
-    """Return the parent's last undamaged checkpoint up to the step, or None to replay from the model itself."""
-    store = Checkpoints(origin.run)
-    paths = (store.path(step) for step in reversed(store.steps()) if step <= origin.step)
-    return next((path for path in paths if not checkpoints.damage(path)), None)
+def _held_out_warnings(parent: Parent, record: Mapping[str, Any]) -> list[str]:
+    was, now = DataRecord.of(parent.record), DataRecord.of(record)
+    if was.digest != now.digest or not was.held_out or (now.held_out and now.held_out.below >= was.held_out.below):
+        return []
+    return ["The fork trains on prompts that its parent held out (eval.share), so do not compare the two on those."]
 
 
 def _line_of(run: Path, step: int) -> dict[str, Any]:
     return next((line for line in metrics.read(run) if line["step"] == step), {})
-
-
-def _clear(records: RunRecords) -> None:
-    records.checkpoints.prune(0)
-    for path in records.folder.path.glob("episodes/eval-*.parquet"):
-        path.unlink()
-    (records.folder.path / fork.NAME).unlink()
-    records.origin = None

@@ -26,8 +26,8 @@ from headway.data.loader import PromptLoader
 from headway.data.renderer import Renderer
 from headway.model_ref import ModelRef, ModelRefs, locate
 from headway.runtime.waiting import offload
+from headway.store import prompting
 from headway.store.folder import RunFolder
-from headway.store.settings import may_be_same, storable
 from headway.types import DataCursor
 
 T = TypeVar("T")
@@ -125,7 +125,7 @@ async def gather(
         if config.long_prompts == "error":
             _tokenize_all(loader, renderer, config)
         # A template that refuses one of the first rows is likely to refuse many, so a new run does not begin.
-        drawn, _ = loader.draw(DataCursor(), min(_SURVEYED, len(rows)), strict=not earlier)
+        drawn, _ = loader.draw(DataCursor(), min(_SURVEYED, len(rows)), strict=bool(parent or not earlier))
         any_messages = any(each.store.summary.has_messages for each in every)
         warnings.extend(renderer.unread_arguments(any_messages=any_messages))
         return Inputs(
@@ -171,12 +171,12 @@ def _renderer(config: Config, sources: ModelRefs, with_pictures: str | None, use
 
 
 def _prompted_otherwise(config: Config) -> list[str]:
-    folder = Path(config.model)
-    if not (folder / "run.json").is_file():
+    model = Path(config.model)
+    run = model.parent if model.name == "final" else model
+    if not (run / "run.json").is_file():
         return []
-    stored = RunFolder(folder).settings()
-    names = ("system_prompt", "chat", "chat_template_args")
-    return [name for name in names if not may_be_same(stored.get(name), storable(getattr(config, name), name))]
+    differing = prompting.differences(RunFolder(run), config)
+    return [name for name in differing if name != "chat_template" or config.chat_template]  # final/ has the run's
 
 
 def _tokenize_all(loader: PromptLoader, renderer: Renderer, config: Config) -> None:

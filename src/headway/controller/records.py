@@ -11,7 +11,7 @@ from headway.errors import InputError
 from headway.events import Incident, Metrics
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import offload
-from headway.store import metrics
+from headway.store import fork, metrics
 from headway.store.checkpoints import Checkpoints
 from headway.store.folder import RunFolder
 from headway.store.fork import Origin, origin_of
@@ -65,11 +65,20 @@ class RunRecords:
 
         def has_work() -> bool:
             self.origin = origin_of(self.folder.path)
-            newest = max([self.log.last, *self.checkpoints.steps()])
-            return bool(newest > self.first_step or self._journal.steps() or self.folder.final.step())
+            return bool(
+                self.log.last > 0 or self._journal.steps() or self.checkpoints.steps() or self.folder.final.step()
+            )
 
         self.log = await self.on_disk(lambda: MetricsLog(self.folder.path), "metrics.jsonl")
         return await self.on_disk(has_work, "its files")
+
+    async def start_afresh(self, origin: Origin | None) -> None:
+        """Forget an earlier try in this folder, which left no work. It may have had other settings."""
+        await self.on_disk(lambda: self.log.rewind(-1), "metrics.jsonl")
+        await self.on_disk(lambda: (self.folder.path / fork.NAME).unlink(missing_ok=True), fork.NAME)
+        self.origin = origin
+        if origin:
+            await self.write(lambda: fork.write(self.folder.path, origin), f"the write of {fork.NAME}")
 
     async def saved_steps(self) -> list[int]:
         return await self.on_disk(self.checkpoints.steps, "the list of checkpoints")

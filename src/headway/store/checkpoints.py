@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 import shutil
@@ -46,16 +47,20 @@ class Checkpoints:
         files.write_durably(scratch / MANIFEST, files.json_bytes(manifest | {"crc": _crc(manifest)}))
         files.replace_folder(scratch, self.path(step))
 
-    def copy(self, source: Path, scratch: Path) -> dict[str, int]:
-        """Fill a scratch folder with the files of another run's checkpoint, and return their checksums."""
-        checksums: dict[str, int] = json.loads((source / MANIFEST).read_bytes())["files"]
-        for name in checksums:
-            files.copy_durably(source / name, scratch / name)
-        return checksums
+    def copy_of(self, source: Path, step: int) -> Path | None:
+        """Copy another run's checkpoint into a scratch folder. Return None if it is damaged or gone."""
+        scratch = self.begin(step)
+        with contextlib.suppress(FileNotFoundError):  # its run is still training, and has pruned it
+            for name in (MANIFEST, *(files.read_json(source / MANIFEST) or {}).get("files", {})):
+                files.copy_durably(source / name, scratch / Path(name).name)
+            if not damage(scratch):
+                return scratch
+        shutil.rmtree(scratch)
+        return None
 
     def prune(self, keep: int, *also: int | None) -> None:
         """Remove all checkpoints except the newest `keep`, and those of the steps in `also`."""
-        for step in set(self.steps()[::-1][keep:]) - set(also):
+        for step in set(self.steps()[:-keep]) - set(also):
             self._remove(step)
 
     def _remove(self, step: int) -> None:
@@ -92,6 +97,10 @@ def damage(checkpoint: Path) -> str | None:
 def state_of(checkpoint: Path) -> dict[str, Any]:
     """Return the training state that is stored in a checkpoint's manifest."""
     return dict(json.loads((checkpoint / MANIFEST).read_bytes())["state"])
+
+
+def checksums_of(checkpoint: Path) -> dict[str, int]:
+    return dict(json.loads((checkpoint / MANIFEST).read_bytes())["files"])
 
 
 def _crc(manifest: Mapping[str, Any]) -> int:

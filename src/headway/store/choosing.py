@@ -40,6 +40,8 @@ def choose(run: Path, which: int | str, *, elsewhere: bool = False) -> Choice:
     first = max(1, origin.step) if origin else 1
     if which == "best":
         step, warnings = _best(run, lines, reachable)
+        if origin and step == origin.step:
+            warnings.append(f"The best is step {step}, at which {run} was forked. No later step scored as well.")
     elif which == "last" and live:
         step = saved[-1]
         if step < last:

@@ -17,6 +17,7 @@ class Origin:
 
     run: Path
     step: int
+    which: str = ""  # how the user named it: a number, "best" or "last"
     line: dict[str, Any] = field(default_factory=dict)  # the parent's metrics of that step, by which it is recognised
     settings: dict[str, Any] = field(default_factory=dict)  # its config.toml at the time
 
@@ -26,7 +27,9 @@ def origin_of(folder: Path) -> Origin | None:
     stored = files.read_json(folder / NAME) or {}
     if not (isinstance(stored.get("run"), str) and isinstance(stored.get("step"), int)):
         return None
-    return Origin(Path(stored["run"]), stored["step"], stored.get("line", {}), stored.get("settings", {}))
+    return Origin(
+        Path(stored["run"]), stored["step"], stored.get("which", ""), stored.get("line", {}), stored.get("settings", {})
+    )
 
 
 def write(folder: Path, origin: Origin) -> None:
@@ -36,4 +39,6 @@ def write(folder: Path, origin: Origin) -> None:
 def parse(fork: str) -> tuple[Path, str]:
     """Return the run and the step that the setting `fork` names. With no "@", that is its last."""
     run, at, which = fork.rpartition("@")
-    return (Path(run), which) if at and "/" not in which and not Path(fork).is_dir() else (Path(fork), "last")
+    if not at or "/" in which or Path(fork).is_dir():
+        return Path(fork), "last"
+    return Path(run), which.removeprefix("step-")

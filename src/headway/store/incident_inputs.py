@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from headway.errors import InputError, did_you_mean
 from headway.events import Incident
 from headway.store import files
+from headway.store.journal import read_table
 from headway.store.settings import storable
 from headway.utils.text import summarize
 
@@ -76,7 +77,7 @@ def read(run: Path, name: str) -> FailedCall:
     import pyarrow.parquet as pq
 
     from headway.picture import Picture
-    from headway.store import journal_rows, stored_steps
+    from headway.store import journal_rows
     from headway.store.journal import DAMAGE
     from headway.types import Rollout
 
@@ -85,7 +86,7 @@ def read(run: Path, name: str) -> FailedCall:
         hint = did_you_mean(name, paths) or f" It has: {', '.join(paths) or 'none'}."
         raise InputError(f'{run} keeps no input of an incident "{name}".{hint}')
     try:
-        table = stored_steps.load(paths[name])
+        table = read_table(paths[name])
         footer = json.loads(pq.read_metadata(paths[name]).metadata[_FOOTER])
         pictures = {key: Picture(key, base64.b64decode(text)) for key, text in footer.pop("pictures").items()}
         rollouts = []

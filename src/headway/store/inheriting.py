@@ -1,4 +1,4 @@
-"""Load a run's settings. A fork that names no model takes what it leaves out from its parent."""
+"""Load a run's settings. A fork takes what it leaves out from its parent."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any
 
 from headway.config import settings as schema
 from headway.config.config import Config
-from headway.config.evaluation import SOURCES
 from headway.config.settings import Settings
+from headway.config.teacher import Teacher
 from headway.errors import InputError
 from headway.store import fork
 from headway.store.folder import RunFolder
@@ -22,7 +22,7 @@ _FROM_PYTHON = ("data", "eval", "rewards", "tools", "agent", "environment", "env
 def load(file: str | os.PathLike[str] | None, overrides: Mapping[str, Any], name: str = "run") -> Config:
     """Return the file's settings under the overrides, and for a fork over its parent's. Raises InputError.
 
-    Settings that name a model are whole, so that removing one from a copy of the parent's file takes effect.
+    A file that names a model is whole, so that removing one from a copy of the parent's file takes effect.
     """
     given = schema.gather(file, overrides, name)
     if not isinstance(given.get("fork"), str):
@@ -31,10 +31,12 @@ def load(file: str | os.PathLike[str] | None, overrides: Mapping[str, Any], name
     out = Path(given["out"])
     if out.resolve().is_relative_to(parent.resolve()):
         raise InputError(f"A fork leaves {parent} untouched, so it needs a folder of its own. Choose another `out`.")
-    if "model" in given:
+    if file is not None and "model" in schema.read_file(Path(file)):
         return schema.validate(given)
     origin = fork.origin_of(out)
     resumes = origin and (origin.run == parent or not parent.exists())
+    if isinstance(given.get("teacher"), str):
+        given["teacher"] = Teacher.table_of(given["teacher"])
     stored = origin.settings if origin and resumes else RunFolder.existing(parent).settings()
     return schema.validate(schema.overlay(_inherited(stored, given), given))
 
@@ -49,16 +51,31 @@ def _inherited(stored: Settings, given: Settings) -> Settings:
         kept["algorithm"] = stored["algorithm"]
     elif name:
         kept.pop("algorithm", None)
-    if "kl" in kept and (name not in (None, stored["algorithm"]["name"]) or "place" in given.get("kl", {})):
-        kept["kl"] = {key: value for key, value in kept["kl"].items() if key not in ("place", "estimator")}
-    held_out = set(SOURCES)
-    if "eval" in kept and held_out & set(given.get("eval", {})):
-        kept["eval"] = {key: value for key, value in kept["eval"].items() if key not in held_out}
+    if name not in (None, stored["algorithm"]["name"]) or _names_any(given, "kl", "place"):
+        _drop(kept, "kl", "place", "estimator")
+    if _names_any(given, "eval", "data", "share"):
+        _drop(kept, "eval", "data", "share")
+    if _names_any(given, "teacher", "model", "url"):
+        _drop(kept, "teacher", "model", "url", "device", "key_env")
+    if _names_any(given, "eval", "sets") and "sets" in kept.get("eval", {}):
+        kept["eval"] = dict(kept["eval"])
+        _drop(kept["eval"], "sets", *given["eval"]["sets"] or ())
+    if kept.get("shuffle"):  # its default, which a stream would warn of
+        del kept["shuffle"]
     if lost := [name for name in _FROM_PYTHON if _was_from_python(kept.get(name))]:
         raise InputError(
             f"The parent's {' and '.join(lost)} came from Python, so its folder does not hold that. Give it again."
         )
     return restored(kept)
+
+
+def _names_any(settings: Settings, table: str, *keys: str) -> bool:
+    return isinstance(settings.get(table), dict) and not settings[table].keys().isdisjoint(keys)
+
+
+def _drop(settings: Settings, table: str, *keys: str) -> None:
+    if table in settings:
+        settings[table] = {key: value for key, value in settings[table].items() if key not in keys}
 
 
 def _was_from_python(value: object) -> bool:

@@ -20,7 +20,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from headway.store import files, journal_rows
+from headway.store import files, fork, journal_rows
 from headway.store.causes import without_values
 from headway.store.pictures import PictureStore
 from headway.types import DataCursor, Group, RolloutBatch, StepMetadata
@@ -83,11 +83,11 @@ class Journal:
     def groups(self, step: int, held_out: bool = False) -> list[Group]:
         """Return a step's groups for reading. A picture whose file is missing or damaged has no data."""
         read = functools.cache(self._pictures.read)
-        return [journal_rows.group_of(row, read) for row in _load(self.path(step, held_out)).to_pylist()]
+        return [journal_rows.group_of(row, read) for row in read_table(self.path(step, held_out)).to_pylist()]
 
     def excerpt(self, step: int, held_out: bool = False) -> Excerpt:
         """Return a step's groups for display: decoded lazily, and with the run's secrets redacted from messages."""
-        table = _load(self.path(step, held_out))
+        table = read_table(self.path(step, held_out))
         footer = table.schema.metadata or {}
         thinned = b"thinned" in footer
         sampled = int(footer[b"groups"]) if b"groups" in footer else None
@@ -110,7 +110,7 @@ class Journal:
     def replay(self, step: int) -> RolloutBatch | None:
         """Return a step as it was written, or None if it is missing, thinned or damaged, or one of its pictures is."""
         try:
-            table = _load(self.path(step))
+            table = read_table(self.path(step))
             text = table.schema.metadata[b"plan"]
             if zlib.crc32(text) != int(table.schema.metadata[b"plan_crc"]):
                 return None
@@ -171,7 +171,9 @@ class Journal:
 
     def _scan(self) -> int:
         """List the files and return their total size. All count as whole until `trim` reads their footers."""
-        paths = sorted((path for path in self._folder.glob("*-*.parquet") if _step(path) > 0), key=_step)
+        origin = fork.origin_of(self._folder.parent)
+        first = origin.step if origin else 0  # its evaluation is never trimmed, since a judge compares with it
+        paths = sorted((path for path in self._folder.glob("*-*.parquet") if _step(path) > first), key=_step)
         self._whole = {path: path.stat().st_size for path in paths}
         self._thinned = deque()
         self._thinned_failures = deque()
@@ -202,7 +204,7 @@ def _thinned(path: Path) -> tuple[pa.Table | None, bool]:
     footer = pq.read_metadata(path).metadata or {}
     if b"thinned" in footer:
         return None, b"failures" in footer
-    table = _load(path)
+    table = read_table(path)
     failures = journal_rows.failures(table)
     footer = {"thinned": "1", "groups": str(len(table))}
     if any(failures):
@@ -240,5 +242,5 @@ def _store(path: Path, table: pa.Table) -> int:
     return len(data)
 
 
-def _load(path: Path) -> pa.Table:
+def read_table(path: Path) -> pa.Table:
     return pq.ParquetFile(pa.BufferReader(path.read_bytes()), page_checksum_verification=True).read(use_threads=False)

@@ -9,12 +9,15 @@ from typing import Any
 
 from headway import content
 from headway.config.chat import PROMPTING
+from headway.config.config import Config
 from headway.config.settings import Settings
 from headway.store.folder import RunFolder
 from headway.store.journal import DAMAGE, Journal
+from headway.store.reopening import MULTI_TURN
+from headway.store.settings import may_be_same, storable
 from headway.types import Prompt
 
-_WITH_TOOLS = ("tools", "mcp", "agent", "environment", "environments")
+_SHAPE_THE_PROMPT = ("system_prompt", "chat", "chat_template", "chat_template_args")
 _PROMPTS_READ = 16
 
 
@@ -38,7 +41,7 @@ def of_run(folder: RunFolder) -> Settings:
 
 def has_tools(stored: Mapping[str, Any]) -> bool:
     """Return whether a run with these settings trained on episodes with tools, an environment or an agent."""
-    return any(stored.get(name) for name in _WITH_TOOLS)
+    return any(stored.get(name) for name in MULTI_TURN)
 
 
 def _some_prompts(journal: Journal) -> list[Prompt]:
@@ -57,3 +60,10 @@ def _system_message(prompt: Prompt) -> str | None:
     if isinstance(prompt, list) and prompt[0]["role"] == "system":
         return content.text_of(prompt[0]["content"])
     return None
+
+
+def differences(folder: RunFolder, config: Config) -> list[str]:
+    """Return the settings that shape a prompt, and that the run had otherwise."""
+    trained_with = folder.settings()
+    in_use = storable(config.model_dump(include=set(_SHAPE_THE_PROMPT)))
+    return [name for name in _SHAPE_THE_PROMPT if not may_be_same(trained_with.get(name), in_use.get(name))]

@@ -16,11 +16,11 @@ from headway.store.folder import RunFolder
 from headway.store.settings import restored
 from headway.utils import machine
 
-_MULTI_TURN = ("tools", "mcp", "agent", "environment", "environments")
+MULTI_TURN = ("tools", "mcp", "agent", "environment", "environments")
 _UNUSED_IN_EVAL = ("sampler", "max_lag", "trackers", "cluster", "early_stop", "teacher", "fork")
 _OF_A_CHECKPOINT = (*unused.SHAPE, "model", "tokenizer", "quantize", "trust_remote_code")
 _NO_EFFECT_ON_WEIGHTS = (
-    *_MULTI_TURN,
+    *MULTI_TURN,
     "judge",
     "eval",
     "early_stop",
@@ -69,11 +69,14 @@ def of_weights(folder: RunFolder, given: Mapping[str, Any]) -> Settings:
     """Return the settings that shape the weights. Rewards, tools and data need not exist for these to be valid."""
     stored = folder.settings()
     stand_ins: Settings = {"data": "<none>", "rewards": ["length"], "out": str(folder.path)}
-    if any(stored.get(name) for name in _MULTI_TURN):  # turns make sequences longer, which the memory plan must know
+    if any(stored.get(name) for name in MULTI_TURN):  # turns make sequences longer, which the memory plan must know
         stand_ins["tools"] = ["<tool>"]
     if teacher := stored.get("teacher"):  # the journal has its log-probs
-        stand_ins["teacher"] = {"url": "http://teacher.invalid"} if "url" in teacher else {"model": "<teacher>"}
-        stand_ins["teacher"]["weight"] = teacher["weight"]
+        stand_ins["teacher"] = (
+            {"url": "http://teacher.invalid", "weight": teacher["weight"]} if "url" in teacher else teacher
+        )
+        if stored["group_size"] == 1 and not stored.get("rewards"):  # which rewards would rule out
+            del stand_ins["rewards"]
     settings = {name: value for name, value in stored.items() if name not in _NO_EFFECT_ON_WEIGHTS} | stand_ins
     return restored(schema.overlay(settings, given))
 
@@ -98,7 +101,8 @@ def on_this_machine(settings: Settings) -> Settings:
 
 def _for_eval(settings: Settings, given: Mapping[str, Any]) -> Settings:
     """Return a run's or a file's settings without what an evaluation does not use, or the given ones replace."""
-    settings = {name: value for name, value in settings.items() if name not in _UNUSED_IN_EVAL}
+    idle = (*_UNUSED_IN_EVAL, "group_size") if settings.get("teacher") else _UNUSED_IN_EVAL  # which may be 1
+    settings = {name: value for name, value in settings.items() if name not in idle}
     held_out = settings.get("eval", {})
     if not isinstance(held_out, dict):  # validation will say so
         return settings

@@ -98,7 +98,7 @@ def restored(stored: dict[str, Any]) -> dict[str, Any]:
         if REDACTED in value:
             missing.append(f"{'.'.join(path)} was hidden as a secret. Put its value in the variable {variable}")
         elif value == _OBJECT:
-            missing.append(f"{'.'.join(path)} was a Python object. Pass {path[0]} to headway.evaluate again")
+            missing.append(f"{'.'.join(path)} was a Python object. Pass {path[0]} again")
         return None if value == _NONE else value
 
     settings = {name: restore(value, (name,)) for name, value in stored.items()}

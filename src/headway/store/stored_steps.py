@@ -8,13 +8,10 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from headway.errors import InputError
 from headway.picture import Picture
 from headway.store import fork, journal_rows
-from headway.store.journal import DAMAGE, Journal
+from headway.store.journal import DAMAGE, Journal, read_table
 from headway.store.pictures import PictureStore
 from headway.types import Group
 from headway.utils.progress import tick
@@ -66,7 +63,7 @@ class StoredSteps:
         read_picture = functools.cache(_unread if shown else self.pictures.read)
         decode = journal_rows.shown_group if shown else journal_rows.group_of
         try:
-            table = load(self._journal.path(step, self._held_out))
+            table = read_table(self._journal.path(step, self._held_out))
             footer = table.schema.metadata or {}
             groups = {
                 row["group"]: decode(row, read_picture)
@@ -101,11 +98,6 @@ class StoredSteps:
             "has lost pictures of {}, so the groups that held them are left out": self._lost_pictures,
         }
         return [f"The journal of {self._run} {text.format(spans(steps))}." for text, steps in problems.items() if steps]
-
-
-def load(path: Path) -> pa.Table:
-    """Return a file's table. Raises any of `journal.DAMAGE`."""
-    return pq.ParquetFile(pa.BufferReader(path.read_bytes()), page_checksum_verification=True).read(use_threads=False)
 
 
 def spans(steps: Sequence[int]) -> str:

@@ -59,8 +59,9 @@ async def train(context: Context) -> Outcome:
     trackers = following.following(config, reporter, lambda: records.log.last)
     stopper = Stopper(context.command, records, context.caller, reporter)
     if not earlier:
-        await records.on_disk(lambda: records.log.rewind(-1), "metrics.jsonl")  # a step 0 from other settings
-        await forking.begin(context, records, parent, given, record)
+        await records.start_afresh(parent.origin if parent else None)
+        if parent:
+            await forking.begin(context, records, parent, given, record)
     elif finished := await _resume(context, records, given, earlier, record, changes, stopper):
         async with trackers:
             return finished

@@ -18,7 +18,7 @@ from headway.controller.shipping.markdown import block, code, public, short_name
 from headway.controller.shipping.snippet import snippet
 from headway.errors import InputError
 from headway.model_ref import ModelRefs
-from headway.store import exported, files, prompting
+from headway.store import exported, files, fork, prompting
 from headway.store.folder import RunFolder
 from headway.store.settings import restored
 
@@ -119,8 +119,10 @@ class _Card:
             yield "Base model", code(self.hub_base) + (f" at commit {code(commit[:12])}" if commit else "")
         if began_with != self.hub_base:
             yield "Started from", _model_name(began_with)
-        if fork := files.read_json(self._run.path / "fork.json"):
-            yield "Forked from", f"{code(short_name(str(fork.get('run'))))} at step {code(fork.get('step'))}"
+        if origin := fork.origin_of(self._run.path):
+            earlier = ", ".join(_rewards(origin.settings))
+            at = f"{code(short_name(str(origin.run)))} at step {code(origin.step)}"
+            yield "Forked from", f"{at}, whose rewards were {earlier}" if earlier else at
 
         rows = record.get("data", {}).get("rows")
         yield "Data", _data(stored["data"]) + (f": {rows:,} rows" if rows else "")
@@ -130,7 +132,7 @@ class _Card:
         if teacher := stored.get("teacher"):
             yield "Teacher", _model_name(teacher["model"]) if teacher.get("model") else "a model on a server"
         if rewards := list(_rewards(stored)):
-            yield "Rewards", ", ".join(rewards)
+            yield "Rewards in evaluation" if stored["algorithm"]["name"] == "sft" else "Rewards", ", ".join(rewards)
         if tools := record.get("identity", {}).get("tools"):
             yield "Tools", ", ".join(map(code, tools))
         yield "Steps", str(self._command.step)

@@ -43,7 +43,7 @@ class Streams:
         data = self._config.data
         if isinstance(data, Stream):
             self._check_settings(data)
-        new_run = self._trains and not earlier
+        new_run = self._trains and bool(parent or not earlier)
         for stream in streams_in(self._config.eval):
             if stream not in self._held_out:
                 self._held_out[stream] = await self._read_held_out(stream, new_run=new_run)

@@ -28,6 +28,7 @@ class LocalTeacher:
     """A TeacherBackend on the learner's own code, with no optimizer and no sampler."""
 
     _vocabulary: int
+    _unanswered = False  # whether a request was abandoned, as when a lost learner cancels the steps sampled ahead
 
     def __init__(self, inputs: Inputs, job: Job, reporter: Reporter) -> None:
         config = inputs.config
@@ -60,9 +61,13 @@ class LocalTeacher:
         # An embedding may be padded past the tokenizer's last id, and the policy's further than the teacher's.
         readable = [replace(sequence, ids=np.minimum(sequence.ids, self._vocabulary - 1)) for sequence in sequences]
         temperature = self._inputs.config.sampling.temperature
+        if self._unanswered:  # its answer would be taken for this one's
+            self._client.start()
+        self._unanswered = True
         outputs = await self._client.run_with_restarts(
             self._load, lambda: run_models(self._client, readable, what, temperature=temperature)
         )
+        self._unanswered = False
         self._client.progressed()
         return [outputs[sequence]["old_logprobs"] for sequence in readable]
 

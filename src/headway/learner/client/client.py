@@ -82,6 +82,8 @@ class LearnerClient:
 
     def start(self) -> None:
         """Begin to start fresh processes, so that their imports overlap with the controller's checks."""
+        if self._replacing and not self._replacing.done():
+            return
         self._replacing = asyncio.ensure_future(self._start())
 
     @property
