@@ -39,6 +39,10 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 
+    def __fspath__(self) -> str:
+        """Stand for the run folder, so that a Run can be evaluated, exported, or be the next `model` or `fork`."""
+        return str(self.path)
+
     @property
     def path(self) -> Path:
         """The run folder, which the setting `out` named, as an absolute path."""

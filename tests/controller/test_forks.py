@@ -1,6 +1,7 @@
 """`fork`: a new run from a step of another."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import tomli_w
@@ -137,7 +138,7 @@ def test_a_reward_from_python_must_be_given_again(project):
     child = {"fork": f"{project.out}@1", "out": project.folder / "child"}
     with inline.running():
         headway.train(**given)
-        with pytest.raises(headway.InputError, match="data and rewards came from Python"):
+        with pytest.raises(headway.InputError, match="Give it again: data, rewards"):
             headway.train(**child)
         headway.train(**child, data=["a", "b"], rewards=[short])
     assert_same_as_parent(child["out"], project.out, 1)
@@ -187,3 +188,21 @@ def test_other_kinds_of_run_fork_to_the_bit_too(project, tiny, kind):
     project.here(**given[kind])
     assert "no effect, because a stream" not in project.here("train", "--fork", "run@3", "--out", "child")
     assert_same_as_parent(project.folder / "child", project.out, 3)
+
+
+@pytest.mark.slow
+def test_a_run_object_stands_for_its_folder_and_a_stream_is_known_by_its_rows(project):
+    def rows(word):
+        return (f"{word} {n}" for n in range(99))
+
+    given = project.settings | {"rewards": ["length"], "steps": 1, "eval": {"sets": {"own": ["a", "b"]}}}
+    with inline.running():
+        parent = headway.train(**given | {"data": rows("Old"), "out": project.out})
+        child = headway.train(fork=parent, data=rows("New"), eval=None, steps=2, out=project.folder / "child")
+        assert child.episodes(2)[0].prompt == "New 0"
+        assert not [each for each in child.status()["incidents"] if "stream" in Path(each["file"]).name]
+        headway.train(**given | {"model": child, "teacher": parent, "data": ["c"], "out": project.folder / "next"})
+        headway.export(parent, project.folder / "exported")
+        with pytest.raises(headway.InputError, match="came from Python. Give `eval`"):
+            headway.evaluate(parent)
+        assert headway.evaluate(parent, against=child, data=["d"])["comparison"]["overall"]["prompts"] == 1

@@ -54,7 +54,7 @@ def evaluate(
         return dict(_measure(ours, may_reuse=False, quiet=quiet).result)
 
     if not ours.command.config.rewarded:
-        raise InputError("A comparison is of rewards, and there are none. Give `rewards`.")
+        raise InputError("A comparison is of rewards, and there are none. Give `rewards`, or read each side's `loss`.")
     theirs = eval_sides.of_against(against, ours, quiet=quiet)
     # Theirs goes first, so that a misspelt model is found before any work is done.
     theirs, ours = replace(theirs, warnings=ours.warnings + theirs.warnings), replace(ours, warnings=())

@@ -89,6 +89,8 @@ class Parent:
         changes = resuming.changes(self.origin.settings, resuming.settings_of(context.command.config))
         code = identity.changed_rewards(self.record, record, context.user_code.code)
         differences = [*resuming.clashes(self.record, record), *code, *changes.refused, *changes.to_the_result]
+        if context.streams.unlike_the_parents:
+            differences.append("data is not the same")
         return f"{self.origin.run} at step {self.origin.step}: {'; '.join(differences) or 'nothing has changed'}."
 
 
@@ -181,7 +183,7 @@ def _adapted(state: TrainingState, context: Context, parent: Parent, record: Map
     """Return the parent's state, less what it had worked out for data, rewards or a KL that the fork has replaced."""
     config = context.command.config
     was, now = parent.record["identity"], record["identity"]
-    if was["data"] != now["data"]:
+    if was["data"] != now["data"] or context.streams.unlike_the_parents:
         context.reporter.notice("The data is not the parent's, so the fork takes it from its beginning.")
         state = replace(state, cursor=DataCursor())
     if was["rewards"] != now["rewards"] or identity.changed_rewards(parent.record, record, context.user_code.code):

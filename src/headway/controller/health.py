@@ -17,16 +17,16 @@ _STEPS_OF_ONE_VALUE = 5  # a reward that is only hard to earn may give nothing f
 _DRIFT = 0.1  # mean |learner − sampler| log-prob; rounding in bfloat16 alone gives up to about 0.05
 _WARNINGS = {
     "tied": (
-        "Every group has had equal rewards for {steps} steps, so there is nothing to learn from.",
+        "Every group has had equal rewards for {steps}, so there is nothing to learn from.",
         'If the model never succeeds, warm it up on examples first, with algorithm = "sft". Otherwise use a finer '
         "reward, easier or harder prompts, a larger group_size or a higher temperature.",
     ),
     "cut-off": (
-        "Every reply has been cut off by sampling.max_new_tokens for {steps} steps.",
+        "Every reply has been cut off by sampling.max_new_tokens for {steps}.",
         "If replies should end by themselves, raise it, or set sampling.stop or sampling.eos_token_ids.",
     ),
     "drift": (
-        "The sampler's and the learner's log-probs have differed by over 0.1 a token for {steps} steps.",
+        "The sampler's and the learner's log-probs have differed by over 0.1 a token for {steps}.",
         'Set memory.merge = false, so that no update is lost in rounding, or use dtype = "float32".',
     ),
 }
@@ -77,7 +77,7 @@ class HealthMonitor:
             if steps == _STEPS_BEFORE_WARNING or all_of_a_short_run:
                 incident = Incident(
                     kind=f"warning-{name}",
-                    summary=what.format(steps=steps),
+                    summary=what.format(steps=f"{steps} steps" if steps > 1 else "1 step"),
                     action="Carrying on.",
                     advice=advice,
                     step=step,

@@ -228,8 +228,9 @@ class Rows:
         if self._completions and (problem := self._completions.problem(row)):
             raise InputError(f"{self._place(stored)} {problem}")
         if column not in row:
+            hint = ' For rows like ms-swift\'s, set data_dialect = "swift", which drops a final answer.'
             looks_like_swift = "messages" in row or "query" in row
-            swift = ' For ms-swift\'s rows, set data_dialect = "swift".' if looks_like_swift else ""
+            swift = hint if looks_like_swift else ""
             raise InputError(
                 f'{self._place(stored)} has no column "{column}". Its columns are: {shorten(", ".join(row), 300)}.'
                 f"{did_you_mean(column, row)} Name the one to use with prompt_column.{swift}"

@@ -63,9 +63,7 @@ def _inherited(stored: Settings, given: Settings) -> Settings:
     if kept.get("shuffle"):  # its default, which a stream would warn of
         del kept["shuffle"]
     if lost := [name for name in _FROM_PYTHON if _was_from_python(kept.get(name))]:
-        raise InputError(
-            f"The parent's {' and '.join(lost)} came from Python, so its folder does not hold that. Give it again."
-        )
+        raise InputError(f"The parent's folder does not hold what came from Python. Give it again: {', '.join(lost)}.")
     return restored(kept)
 
 

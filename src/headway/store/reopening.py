@@ -38,6 +38,10 @@ def to_evaluate(folder: RunFolder, given: Mapping[str, Any]) -> Settings:
     if "eval" not in stored and not _names_rows(given):
         raise InputError(f"{folder.path} has no held-out data. Name some with `data`.")
     stored = _for_eval(stored, given)
+    held_out = stored["eval"]
+    sources = [held_out.get("data"), *held_out.get("sets", {}).values()]
+    if any(isinstance(source, str) and source.startswith("<") for source in sources):
+        raise InputError(f"The held-out rows of {folder.path} came from Python. Give `eval` or `data` again.")
     # Markers in what the user replaces do not matter, and the user's own values hold none.
     replaced = {name for name, value in given.items() if name == "data" or not isinstance(value, dict)} - {"eval"}
     stored = restored({name: x for name, x in stored.items() if name not in replaced or name in unused.SHAPE})

@@ -80,12 +80,13 @@ def _result_of(evaluation: Evaluation, command: Command) -> dict[str, Any]:
     sampling = settings.sampling(command.config.sampling)
     summary = evaluation.summary
     scored = {"checkpoint": str(command.checkpoint), "step": command.step} if command.checkpoint else {}
+    losses = {f"loss/{name}": loss for name, loss in evaluation.losses.items()}
     if summary is None:
-        losses = {f"loss/{name}": loss for name, loss in evaluation.losses.items()}
         return {**scored, **evaluation.measured, **losses, "replies": []}
     return {
         **scored,
         **evaluation.measured,
+        **losses,
         "samples": settings.samples,
         "temperature": sampling.temperature if sampling else 0.0,
         "solved_at": summary.solved_at,

@@ -37,6 +37,7 @@ class Streams:
         self._held_out: dict[Stream, list[StreamRow]] = {}
         self._first_rows: list[StreamRow] = []  # of `data`
         self._position: StreamPosition | None = None
+        self.unlike_the_parents = False  # in a new fork: whether `data` has the parent's name, and other rows
 
     async def open(self, earlier: Mapping[str, Any] | None, parent: Path | None) -> None:
         """Read each stream's first rows. `earlier` is as for `inputs.gather`. Raises InputError or GaveUpError."""
@@ -60,10 +61,12 @@ class Streams:
         self._position = StreamPosition(
             client, self._first_rows, self._config, row_options(self._command, "data"), self._reporter
         )
-        if earlier and (parent is None or earlier["identity"]["data"] == digest_of(data)):
-            await self._position.recall(parent or self._config.out)
-        else:
-            self._say_how_it_resumes(client, repeats=repeats)
+        if earlier and not parent:
+            await self._position.recall(self._config.out)
+            return
+        self._say_how_it_resumes(client, repeats=repeats)
+        if earlier and parent and earlier["identity"]["data"] == digest_of(data):
+            self.unlike_the_parents = not await self._position.continues(parent)
 
     def first_rows(self, stream: Stream, setting: str) -> Sequence[StreamRow]:
         """Return what has been read of the stream that this setting names."""

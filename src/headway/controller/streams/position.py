@@ -71,12 +71,22 @@ class StreamPosition:
         self._must_restart = False
         self._restarts = 0  # since it last gave a row to train on
 
-    async def recall(self, run: Path) -> None:
-        """Read how the stream began earlier in this run, and warn if it now begins otherwise."""
+    async def continues(self, parent: Path) -> bool:
+        """Take over a parent run's place in the stream, and return True, if this begins as the parent's did."""
+        await self._read_record(parent)
+        if not (same := self._begins_as_before()):
+            self._recorded, self._origin = self._first, 0
+        return same
+
+    async def _read_record(self, run: Path) -> None:
         stall = self._config.deadlines.stall
         record = await offload(lambda: files.read_json(run / _RECORD), what=_RECORD, seconds=stall) or {}
         self._recorded = record.get("first_rows", self._first)
         self._origin = record.get("origin", 0)
+
+    async def recall(self, run: Path) -> None:
+        """Read how the stream began earlier in this run, and warn if it now begins otherwise."""
+        await self._read_record(run)
         if not self._begins_as_before():
             self._reporter.warn_once(_CHANGED, f"{self._other_beginning} {_FROM_ITS_START} {_TO_RESUME_EXACTLY}")
         elif self._first != self._recorded:
