@@ -75,7 +75,7 @@ class Run:
         """Return the lines of metrics.jsonl: one dict a step, oldest first.
 
         Every dict has "step". Other keys vary: those of an evaluation, such as "eval_reward", are only in the steps
-        that were evaluated, and step 0 is the untrained model. A value that was NaN or infinite is None. A line that is
+        that were evaluated, and step 0 is the starting model. A value that was NaN or infinite is None. A line that is
         half written or damaged is skipped.
         """
         return list(metrics.read(self.path))
@@ -104,7 +104,7 @@ class Run:
         Once the journal outgrows `checkpoint.journal_gb`, old steps are cut down to one group, and later deleted.
 
         Args:
-            step: the training step, from 1. With `held_out`, 0 is the evaluation of the untrained model.
+            step: the training step, from 1. With `held_out`, 0 is the evaluation of the starting model.
             held_out: return the episodes of the evaluation after that step instead.
 
         Raises:

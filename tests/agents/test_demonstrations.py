@@ -107,6 +107,7 @@ def test_the_shapes_that_rows_come_in_give_the_same_tokens():
         {"prompt": [ASKING], "completion": ANSWER},
         {"prompt": [ASKING, answer]},
         {"conversations": shared},
+        {"instruction": "QUESTION", "input": "", "output": ANSWER},
         {
             "prompt": None,
             "completion": None,
@@ -116,6 +117,22 @@ def test_the_shapes_that_rows_come_in_give_the_same_tokens():
         {"messages": [ASKING, answer, ASKING, answer | {"weight": 0}]},
     ):
         assert turns(row) == wanted
+
+
+def test_an_alpaca_row_keeps_its_input():
+    ((read, _),) = turns({"instruction": "Add.", "input": "9 + 9", "output": "18"})
+    assert "Add.\n9 + 9" in read
+
+
+@pytest.mark.parametrize("roles", [("function_call", "observation"), ("tool_call", "tool_response")])
+def test_a_call_with_a_role_of_its_own_is_trained_as_a_call(roles):
+    call = json.dumps({"name": "search", "arguments": ARGUMENTS})
+    said = zip(("system", "human", *roles, "gpt"), ("SYSTEM", "QUESTION", call, "RESULT", ANSWER), strict=True)
+    row = {"conversations": [{"from": role, "value": text} for role, text in said], "tools": [SEARCH["function"]]}
+    assert turns(row) == turns({"messages": WITH_A_TOOL[:5], "tools": [SEARCH]})
+    row["conversations"][2]["value"] = "search()"
+    with pytest.raises(InputError, match="message that is no tool call"):
+        turns(row)
 
 
 def test_a_completion_continues_a_message_that_the_prompt_began():

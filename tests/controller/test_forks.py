@@ -203,6 +203,6 @@ def test_a_run_object_stands_for_its_folder_and_a_stream_is_known_by_its_rows(pr
         assert not [each for each in child.status()["incidents"] if "stream" in Path(each["file"]).name]
         headway.train(**given | {"model": child, "teacher": parent, "data": ["c"], "out": project.folder / "next"})
         headway.export(parent, project.folder / "exported")
-        with pytest.raises(headway.InputError, match="came from Python. Give `eval`"):
+        with pytest.raises(headway.InputError, match="came from Python"):
             headway.evaluate(parent)
         assert headway.evaluate(parent, against=child, data=["d"])["comparison"]["overall"]["prompts"] == 1

@@ -95,7 +95,7 @@ def test_a_best_checkpoint_that_is_worse_than_the_start_is_named(project):
     project.reward("def low(completion_ids, trainer_state): return [-trainer_state.global_step] * len(completion_ids)")
     project.here(steps=2, eval={"data": "data.jsonl", "every": 1})
     output = project.here("export", "run", "best", "--checkpoint", "best")
-    assert "warning: The best checkpoint, step 1, scored -1: below the untrained model's 0" in output
+    assert "warning: The best checkpoint, step 1, scored -1: below the starting model's 0" in output
 
     result = project.here("eval", "run", "--json")  # a reward is told the step that is being scored
     assert json.loads(result[result.index("{\n") :])["reward"] == project.metrics[-1]["eval_reward"] == -2

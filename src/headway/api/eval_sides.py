@@ -93,7 +93,7 @@ def of_against(against: int | PathLike, target: Side, *, quiet: bool) -> Side:
 
 def _of_own_step(step: int | str, target: Side, folder: RunFolder, *, quiet: bool) -> Side:
     command = _at(target.command, folder, step, quiet=quiet)
-    name = f"step {command.step}" if command.step else "the untrained model"
+    name = f"step {command.step}" if command.step else "the starting model"
     return replace(target, name=name, command=command, warnings=())
 
 

@@ -30,7 +30,7 @@ def evaluate(
         checkpoint: The step of a run to score: "last", "best" (by the run's own evaluations) or a number. A step
             that has no checkpoint is first rebuilt from the journal. For a model it has no effect.
         against: Other weights to compare with, on the same prompts and with the same rewards and sampling: a step of
-            the same run (0 is its untrained model), another run as "RUN" or "RUN@STEP", or a model.
+            the same run (0 is its starting model), another run as "RUN" or "RUN@STEP", or a model.
         quiet: Print only warnings. Progress and warnings go to standard error.
         verbose: Also print a trace of all that the controller does. It cannot be combined with `quiet`.
         **settings: Settings as for `train`, which override a run's or a file's own. `data` names other prompts to

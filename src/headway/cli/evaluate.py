@@ -15,13 +15,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "target",
         metavar="RUN|FILE|MODEL",
-        help="a run; a settings file, for its untrained model; or a model, which also needs --data and --rewards",
+        help="a run; a settings file, for its starting model; or a model, which also needs --data and --rewards",
     )
     parser.add_argument("--checkpoint", **CHECKPOINT)
     parser.add_argument(
         "--against",
         metavar="STEP|RUN[@STEP]|MODEL",
-        help="compare with these weights on the same prompts; step 0 is the run's untrained model",
+        help="compare with these weights on the same prompts; step 0 is the run's starting model",
     )
     parser.add_argument("--json", action="store_true", help="print every measure and reply as JSON")
     parser.add_argument("--quiet", action="store_true", help="print only warnings and the result")

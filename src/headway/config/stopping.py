@@ -9,4 +9,4 @@ class EarlyStop(Table):
     """End the run when the held-out score stops rising."""
 
     patience: Count = 3
-    """Evaluations in a row without a new best. The score to beat at first is the untrained model's."""
+    """Evaluations in a row without a new best. The score to beat at first is the starting model's."""

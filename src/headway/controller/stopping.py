@@ -66,7 +66,7 @@ class Stopper:
     def _about_the_best(self) -> str:
         best = self._plateau.best_step
         if not best or best == self._records.first_step:
-            return f"No step scored as well as {f'step {best}, where it was forked' if best else 'the untrained model'}"
+            return f"No step scored as well as {f'step {best}, where it was forked' if best else 'the starting model'}"
         folder = str(self._records.folder.path)
         export = shlex.join(["headway", "export", folder, f"{folder}-best", "--checkpoint", str(best)])
         return f"The best is step {best}, which `{export}` writes out"

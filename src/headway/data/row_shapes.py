@@ -72,6 +72,14 @@ def as_dialogue(given: Any) -> list[dict[str, Any]]:
     return messages
 
 
+def alpaca_prompt(row: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the prompt of a row with "instruction" and "input" as messages, or none if it is malformed."""
+    try:
+        return with_system(_from_query({name: row.get(name) for name in ("instruction", "input", "history")}), row)
+    except (TypeError, ValueError, StopIteration):
+        return []
+
+
 def _from_query(row: dict[str, Any]) -> list[dict[str, Any]]:
     """Read a query, after the pairs of question and answer in the row's "history"."""
     if row.get("instruction") and row.get("input"):  # Alpaca's

@@ -225,7 +225,7 @@ class Rows:
         row = given if isinstance(given, dict) else {column: given}
         split = self._completions.split(row, column) if self._completions else row
         row = row_shapes.reshape(row, self._dialect, column) if split is row else split
-        if self._completions and (problem := self._completions.problem(row)):
+        if self._completions and (problem := self._completions.problem(row, column)):
             raise InputError(f"{self._place(stored)} {problem}")
         if column not in row:
             hint = ' For rows like ms-swift\'s, set data_dialect = "swift", which drops a final answer.'

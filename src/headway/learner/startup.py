@@ -142,6 +142,8 @@ class Startup:
         precision = str(policy.dtype).removeprefix("torch.")
         path = "fast" if policy.fast.prefix_tree else "plain"
         parts = [f"{load.sources.policy.name} on {policy.device} in {precision}", f"{path} path"]
+        if load.purpose == "export":  # it computes nothing, and an adapter's base is loaded in any precision
+            return f"Loaded {load.sources.policy.name}."
         if load.purpose == "teach":
             parts[0] = f"The teacher is {parts[0]}"
         if self._ranks.size > 1:

@@ -73,7 +73,7 @@ def _reachable(saved: list[int], journalled: set[int], last: int) -> set[int]:
 
 
 def _best(run: Path, lines: list[dict[str, float]], reachable: set[int]) -> tuple[int, list[str]]:
-    """Return the reachable step that evaluated best, with a warning if the untrained model did better."""
+    """Return the reachable step that evaluated best, with a warning if the starting model did better."""
     scores: dict[int, float] = {}
     for line in lines:
         score = metrics.merit(line)
@@ -83,10 +83,10 @@ def _best(run: Path, lines: list[dict[str, float]], reachable: set[int]) -> tupl
     if not candidates:
         raise InputError(f'No checkpoint of {run} was evaluated, so none is the best. Use "last".')
     best, step = max(candidates)
-    untrained = scores.get(0, best)
-    if best >= untrained:
+    starting = scores.get(0, best)
+    if best >= starting:
         return step, []
-    return step, [f"The best checkpoint, step {step}, scored {best:.4g}: below the untrained model's {untrained:.4g}."]
+    return step, [f"The best checkpoint, step {step}, scored {best:.4g}: below the starting model's {starting:.4g}."]
 
 
 def _alternatives(run: Path, saved: list[int]) -> str:

@@ -26,7 +26,7 @@ class EvalRecord:
 
     key: str  # a hash of the weights, prompts, reward code and settings
     yardstick: str  # a hash of just the rows and the reward code, which both sides of a comparison share
-    step: int | None  # of the run, where 0 is its untrained model; None for other weights that it was compared with
+    step: int | None  # of the run, where 0 is its starting model; None for other weights that it was compared with
     model: str  # the name of the model, or of the base under a checkpoint
     weights: str | None  # `weights_of` the checkpoint, if there was one
     time: float  # when it ended, in seconds since 1970
@@ -70,7 +70,7 @@ class Evaluations:
         return sorted(filter(None, records), key=lambda record: record.time)
 
     def of_step(self, step: int) -> list[EvalRecord]:
-        """Return those of the weights that this step's checkpoint now holds, or for 0 of the untrained model.
+        """Return those of the weights that this step's checkpoint now holds, or for 0 of the starting model.
 
         A step that was trained anew after damage has other weights, so its earlier records are left out.
         """

@@ -11,7 +11,7 @@ from headway.store.metrics import merit
 
 @dataclass(slots=True)
 class Plateau:
-    """Counts the evaluations since the best one. That of the untrained model, at step 0, is the first to beat."""
+    """Counts the evaluations since the best one. That of the starting model, at step 0, is the first to beat."""
 
     evaluations: int = 0  # in a row, with no new best. A tie is no new best
     best_step: int | None = None  # of a tie the latest, as `--checkpoint best` chooses

@@ -123,6 +123,10 @@ class Rescorer:
         whole = journal and not selection.held_out and selection.group is None and selection.row is None
         from_start = journal and (selection.steps is None or journal.from_start)
         harm = result["rising_from_step"] or result["first_changed_step"]
+        if self._details.stored["algorithm"]["name"] == "sft":
+            harm = None
+            if not self._selection.held_out:
+                self._warn("This run is supervised, so these replies are the data's own, and no reward trained it.")
         fork_step = harm - 1 if whole and from_start and harm else None
         return result | {"fork_step": fork_step, "kept": sorted(self._found_kept)}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 from headway.controller.shipping.markdown import code, table
@@ -10,6 +11,7 @@ from headway.store import metrics
 from headway.store.evaluations import Evaluations
 
 _BOUNDS = ("_low", "_high")  # of a score's interval
+_NO_SCORE = re.compile(r"^eval_(seconds|episodes|\w+_tokens|length_max|reward_std|tied)$|/mean@\d+$|_solved$")
 _SAMPLING = {"eval.samples", "eval.temperature", "eval.by", "device"}  # what `headway eval` may have been given
 
 
@@ -49,7 +51,7 @@ def section(run: Path, step: int) -> str:
 
 
 def _scores(line: Metrics) -> Metrics:
-    is_score = {name for name in line if name.startswith(("eval_", "eval/")) and name != "eval_seconds"}
+    is_score = {name for name in line if name.startswith(("eval_", "eval/")) and not _NO_SCORE.search(name)}
     return {name: x for name, x in line.items() if name in is_score and isinstance(x, int | float)}
 
 
