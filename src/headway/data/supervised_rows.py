@@ -26,7 +26,7 @@ class Completions:
     required: bool
 
     def split(self, row: Row, prompt_column: str) -> Row:
-        """Give a row a prompt and a completion if it is Alpaca's, or a conversation, which is cut at its first reply."""
+        """Give an Alpaca row a prompt and a completion, or cut a conversation into those at its first reply."""
         is_alpaca = (
             "instruction" in row and "output" in row and (prompt_column == "instruction" or prompt_column not in row)
         )
