@@ -46,6 +46,13 @@ def of_groups(groups: Sequence[Group]) -> Metrics:
     return metrics
 
 
+def of_sampling(groups: Sequence[Group]) -> Metrics:
+    """Return an estimate of the policy's entropy. Unlike the learner's, it is there even if every group ties."""
+    logprobs = [completion.logprobs[completion.sampled] for group in groups for completion in group.completions]
+    tokens = sum(map(len, logprobs))
+    return {"sampled_entropy": -sum(float(own.sum(dtype=float)) for own in logprobs) / tokens} if tokens else {}
+
+
 def of_updates(updates: Sequence[UpdateResult]) -> Metrics:
     """Return the means over the updates that were applied. The loss is None if none was finite."""
     applied = [update for update in updates if update.applied]

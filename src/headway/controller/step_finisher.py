@@ -6,6 +6,7 @@ import time
 
 from headway import content
 from headway.controller import metrics
+from headway.controller.collapse_watch import CollapseWatch
 from headway.controller.evaluation import Evaluator
 from headway.controller.health import HealthMonitor
 from headway.controller.inputs import Inputs
@@ -35,6 +36,7 @@ class StepFinisher:
         reporter: Reporter,
     ) -> None:
         self._steps = inputs.steps
+        self._supervised = inputs.config.algorithm.supervised
         self._records = records
         self._prefetcher = prefetcher
         self._sampler = collector.sampler
@@ -42,6 +44,7 @@ class StepFinisher:
         self._reporter = reporter
         self._evaluator = Evaluator(inputs, collector, learner, reporter)
         self._health = HealthMonitor(inputs.config, rewards, reporter)
+        self._collapse = CollapseWatch(inputs.config, records, reporter)
         self._step_began = 0.0
         self._save_seconds = 0.0
 
@@ -59,6 +62,7 @@ class StepFinisher:
         step = batch.metadata.step
         line: Metrics = {"step": step, "seconds": time.monotonic() - self._step_began}
         line |= metrics.of_groups(batch.groups)
+        line |= {} if self._supervised else metrics.of_sampling(batch.groups)
         line["lag"] = step - 1 - min(group.version for group in batch.groups)
         line |= update_metrics | dict(batch.metadata.metrics)
         line["save_seconds"] = self._save_seconds
@@ -66,6 +70,7 @@ class StepFinisher:
         if step > self._records.last_step:
             line = await self._record(line, batch.groups, evaluate=self._evaluator.is_due(step))
             self._learner.progressed()
+            await self._collapse.review(step)
             await self._health.review(line, batch.groups, last=step == self._steps)
         else:  # it was finished before a restart
             self._records.compare_replay(step, update_metrics)

@@ -63,6 +63,11 @@ def choose(run: Path, which: int | str, *, elsewhere: bool = False) -> Choice:
     return Choice(step, step in saved, warnings)
 
 
+def rebuildable(run: Path) -> set[int]:
+    """Return the trained steps that have a checkpoint, or that the journal can rebuild as far as its files show."""
+    return _reachable(Checkpoints(run).steps(), set(Journal(run).steps()), metrics.last_step(run))
+
+
 def _reachable(saved: list[int], journalled: set[int], last: int) -> set[int]:
     """Return the steps that have a checkpoint, or follow one (or the start) with no gap in the journal."""
     reachable = {0, *saved}
