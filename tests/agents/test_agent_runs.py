@@ -56,7 +56,7 @@ def assert_on_policy(project):
     assert not any(line.get("failed_episodes") for line in project.metrics)
 
 
-@pytest.mark.parametrize("algorithm", sample_of(["grpo", "ppo"], "ppo"))
+@pytest.mark.parametrize("algorithm", sample_of(["grpo", "ppo"], "grpo"))
 def test_the_model_learns_from_its_bad_calls(calling, algorithm):
     good, broken = call("add", a=1, b=2), "<tool_call>{oops</tool_call>"
     project = calling(good, broken, call("ad"), call("shout", times=0), call("shout", times=1))

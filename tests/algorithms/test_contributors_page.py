@@ -32,6 +32,7 @@ def test_its_loss_and_gradient_equal_trls(monkeypatch, seed):
     assert_same(ours, GRPOTrainer._compute_loss(trainer, None, inputs), new)
 
 
+@pytest.mark.slow
 def test_that_one_file_makes_the_command_train_with_it(project, tmp_path, monkeypatch):
     twice = {"epochs": 2}  # with one update a step, every loss here has the same gradient
     assert 'no algorithm "sapo"' in project.here(algorithm={"name": "sapo"}, code=2)

@@ -118,9 +118,7 @@ _USERS_VLLM = (
 )
 _NOTIFY = "drills/test_user_code.py::test_when_most_calls_fail_it_gives_up_tells_someone_and_resumes_once_fixed"
 _SUPERVISED = "controller/test_warm_up.py::test_a_warm_up_learns_its_rows_and_is_the_next_runs_model"
-_SERVED_TEACHER = (
-    "controller/test_teachers.py::test_a_server_teaches_as_the_same_model_does_here_and_its_outage_is_waited_out"
-)
+_SERVED_TEACHER = "controller/test_teachers.py::test_a_server_teaches_the_same_and_its_outage_is_waited_out"
 _OWN_PROCESSES = "drills/test_own_processes.py::"
 _PLACEMENT = "runtime/test_ray.py::test_placement_fails_with_its_numbers_and_a_crash_leaves_the_cluster_clean"
 

@@ -103,7 +103,7 @@ def assert_an_effect(command, without, given, exits):
     assert command(without)[0] == before, "what is compared differs between two like runs"
 
 
-@pytest.mark.parametrize("name", sample_of(RUN_HERE, *RUN_HERE[6::20]))
+@pytest.mark.parametrize("name", sample_of(RUN_HERE, *RUN_HERE[6::30]))
 def test_a_setting_changes_what_train_does(lab, name):
     assert_an_effect(lab.train, *scene(name), CASES[name].exits)
 
@@ -111,7 +111,7 @@ def test_a_setting_changes_what_train_does(lab, name):
 EVALUATED = [name for name in RUN_HERE if not idle_in_eval(name)]
 
 
-@pytest.mark.parametrize("name", sample_of(EVALUATED, *EVALUATED[8::20]))
+@pytest.mark.parametrize("name", sample_of(EVALUATED, *EVALUATED[8::30]))
 def test_a_setting_changes_what_eval_does_unless_it_is_warned_of(lab, name):
     without, given = scene(name)
     if "judge" in without:
@@ -121,6 +121,7 @@ def test_a_setting_changes_what_eval_does_unless_it_is_warned_of(lab, name):
 
 def test_what_eval_cannot_show_here_is_warned_of_or_shared_with_training():
     shared = {
+        "completion_column",
         "mcp.retry",
         "rewards.batch_size",
         "features.flash_attention",

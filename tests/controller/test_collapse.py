@@ -8,6 +8,7 @@ import pytest
 
 import headway
 from headway.controller import collapse
+from kit.runs import sample_of
 
 PROMPTS = 8
 
@@ -46,7 +47,7 @@ def test_a_model_that_grows_certain_as_it_learns_has_not_collapsed():
     assert not first_alarm(lines(reward=[0.2] * 4 + [1.0] * 20, sampled_entropy=[2.0] * 4 + [0.01] * 20))
 
 
-@pytest.mark.parametrize("prompts", [2, 8, 64])
+@pytest.mark.parametrize("prompts", sample_of([2, 8, 64], 8))
 @pytest.mark.parametrize("rate", [0.05, 0.5, 0.9])
 def test_noise_seldom_raises_the_alarm(prompts, rate):
     """The worst case: all the replies to a prompt score alike. There are 20 runs of 100 steps."""

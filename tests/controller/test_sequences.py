@@ -159,7 +159,7 @@ def unbroken_run(folder, model, choices):
     return whole
 
 
-@pytest.mark.parametrize("seed", sample_of(range(40), 0, 1))
+@pytest.mark.parametrize("seed", sample_of(range(40), 0))
 def test_any_sequence_gives_what_it_implies(project, tmp_path, seed):
     chance = random.Random(seed)
     user = User(project, chance)

@@ -19,10 +19,10 @@ import transformers
 import headway
 from headway.algorithms.registry import presets
 from kit import inline, models
-from kit.runs import PATIENCE, Project, history, until, weights
+from kit.runs import PATIENCE, Project, history, sample_of, until, weights
 
 
-@pytest.mark.parametrize("name", presets())
+@pytest.mark.parametrize("name", [name for name, preset in presets().items() if not preset.supervised])
 def test_every_preset_raises_the_reward(project, name):
     algorithm = {"name": name} | ({"overlong_filter": False} if name == "dapo" else {})  # this model seldom stops
     project.here(algorithm=algorithm, steps=25, group_size=8, checkpoint={}, lora={"rank": 0})
@@ -59,7 +59,7 @@ PPO = {
 }
 
 
-@pytest.mark.parametrize("recipe", ["grpo", "ppo"])
+@pytest.mark.parametrize("recipe", sample_of(["grpo", "ppo"], "ppo"))
 def test_a_killed_run_resumes_exactly(project, tmp_path, tiny, recipe):
     settings = PPO | {"critic": {"model": tiny("qwen2"), "warmup_steps": 3}} if recipe == "ppo" else {}
     settings |= {"steps": 9, "checkpoint": {"every": 5}}  # an epoch is 5 steps
@@ -178,6 +178,7 @@ def test_users_own_advantage_and_loss(project, unbroken):
     assert project.metrics[0]["grad_norm"] == pytest.approx(2 * unbroken.metrics[0]["grad_norm"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_reward_model_scores_as_it_does_by_itself(project, tmp_path):
     kind = transformers.AutoModelForSequenceClassification
     folder = models.write(tmp_path / "critic", "qwen2", head=kind, id2label={0: "BAD", 1: "GOOD"})

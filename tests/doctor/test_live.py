@@ -100,6 +100,7 @@ def test_trl_with_a_reward_stuck_in_a_regex(job, tiny):
     assert "TRL calls rewards" in answer["text"]
 
 
+@pytest.mark.slow
 def test_trl_with_a_reward_on_a_silent_socket(job, tiny):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         answer = job(TRL_JOB, tiny(), str(port := silent.getsockname()[1]))

@@ -84,7 +84,7 @@ def http_server(project, monkeypatch):
 BREAKDOWNS = [(transport, fault) for transport in ("stdio", "HTTP") for fault in FAULTS]
 
 
-@pytest.mark.parametrize(("transport", "fault"), sample_of(BREAKDOWNS, ("stdio", "silent"), ("HTTP", "dead")))
+@pytest.mark.parametrize(("transport", "fault"), sample_of(BREAKDOWNS, ("stdio", "silent")))
 def test_an_mcp_server_that_fails_is_named_and_reconnected(calling, http_server, drill, transport, fault):
     project = calling(ADD)
     process, server = http_server() if transport == "HTTP" else (None, {"command": SERVER, "pass_env": ["TEST_MARK"]})

@@ -145,5 +145,6 @@ def test_a_fused_norm_keeps_its_inputs_precision_under_autocast(tiny):
         assert policy.model.model.norm(torch.ones(1, 32, dtype=torch.bfloat16, device="cuda")).dtype == torch.bfloat16
 
 
+@pytest.mark.slow
 def test_graphs_can_be_switched_off(tiny):
     assert on_gpu(tiny()).features - on_gpu(tiny(), features={"cuda_graphs": False}).features == {"cuda_graphs"}

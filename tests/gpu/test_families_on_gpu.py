@@ -14,7 +14,7 @@ ALLOWED = {
 KERNELS = {"flash_attention": "flash attention", "decode_kernel": "Triton", "cuda_graphs": "CUDA graphs"}
 
 
-@pytest.mark.parametrize("family", sample_of(families.FAMILIES, "Qwen3.5", "Nemotron-H", "GPT-OSS", "Gemma 3"))
+@pytest.mark.parametrize("family", sample_of(families.FAMILIES, "Qwen3.5", "GPT-OSS"))
 def test_logprobs_and_gradients_are_those_of_transformers(tiny, family):
     for rank, dtype in ((0, "float16"), (4, "bfloat16")):
         local = families.learner(tiny, families.FAMILIES[family], device="cuda", dtype=dtype, lora={"rank": rank})

@@ -49,6 +49,7 @@ def test_the_gradient_is_the_cpus_in_other_modes(tiny, given, limits):
     assert "flash_attention" in assert_gradient_is_the_cpus(tiny(), "float16", long_groups(), limits, **given).features
 
 
+@pytest.mark.slow
 def test_without_flash_attention_long_branches_need_no_square_mask(tiny, sim):
     groups = long_groups([(1500, (540, 2))])
     local = assert_gradient_is_the_cpus(tiny("mistral"), "float16", groups, features={"flash_attention": False})

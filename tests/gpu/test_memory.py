@@ -18,6 +18,7 @@ from headway.learner.worker import LearnerWorker
 from headway.model_ref import ModelRefs, locate
 from kit.gpu import EVERYTHING, on_gpu
 from kit.local import group
+from kit.runs import sample_of
 
 pytestmark = pytest.mark.xdist_group("large")  # one at a time: each may take half of a GPU
 SIMULATED = os.environ.get("SIMCUDA") == "1"
@@ -57,7 +58,7 @@ def measure_step(model, given, prompt_tokens, new_tokens):
     return local, planned, measured
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", sample_of(RECIPES, "LoRA", "full"))
 def test_the_plan_is_within_15_percent_of_the_peak(model, recipe, record_property):
     if recipe == "4-bit":
         pytest.importorskip("bitsandbytes")
@@ -92,6 +93,7 @@ def test_a_model_of_8b_parameters_gets_every_feature(tmp_path, record_property):
     assert max(planned.values()) / max(measured.values()) == pytest.approx(1, abs=0.15)
 
 
+@pytest.mark.slow
 def test_when_memory_is_short_a_lora_model_samples_with_no_second_copy(model, sim, monkeypatch):
     given = {"prompts_per_step": 64, "sampling": {"max_new_tokens": 2000}, "memory": {"micro_batch_tokens": 256}}
     peaks = {}

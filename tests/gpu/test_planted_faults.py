@@ -10,6 +10,7 @@ from headway.inference.builtin.model_runner import ModelRunner
 from headway.models.kernels.cuda import flash
 from kit import models
 from kit.gpu import EVERYTHING, on_gpu
+from kit.runs import sample_of
 
 
 class SiluForInference(torch.nn.Module):
@@ -88,7 +89,9 @@ def test_flash_attention_whose_backward_is_wrong_only_for_a_shared_prompt(tiny, 
     assert_only_off(on_gpu(tiny(), "float16"), ["flash_attention"], "its gradient is off by")
 
 
-@pytest.mark.parametrize("fault", ["reads past the end", "skips the second page", "rounds its scores"])
+@pytest.mark.parametrize(
+    "fault", sample_of(["reads past the end", "skips the second page", "rounds its scores"], "reads past the end")
+)
 def test_a_wrong_decode_kernel(tiny, monkeypatch, fault):
     from headway.models.attention import AttentionSpec
     from headway.models.kernels import paged

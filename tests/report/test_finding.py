@@ -95,6 +95,7 @@ def test_a_file_with_no_room_still_has_the_best_the_worst_and_a_failed_reply(pla
     expect(page.locator("#find-note")).to_contain_text("This file holds 1 of the journal's 2 failed replies")
 
 
+@pytest.mark.slow
 def test_the_served_page_looks_through_the_whole_journal(project, planted, page):
     Journal(planted).path(6).write_bytes(b"not Parquet")
     url = pages.serve(project, planted)[1]

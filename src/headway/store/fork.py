@@ -25,7 +25,7 @@ class Origin:
 def origin_of(folder: Path) -> Origin | None:
     """Return None for a run that is no fork."""
     stored = files.read_json(folder / NAME) or {}
-    if not (isinstance(stored.get("run"), str) and isinstance(stored.get("step"), int)):
+    if not (isinstance(stored.get("run"), str) and type(stored.get("step")) is int):
         return None
     return Origin(
         Path(stored["run"]), stored["step"], stored.get("which", ""), stored.get("line", {}), stored.get("settings", {})
