@@ -73,6 +73,15 @@ def test_a_held_out_reward_that_falls_while_trainings_rises(training, held_out, 
     assert (found and found.last_good) == (10 if named else None)
 
 
+@pytest.mark.parametrize(("prompts", "named"), [(100, True), (8, False)])
+def test_a_held_out_reward_that_falls_off_a_cliff_needs_enough_prompts(prompts, named):
+    scores = [(0, 0.27, 0.44), (10, 0.0, 0.0)]
+    evaluated = [
+        {"step": n, "eval_reward": x, "eval_reward_std": std, "eval_episodes": prompts} for n, x, std in scores
+    ]
+    assert bool(collapse.in_evaluations(evaluated, lines(reward=[0.0] * 10), PROMPTS)) == named
+
+
 def test_a_run_that_a_huge_learning_rate_ruins_is_named_and_its_fork_command_works(project):
     project.reward("def low(completion_ids): return [len(set(ids)) / 16 for ids in completion_ids]")
     project.here(steps=4, sampling={"max_new_tokens": 16}, optimizer={"lr": 1e-4}, lora={"rank": 0})

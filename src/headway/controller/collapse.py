@@ -44,10 +44,30 @@ def in_steps(lines: Sequence[Metrics], prompts: int, *, supervised: bool) -> Col
 
 
 def in_evaluations(evaluated: Sequence[Metrics], lines: Sequence[Metrics], prompts: int) -> Collapse | None:
-    """Return a collapse if the held-out reward has fallen from its best twice running, while training's has risen.
+    """Return a collapse if the held-out reward has fallen off a cliff, or has fallen while training's has risen.
 
     `evaluated` are the lines that have an evaluation, and `lines` those of all the training steps.
     """
+    return _held_out_cliff(evaluated) or _overfitting(evaluated, lines, prompts)
+
+
+def _held_out_cliff(evaluated: Sequence[Metrics]) -> Collapse | None:
+    """An evaluation has many more prompts than a step, so it shows a fall that the steps are too noisy for."""
+    if len(evaluated) < 2:
+        return None
+    earlier, newest = evaluated[-2:]
+    was, now = earlier["eval_reward"], newest["eval_reward"]
+    if _held_out_gap(earlier, newest) < _ERRORS or not _is_cliff(now, was, earlier["eval_reward_std"]):
+        return None
+    summary = f"Since step {earlier['step']}, the held-out reward has fallen from {was:.3g} to {now:.3g}."
+    return Collapse("reward", summary, _TOO_FAST, earlier["step"])
+
+
+def _is_cliff(reward: float, level: float, spread: float) -> bool:
+    return reward < level - max(spread, abs(level)) / 2
+
+
+def _overfitting(evaluated: Sequence[Metrics], lines: Sequence[Metrics], prompts: int) -> Collapse | None:
     if len(evaluated) < 3:
         return None
     best = max(evaluated[:-2], key=lambda line: line["eval_reward"])
@@ -84,7 +104,7 @@ def _sign(
     gain = _reward_gap(after, before, prompts)
     if gain < -_ERRORS:
         spread = _mean(before, "reward_std")
-        if how := moved("reward", lambda value, level: value < level - max(spread / 2, abs(level) / 2)):
+        if how := moved("reward", lambda value, level: _is_cliff(value, level, spread)):
             return "reward", f"the reward has fallen {how}"
     if _values(before, "reward") and _mean(after, "reward") > _mean(before, "reward") + _mean(before, "reward_std"):
         return None  # whatever else has changed, the model is doing what it is paid for

@@ -97,6 +97,8 @@ class Figures:
             low, high = value("reward_low"), value("reward_high")
             interval = "" if low is None or high is None else f" (95%: {low:.3f} to {high:.3f})"
             parts.append(f"reward {reward:.3f}{interval}")
+        if ks == [1]:  # with one reply it repeats a right-or-wrong reward, and says nothing of a graded one
+            ks = []
         for k in ks[:1] + ks[1:][1 - _MOST_PASSES :]:  # the smallest, and the largest few
             if (share := value(f"pass@{k}")) is not None:
                 parts.append(f"pass@{k} {share:.3f}")
