@@ -75,7 +75,7 @@ def test_a_held_out_reward_that_falls_while_trainings_rises(training, held_out, 
 
 @pytest.mark.parametrize(("prompts", "named"), [(100, True), (8, False)])
 def test_a_held_out_reward_that_falls_off_a_cliff_needs_enough_prompts(prompts, named):
-    scores = [(0, 0.27, 0.44), (10, 0.0, 0.0)]
+    scores = [(0, 0.27, 0.44), (10, 0.05, 0.22)]
     evaluated = [
         {"step": n, "eval_reward": x, "eval_reward_std": std, "eval_episodes": prompts} for n, x, std in scores
     ]

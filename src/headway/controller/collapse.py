@@ -64,7 +64,7 @@ def _held_out_cliff(evaluated: Sequence[Metrics]) -> Collapse | None:
 
 
 def _is_cliff(reward: float, level: float, spread: float) -> bool:
-    return reward < level - max(spread, abs(level)) / 2
+    return reward < level - max(abs(level) / 2, spread / 4)
 
 
 def _overfitting(evaluated: Sequence[Metrics], lines: Sequence[Metrics], prompts: int) -> Collapse | None:
