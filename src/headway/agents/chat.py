@@ -31,8 +31,7 @@ class Chat:
             )
         self.max_turns = settings.max_turns
         self.limit = min(settings.max_tokens or renderer.context, renderer.context)
-        eos_texts = [renderer.decode([token]) for token in sorted(renderer.eos_ids)]
-        self.ends = [text for text in eos_texts if text]
+        self.ends = renderer.end_texts()
         self._traits = traits_of(renderer, self.ends)
         self.prompted = settings.tool_format == "prompted" or not self._traits.writes_calls
 

@@ -83,7 +83,7 @@ def _with_thought(renderer: Renderer, prompt: str, written: str, thought: str, *
 
 def _with_end(renderer: Renderer, render: Render, messages: list[Message], written: str) -> str:
     """Add an end token if the template wrote none: the one that begins the next turn, or else the tokenizer's."""
-    ends = [text for token in sorted(renderer.eos_ids) if (text := renderer.decode([token]))]
+    ends = renderer.end_texts()
     if any(end in written for end in ends):
         return written
     role = "tool" if messages[-1].get("tool_calls") else "user"

@@ -8,18 +8,12 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from headway.config.data import Data
-from headway.config.schema import Count, NonNegative, Table, Text
+from headway.config.schema import Count, NonNegative, Table, Text, not_a_flag
 from headway.config.tables import Sampling
 
 HELD_OUT = "held_out"  # the name of the set that `data` or `share` gives
 SOURCES = ("data", "share", "sets")  # the keys that say which rows are evaluated
 _SET_NAME = re.compile(r"\w[\w-]{0,39}")  # it becomes part of a metric's name
-
-
-def _a_reward(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("should be a number, not true or false")
-    return value
 
 
 class Eval(Table):
@@ -41,7 +35,7 @@ class Eval(Table):
     """0 is greedy. Default: 0 for one sample, and `sampling.temperature` for several."""
     by: Text | None = None
     """A column, such as a level of difficulty, by whose values the results are broken down."""
-    solved_at: Annotated[float, BeforeValidator(_a_reward)] | None = None
+    solved_at: Annotated[float, BeforeValidator(not_a_flag)] | None = None
     """The reward from which a reply counts as solving its prompt. Default: 1."""
 
     @field_validator("sets", mode="before")

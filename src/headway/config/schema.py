@@ -33,7 +33,7 @@ def as_function(value: object) -> Function:
     return Function(value)
 
 
-def _not_a_flag(value: object) -> object:
+def not_a_flag(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("should be a number, not true or false")
     return value
@@ -47,11 +47,11 @@ def _known_encoding(name: str) -> str:
     return name
 
 
-Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1)]
-Whole = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
-Positive = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0)]
-NonNegative = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0)]
-Share = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, le=1)]
+Count = Annotated[int, BeforeValidator(not_a_flag), Field(ge=1)]
+Whole = Annotated[int, BeforeValidator(not_a_flag), Field(ge=0)]
+Positive = Annotated[float, BeforeValidator(not_a_flag), Field(gt=0)]
+NonNegative = Annotated[float, BeforeValidator(not_a_flag), Field(ge=0)]
+Share = Annotated[float, BeforeValidator(not_a_flag), Field(ge=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(listed)]
 Encoding = Annotated[str, AfterValidator(_known_encoding)]

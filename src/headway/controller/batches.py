@@ -87,11 +87,7 @@ class BatchBuilder:
         for source in (inputs.loader, *inputs.held_out.loaders.values()):
             if source.first_skipped is not None:
                 example = source.rows.where(source.first_skipped)
-                self._reporter.warn_once(
-                    source.rows.name,
-                    f"Skipping {inputs.renderer.too_long}, such as {example}. "
-                    'Raise max_prompt_tokens, or set long_prompts = "truncate", to use them.',
-                )
+                self._reporter.warn_once(source.rows.name, inputs.renderer.skipping(example))
 
     async def _count_failures(self) -> DataCursor:
         """Return the cursor after this step, and report each prompt that has now failed too often."""

@@ -240,6 +240,17 @@ class Renderer:
         text = text.encode(errors="replace").decode()
         return self.processor.encode(text, pictures, add_special_tokens=add_special_tokens)
 
+    def skipping(self, example: str) -> str:
+        """Return the warning that long prompts are left out. `example` says where one is."""
+        return (
+            f"Skipping {self.too_long}, such as {example}. "
+            'Raise max_prompt_tokens, or set long_prompts = "truncate", to use them.'
+        )
+
+    def end_texts(self) -> list[str]:
+        """Return the text of each token that ends a reply."""
+        return [text for token in sorted(self.eos_ids) if (text := self.decode([token]))]
+
     def decode(self, ids: list[int], *, special_tokens: bool = True) -> str:
         skip = not special_tokens
         return str(self.tokenizer.decode(ids, skip_special_tokens=skip, clean_up_tokenization_spaces=False))

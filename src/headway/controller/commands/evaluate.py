@@ -152,11 +152,7 @@ def _warn_of_skipped_rows(context: Context, given: inputs.Inputs) -> None:
     for name, loader in given.held_out.loaders.items():
         if loader.first_skipped is not None:
             example = loader.rows.where(loader.first_skipped)
-            context.reporter.warn_once(
-                f"skipped {name}",
-                f"Skipping {given.renderer.too_long}, such as {example}. "
-                'Raise max_prompt_tokens, or set long_prompts = "truncate", to use them.',
-            )
+            context.reporter.warn_once(f"skipped {name}", given.renderer.skipping(example))
 
 
 def _warn_of_changes(context: Context, given: inputs.Inputs) -> None:
