@@ -25,8 +25,8 @@ def answer(request: protocol.Request) -> object:
             return protocol.PendingFeatures([], {}, "none")
         case protocol.Prepare():
             return protocol.Loaded(description="stand-ins", notices=[], shared=True, limits=LIMITS, longest_sequence=0)
-        case protocol.Sample():
-            return [reply(each.seed, each.max_new_tokens) for each in request.generations]
+        case protocol.SampleTurns():
+            return {number: reply(turn.seed, turn.max_new_tokens) for number, turn in request.turns.items()}
         case protocol.Update():
             tokens = sum(len(item.ids) for batch in request.batches for item in batch)
             return protocol.UpdateResult(loss=0.0, grad_norm=1.0, applied=True, tokens=tokens)

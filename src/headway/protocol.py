@@ -188,6 +188,7 @@ class GenerationRequest:
     earlier: Sequence[int] = ()  # that episode's tokens between the prompt and this turn
     prompt_pictures: Pictures = ()
     earlier_pictures: Pictures = ()  # counted from the start of `earlier`
+    begun: Completion | None = None  # its first tokens, if older weights have sampled some
 
     @property
     def prompt_key(self) -> bytes:
@@ -216,7 +217,10 @@ class Sample(Request[list[Completion]]):
 
 @dataclass(frozen=True, kw_only=True)
 class SampleTurns(Request[dict[int, Completion]]):
-    """Take in these turns and sample for a moment. The reply is whichever turns have finished, by their numbers."""
+    """Take in these turns and sample for a moment. The reply is whichever turns have finished, by their numbers.
+
+    A completion without turns counts as one turn.
+    """
 
     turns: dict[int, GenerationRequest]
     ended: list[int]  # episodes that will have no more turns
@@ -226,6 +230,12 @@ class SampleTurns(Request[dict[int, Completion]]):
     eos_ids: frozenset[int]
     limits: Limits
     greedy: bool
+    batch_size: int = 0  # if all the turns come in the first request: how many are unfinished
+
+
+@dataclass(frozen=True)
+class SuspendSampling(Request[dict[int, Completion]]):
+    """Stop sampling. The reply is what the unfinished turns have so far, by their numbers."""
 
 
 OutputName = Literal["old_logprobs", "ref_logprobs", "old_values"]
@@ -267,6 +277,7 @@ class Update(Request[UpdateResult]):
     value_weight: float  # of each token's value loss
     policy: bool  # False while only the critic learns
     limits: Limits
+    importance_band: Sequence[float] | None = None  # see `algorithm.importance_band`
 
 
 @dataclass(frozen=True)

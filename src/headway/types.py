@@ -126,6 +126,13 @@ class VersionSpan(NamedTuple):
     version: int  # steps finished by those weights
 
 
+def with_version(spans: tuple[VersionSpan, ...], start: int, version: int) -> tuple[VersionSpan, ...]:
+    """Return the spans, with this version from `start` on. The first span always starts at 0."""
+    if spans and spans[-1].version == version:
+        return spans
+    return (*spans, VersionSpan(start if spans else 0, version))
+
+
 def segment_spans(segments: Sequence[Segment], tokens: int) -> Iterator[tuple[slice, bool]]:
     """Yield where each sequence lies in a completion of this many tokens, and whether it follows the prompt."""
     start = 0
@@ -201,7 +208,7 @@ class Rollout:
     task: Task
     completion: Completion
     text: str
-    version: int = 0  # steps finished by the weights that sampled it
+    version: int = 0  # steps finished by the oldest weights that sampled any of it
     raw_text: str = ""  # with special tokens and what the template wrote of it, if a reward wants that
     tagged_text: str = ""  # if it has a thought: with that in <think> tags, whatever the model's own markers are
 
@@ -250,8 +257,19 @@ class Group:
     completions: list[Completion]
     texts: list[str]
     scores: list[Score]
-    version: int  # steps finished by the weights that sampled it
-    used: bool = True  # False if the step sampled another group in its place
+    version: int  # steps finished by the oldest weights that sampled any of it
+    used: bool = True  # False if it is not learned from, as when another group was sampled in its place
+
+    @classmethod
+    def joined(cls, parts: Sequence[Group]) -> Group:
+        """Return groups of the same task as one."""
+        return cls(
+            task=parts[0].task,
+            completions=[completion for part in parts for completion in part.completions],
+            texts=[text for part in parts for text in part.texts],
+            scores=[score for part in parts for score in part.scores],
+            version=min(part.version for part in parts),
+        )
 
     @property
     def tied(self) -> bool:
@@ -264,11 +282,23 @@ class Group:
         return sum(score.failure is not None for score in self.scores)
 
 
+Logged = Mapping[str, Sequence[float]]
+"""What was measured while scoring, by metric. Values under `logged/` are to be averaged, and the others added up."""
+
+
+class ScoredGroup(NamedTuple):
+    """A group that is not yet part of a step, with what it will add to that step's metrics."""
+
+    group: Group
+    logged: Logged
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DataCursor:
-    """Where a run is in its data."""
+    """Where a run is in its data. Every row up to `drawn` has been in a step, or was skipped."""
 
     drawn: int = 0  # rows taken so far, over all epochs
+    ahead: Sequence[int] = ()  # later places that have been in a step too, having overtaken a slow group
     strikes: Mapping[str, int] = field(default_factory=dict)  # by row: episodes failed since its last success
     code: str = ""  # the reward code under which they failed
 
@@ -284,6 +314,7 @@ class StepMetadata:
     position: DataCursor  # after this step
     metrics: Mapping[str, float]  # what only sampling and scoring could measure
     renormalised: bool = False  # whether its sampler's log-probs are from after top-p and its like
+    importance_band: Sequence[float] | None = None  # given only if it was sampled under `max_lag`
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -109,8 +109,6 @@ class Lab:
                 seen["learner"] |= {parameter.dtype for parameter in host._policy.model.parameters()}
             if isinstance(request, protocol.SampleTurns):
                 seen["learner"] |= {(*turn.prompt_ids, *turn.earlier) for turn in request.turns.values()}
-            if isinstance(request, protocol.Sample):
-                seen["learner"] |= {tuple(each.prompt_ids) for each in request.generations}
             return reply
 
         with contextlib.ExitStack() as stack:

@@ -11,6 +11,7 @@ import numpy as np
 
 from headway.agents.chat import Chat
 from headway.config import settings
+from headway.controller import metrics
 from headway.controller.user_code import UserCode
 from headway.data.renderer import Renderer
 from headway.model_ref import ModelRefs, locate
@@ -84,7 +85,8 @@ class Scoring:
     def score_rollouts(self, sampled):
         state = TrainerState(global_step=self.step, max_steps=99, epoch=0.0)
         self.run(self.user_code.code.warn_of_edits())
-        groups, self.logged = self.run(self.user_code.rewards.score(sampled, state, None))
+        groups, logged = self.run(self.user_code.rewards.score(sampled, state, None))
+        self.logged = metrics.of_logged([logged])
         self.step += 1
         return groups
 
@@ -101,8 +103,8 @@ class Scoring:
             await asyncio.sleep(0.01)
             return reply_of([*renderer.encode("done" if len(turn.earlier) else call), 0])
 
-        work = self.user_code.episodes.play([self.task(0)], [list(range(episodes))], chat, sample, lambda _: None)
-        return self.run(work, seconds)[0]
+        work = self.user_code.episodes.play(0, self.task(0), list(range(episodes)), chat, sample, lambda _: None)
+        return self.run(work, seconds)
 
 
 def results_of(rollouts):

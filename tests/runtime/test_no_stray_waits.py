@@ -108,6 +108,9 @@ def stray_waits(source):
         head, dot, rest = ast.unparse(call.func).partition(".")
         return names.get(head, head) + dot + rest
 
+    def from_an_import(call):
+        return any(name.partition(".")[0] == ast.unparse(call.func).partition(".")[0] for name in names)
+
     def handed_to_the_primitive(node):
         if isinstance(node.parent, ast.Assign):
             target = ast.unparse(node.parent.targets[0])
@@ -129,7 +132,7 @@ def stray_waits(source):
             or (method in METHODS_WITHOUT_ARGUMENTS and not node.args)
             or (method in FLAGS and FLAGS[method] not in ast.unparse(node))
             or (method == "result" and bool(node.args or node.keywords))
-            or name.startswith(("concurrent.futures.", "multiprocessing.", "queue."))
+            or (name.startswith(("concurrent.futures.", "multiprocessing.", "queue.")) and from_an_import(node))
         )
         return blocks and not handed_to_the_primitive(node)
 

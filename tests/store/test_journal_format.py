@@ -3,7 +3,6 @@
 import datetime
 import json
 import math
-import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -122,16 +121,14 @@ def test_pictures_count_towards_the_limit_and_go_with_their_last_step(tmp_path, 
 
 
 def test_only_pictures_that_nothing_refers_to_are_swept(tmp_path):
-    """Step 1 becomes a group that was journalled by itself, step 2 is lost in a kill, and step 3 is set aside."""
+    """Step 2 is lost in a kill, and step 3 is set aside."""
     journal = Journal(tmp_path)
     for step in (1, 2, 3):
         write(journal, step, group(step))
-    (tmp_path / "episodes/pending").mkdir()
-    shutil.move(journal.path(1), tmp_path / "episodes/pending/000000017.parquet")
     journal.path(2).unlink()
     journal.set_aside_from(3)
-    journal.trim(0, 99)
-    assert (stored(tmp_path), journal.steps()) == ([1, 3], [])
+    journal.trim(1e9, 99)
+    assert (stored(tmp_path), journal.steps()) == ([1, 3], [1])
 
 
 def test_no_picture_is_swept_while_a_step_cannot_be_read(tmp_path):

@@ -1,11 +1,11 @@
-"""Start the processes and servers that multi-turn episodes need, and play a batch of episodes."""
+"""Start the processes and servers that multi-turn episodes need, and play groups of episodes."""
 
 from __future__ import annotations
 
 import itertools
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -27,7 +27,7 @@ from headway.runtime.http import is_local
 from headway.runtime.launch.launcher import LocalSite, Site
 from headway.runtime.process.supervised import Launch
 from headway.runtime.reporter import Reporter
-from headway.runtime.waiting import each, together
+from headway.runtime.waiting import Slots, together
 from headway.types import Failure, Rollout, Task, common_length
 from headway.utils.text import shorten
 from headway.workers.calls import Setup, Signature
@@ -67,6 +67,9 @@ class EpisodeRunner:
         self._servers = [McpClient(server, launch, config.deadlines, reporter) for server in config.mcp]
         self._workers: Pool | None = None
         self._endpoint: Endpoint | None = None
+        self._slots = Slots(config.episodes.concurrency)
+        self._numbers = itertools.count()
+        self._timeouts = 0  # episodes in a row
 
     async def start(
         self, search_path: list[str], code: RunCode, *, patiently: bool, snapshots: bool
@@ -119,54 +122,46 @@ class EpisodeRunner:
         await together(part.close() for part in parts if part)
 
     async def play(
-        self,
-        tasks: Sequence[Task],
-        seeds: list[list[int]],
-        chat: Chat,
-        sample: TurnSampler,
-        ended: Callable[[int], None],
-    ) -> list[list[Rollout]]:
-        """Play an episode for each seed, and return the rollouts by task. `seeds` has a list for each task.
+        self, group: int, task: Task, seeds: list[int], chat: Chat, sample: TurnSampler, ended: Callable[[int], None]
+    ) -> list[Rollout]:
+        """Play an episode for each seed, and return their rollouts. Those of all groups take turns for the slots.
 
         The episodes move independently, and ended(number) is called as each is done.
         """
-        episodes = [(group, seed) for group, group_seeds in enumerate(seeds) for seed in group_seeds]
-        timeouts = 0
 
-        async def play_one(number: int) -> _Played:
-            nonlocal timeouts
-            group, seed = episodes[number]
-            task = tasks[group]
-            transcript = Transcript(number, seed, chat, self._config.sampling, sample, self._parse)
-            try:
-                ending = await self._player.play(task, chat.renderer.messages(task.shown), transcript)
-                timeouts = 0
-                if task.pictures and not any(turn.pictures for turn in transcript.turns):
-                    self._reporter.warn_once("unsent", _UNSENT.format(row=task.row))
-                return transcript, ending
-            except TemplateError as error:
-                failure = Failure(kind="refused", what=str(error))
-                advice = _PICTURE_ADVICE if isinstance(error, PictureRefusedError) else _TEMPLATE_ADVICE
-                lost = EpisodeFailedError("episode", failure, advice)
-            except EpisodeFailedError as error:
-                lost = error
-            finally:
-                ended(number)
-            incident = self._incident(lost, task, transcript)
-            await self._reporter.episode_failed(incident)
-            if lost.failure.kind == "overdue":
-                timeouts += 1
-            if timeouts >= _TIMEOUTS_BEFORE_GIVING_UP + 2 * self._config.episodes.concurrency:
-                action = f"Gave up, because {timeouts} episodes in a row timed out."
-                raise await self._reporter.giving_up(replace(incident, kind="gave-up-episodes", action=action))
-            return transcript, lost
+        async def play_one(seed: int) -> _Played:
+            async with self._slots.held():
+                number = next(self._numbers)
+                try:
+                    return await self._play(
+                        task, Transcript(number, seed, chat, self._config.sampling, sample, self._parse), chat
+                    )
+                finally:
+                    ended(number)
 
-        played = iter(await each(range(len(episodes)), play_one, at_once=self._config.episodes.concurrency))
-        groups = []
-        for group, task in enumerate(tasks):
-            members = list(itertools.islice(played, len(seeds[group])))
-            groups.append(_rollouts(group, task, members))
-        return groups
+        return _rollouts(group, task, await together(map(play_one, seeds)))
+
+    async def _play(self, task: Task, transcript: Transcript, chat: Chat) -> _Played:
+        try:
+            ending = await self._player.play(task, chat.renderer.messages(task.shown), transcript)
+            self._timeouts = 0
+            if task.pictures and not any(turn.pictures for turn in transcript.turns):
+                self._reporter.warn_once("unsent", _UNSENT.format(row=task.row))
+            return transcript, ending
+        except TemplateError as error:
+            failure = Failure(kind="refused", what=str(error))
+            advice = _PICTURE_ADVICE if isinstance(error, PictureRefusedError) else _TEMPLATE_ADVICE
+            lost = EpisodeFailedError("episode", failure, advice)
+        except EpisodeFailedError as error:
+            lost = error
+        incident = self._incident(lost, task, transcript)
+        await self._reporter.episode_failed(incident)
+        if lost.failure.kind == "overdue":
+            self._timeouts += 1
+        if self._timeouts >= _TIMEOUTS_BEFORE_GIVING_UP + 2 * self._config.episodes.concurrency:
+            action = f"Gave up, because {self._timeouts} episodes in a row timed out."
+            raise await self._reporter.giving_up(replace(incident, kind="gave-up-episodes", action=action))
+        return transcript, lost
 
     async def _parse(self, text: str, tools: list[Schema], start: int) -> Parsed:
         """Parse a completion's tool calls in a worker, with two tries.

@@ -22,7 +22,7 @@ from headway.data.renderer import Decoded, PictureRefusedError, cut_at_stop
 from headway.picture import Picture, Pictures, between, shifted
 from headway.protocol import GenerationRequest
 from headway.runtime.waiting import offload
-from headway.types import Completion, Finish, Message, Segment, answer_of, common_length
+from headway.types import Completion, Finish, Message, Segment, VersionSpan, answer_of, common_length, with_version
 from headway.utils.progress import tick
 
 TurnSampler = Callable[[GenerationRequest], Awaitable[Completion]]
@@ -146,6 +146,7 @@ class Transcript:
         sampled: list[bool] = []
         logprobs: list[float] = []
         pictures: Pictures = ()
+        versions: tuple[VersionSpan, ...] = ()
         segments = []
         for chain in self._chains():
             after_prompt = bool(prompt) and chain[0].begins_with(prompt, prompt_pictures)
@@ -154,6 +155,8 @@ class Transcript:
             for turn in chain:
                 given = turn.context[done:]
                 pictures += shifted(between(turn.pictures, done, len(turn.context)), len(ids))
+                for offset, version in turn.completion.versions:
+                    versions = with_version(versions, len(ids) + len(given) + offset, version)
                 ids += given + turn.completion.ids.tolist()
                 sampled += [False] * len(given) + [True] * len(turn.completion.ids)
                 logprobs += [0.0] * len(given) + turn.completion.logprobs.tolist()
@@ -176,6 +179,7 @@ class Transcript:
             segments=tuple(segments),
             messages=messages,
             pictures=pictures,
+            versions=versions,
         )
 
     async def _measure(self, pictures: list[Picture]) -> None:

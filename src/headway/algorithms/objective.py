@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -33,8 +33,13 @@ class Objective:
         self._custom_loss = None if isinstance(settings.loss, str) else settings.loss.load()
         self._sums: dict[str, Tensor] = {}  # they stay on the device, since reading one would stall the host
 
-    def policy(self, batch: MicroBatch, logprobs: Tensor, entropy: Tensor, kl_coef: float) -> Tensor:
-        """Return the policy's loss as a scalar. `logprobs` and `entropy` are float [the batch's trained tokens]."""
+    def policy(
+        self, batch: MicroBatch, logprobs: Tensor, entropy: Tensor, kl_coef: float, band: Sequence[float] | None = None
+    ) -> Tensor:
+        """Return the policy's loss as a scalar. `logprobs` and `entropy` are float [the batch's trained tokens].
+
+        A token whose importance ratio lies outside `band` gets no policy gradient.
+        """
         settings = self._settings
         lengths = [sample.trained_tokens for sample in batch]
         advantages = self._join((sample.advantages for sample in batch), logprobs)
@@ -57,6 +62,10 @@ class Objective:
             self._count(sampler_gap=(old_logprobs - sampler_logprobs).abs())
             if settings.importance_cap:
                 loss = loss * importance_weight(old_logprobs, sampler_logprobs, settings.importance_cap)
+            if band:
+                masked = outside_band(old_logprobs, sampler_logprobs, band)
+                loss = loss.masked_fill(masked, 0.0)
+                self._count(masked_fraction=masked)
         if kl_coef:
             ref_logprobs = self._join((sample.ref_logprobs for sample in batch), logprobs)
             loss = loss + kl_coef * kl.estimate(logprobs - ref_logprobs, self._kl_estimator, torch)
@@ -104,6 +113,13 @@ def policy_ratio(logprobs: Tensor, old_logprobs: Tensor, lengths: list[int], lev
 def importance_weight(old_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
     """Return the truncated weight that corrects for a sampler whose arithmetic or weights are not the learner's."""
     return (old_logprobs - sampler_logprobs).exp().clamp(max=cap).detach()
+
+
+def outside_band(old_logprobs: Tensor, sampler_logprobs: Tensor, band: Sequence[float]) -> Tensor:
+    """Return which tokens the sampler's weights judged too differently for the importance weight to be trusted."""
+    low, high = band
+    ratio = (old_logprobs - sampler_logprobs).exp()
+    return (ratio < low) | (ratio > high)
 
 
 def _call_custom_loss(

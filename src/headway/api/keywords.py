@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar
 
 from headway.config.agents import Episodes, Judge, Mcp, Tool
 from headway.config.algorithm import KL, Algorithm, Critic
+from headway.config.curriculum import Curriculum
 from headway.config.evaluation import Eval
 from headway.config.images import Images
 from headway.config.scale import Cluster, Sampler
@@ -85,6 +86,7 @@ class Keywords(TypedDict, total=False):
     quantize: Literal["4bit"] | None
 
     algorithm: str | Algorithm | Dict
+    curriculum: str | Curriculum | Dict
     kl: KL | Dict
     critic: Critic | Dict | None
     teacher: Name | Teacher | Dict | None

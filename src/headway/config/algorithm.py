@@ -43,6 +43,8 @@ class Algorithm(Table):
     """CISPO's cap on the ratio."""
     importance_cap: NonNegative = 2.0
     """The cap on the weight that corrects for a sampler that differs from the learner. 0 turns the weight off."""
+    importance_band: tuple[Share, Annotated[float, Field(ge=1)]] = (0.5, 5.0)
+    """With `max_lag`: a token gets no policy gradient if that weight, before the cap, lies outside these bounds."""
     entropy_bonus: NonNegative = 0.0
     """The weight of the policy's entropy, as a bonus in the loss."""
     epochs: Count = 1

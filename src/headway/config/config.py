@@ -11,6 +11,7 @@ from headway.algorithms import registry
 from headway.config import chat_template as templates
 from headway.config.agents import Episodes, Judge, Mcp, Tool
 from headway.config.algorithm import KL, Algorithm, Critic
+from headway.config.curriculum import Curriculum
 from headway.config.data import Data
 from headway.config.evaluation import Eval
 from headway.config.functions import Function
@@ -72,7 +73,7 @@ class Config(Table):
     seed: Annotated[Whole, Field(lt=2**63)] = 0
     """Decides the data order, the adapter's start and every sampled token."""
     max_lag: Whole = 0
-    """Sample up to this many steps ahead while learning, from weights that old. Needs vLLM on devices of its own."""
+    """Let a step learn from weights up to this many steps old, so that a slow group need not hold it up."""
     shuffle: bool = True
     """Take the rows in a new order each epoch."""
     prompt_column: Text = "prompt"
@@ -111,6 +112,7 @@ class Config(Table):
     """Hold the frozen base in NF4. Needs LoRA and the `bitsandbytes` extra."""
 
     algorithm: Algorithm = Algorithm.model_construct()
+    curriculum: Curriculum = Curriculum.model_construct()
     kl: KL = KL.model_construct()
     critic: Critic | None = None
     teacher: Teacher | None = None
@@ -160,6 +162,7 @@ class Config(Table):
         if self.early_stop and not self.eval:
             raise ValueError("early_stop watches the held-out score. Give eval.data, share or sets, or remove it")
         self._check_algorithm()
+        self._check_curriculum()
         self._check_weights()
         return self
 
@@ -173,6 +176,7 @@ class Config(Table):
             "kl.coef": self.kl.coef,
             "sampler": self.sampler.name != "builtin",
             "max_lag": self.max_lag,
+            "curriculum": self.curriculum.adaptive,
             "algorithm.advantage": algorithm.advantage != "group",
             "algorithm.resample": algorithm.resample,
         }
@@ -206,10 +210,6 @@ class Config(Table):
     def _check_devices(self) -> None:
         cluster = self.cluster
         vllm = self.sampler.name == "vllm"
-        if self.max_lag and not vllm:
-            raise ValueError(
-                'the built-in sampler is the learner, so it cannot work ahead. Remove max_lag, or use sampler "vllm"'
-            )
         if self.max_lag and not self.algorithm.importance_cap:
             raise ValueError("max_lag learns from older weights, which importance_cap corrects for. Set that above 0")
         if self.quantize and (cluster.shard is True or cluster.offload or vllm):
@@ -260,6 +260,17 @@ class Config(Table):
             raise ValueError("algorithm.overlong_buffer is longer than sampling.max_new_tokens. Lower it")
         if self.critic and algorithm.advantage != "gae":
             raise ValueError(f'{algorithm.name} has no critic. Remove the critic table, or set algorithm.name = "ppo"')
+
+    def _check_curriculum(self) -> None:
+        if not self.curriculum.adaptive:
+            return
+        clashes = {
+            "a teacher can still teach them": self.teacher,
+            "a judge's scores only rank a group, so they give no pass rate": self.judge,
+            f"{self.algorithm.name} learns from them too": not self.algorithm.grouped,
+        }
+        if why := next((why for why, applies in clashes.items() if applies), None):
+            raise ValueError(f"the adaptive curriculum skips prompts whose replies tie, but {why}. Remove curriculum")
 
     def _check_weights(self) -> None:
         if self.quantize and not self.lora.rank:
@@ -332,6 +343,16 @@ class Config(Table):
     def sampler_renormalises(self) -> bool:
         """Whether the sampler's log-probs are from after top-p and its like. vLLM has no other way to temper them."""
         return self.sampler.name == "vllm" and self.sampling.temperature != 1 and self.sampling.reshapes
+
+    @property
+    def screening_replies(self) -> int:
+        """How many replies a doubtful prompt is tried with, or 0 if no prompt is screened.
+
+        An agent or an environment may begin each episode otherwise, and then two parts would not make one group.
+        """
+        settings = self.curriculum
+        possible = settings.screen < self.group_size and not (self.agent or self.factories)
+        return settings.screen if settings.adaptive and possible else 0
 
     @property
     def reply_tokens(self) -> int:

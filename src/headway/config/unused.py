@@ -19,7 +19,7 @@ _ONLY_IN_TRAINING = (
     *SHAPE, "out", "steps", "epochs", "prompts_per_step", "shuffle", "max_lag", "algorithm", "kl", "critic",
     "optimizer", "checkpoint", "trackers", "notify", "eval.every", "deadlines.tracker", "recovery.patience",
     "recovery.max_failed", "memory.micro_batch_tokens", "memory.activation_checkpointing", "memory.reduce_once",
-    "memory.sequence_parallel", "early_stop", "teacher", "fork", "deadlines.callback",
+    "memory.sequence_parallel", "early_stop", "teacher", "fork", "deadlines.callback", "curriculum",
 )  # fmt: skip
 _OF_REWARDS = (
     "algorithm.scale", "algorithm.whiten", "algorithm.overlong_penalty", "algorithm.overlong_buffer",
@@ -126,6 +126,12 @@ def _algorithm_rules(config: Config) -> Rules:
         rules[why] = (*clipping, "critic.clip")
     if algorithm.advantage != "gae":
         rules["the advantage is not `gae`"] = ("algorithm.lam",)
+    if not config.max_lag:
+        rules["max_lag is 0"] = ("algorithm.importance_band",)
+    if not config.curriculum.adaptive:
+        rules["the curriculum is uniform"] = ("curriculum",)
+    elif config.curriculum.screen and not config.screening_replies:
+        rules["screening needs a larger group_size, and no agent or environment"] = ("curriculum.screen",)
     if not config.kl.coef:
         rules["kl.coef is 0"] = ("kl.place", "kl.estimator")
     if not config.kl.target:

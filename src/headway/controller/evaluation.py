@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import logging
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from statistics import fmean
 
 from headway.controller import demonstrations, metrics
 from headway.controller.eval_summary import EvalSummary
 from headway.controller.inputs import Inputs
-from headway.controller.rollouts import PromptToSample, RolloutCollector
+from headway.controller.rollouts.collector import PromptToSample, RolloutCollector
 from headway.events import Metrics
 from headway.learner.client.client import LearnerClient
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import offload
-from headway.types import Group, Rollout
+from headway.types import Group, Logged, Rollout
 
 logger = logging.getLogger(__name__)
 
@@ -80,16 +78,15 @@ class Evaluator:
         prompts = [PromptToSample(task, self._held_out.seeds(task, config.seed)) for task in tasks]
         sampling = settings.sampling(config.sampling)
         rollouts = await self._collector.sample(
-            prompts, {}, what="the held-out replies", greedy=settings.greedy, sampling=sampling
+            prompts, what="the held-out replies", greedy=settings.greedy, sampling=sampling
         )
-        logged: dict[str, float] = {}
         if config.judge:
-            groups = await self._score_against(rivals, rollouts, logged, step)
+            groups, all_logged = await self._score_against(rivals, rollouts, step)
         else:
-            groups = await self._collector.score(rollouts, logged, steps_done=step, held_out=True)
+            groups, logged = await self._collector.score(rollouts, steps_done=step, held_out=True)
+            all_logged = [logged]
 
-        measured = metrics.of_groups(groups)
-        measured |= {name: value for name, value in logged.items() if not name.endswith("seconds")}
+        measured = metrics.of_groups(groups) | metrics.of_logged(all_logged)
         if config.judge:
             measured["win_rate"] = measured.get("rewards/judge")
         summary = await offload(
@@ -100,33 +97,20 @@ class Evaluator:
         return Evaluation(groups, measured, summary)
 
     async def _score_against(
-        self, rivals: list[Group], rollouts: list[list[Rollout]], logged: dict[str, float], step: int
-    ) -> list[Group]:
+        self, rivals: list[Group], rollouts: list[list[Rollout]], step: int
+    ) -> tuple[list[Group], list[Logged]]:
         """Score in rounds, since a judge's match is one against one: sample n meets its rival's sample n."""
-        rounds = []
-        values = defaultdict[str, list[float]](list)
+        rounds, all_logged = [], []
         for number in range(len(rollouts[0])):
-            measured: dict[str, float] = {}
             ours = [[group[number]] for group in rollouts]
             theirs = [_only_sample(rival, number % len(rival.scores)) for rival in rivals]
-            rounds.append(await self._collector.score(ours, measured, steps_done=step, held_out=True, rivals=theirs))
-            for name, value in measured.items():
-                values[name].append(value)
-        logged |= {name: fmean(each) if name.startswith("logged/") else sum(each) for name, each in values.items()}
-        return [_joined(parts) for parts in zip(*rounds, strict=True)]
+            groups, logged = await self._collector.score(ours, steps_done=step, held_out=True, rivals=theirs)
+            rounds.append(groups)
+            all_logged.append(logged)
+        return [Group.joined(parts) for parts in zip(*rounds, strict=True)], all_logged
 
 
 def _only_sample(group: Group, number: int) -> Group:
     return replace(
         group, completions=[group.completions[number]], texts=[group.texts[number]], scores=[group.scores[number]]
-    )
-
-
-def _joined(parts: tuple[Group, ...]) -> Group:
-    """Return groups of the same task as one."""
-    return replace(
-        parts[0],
-        completions=[completion for part in parts for completion in part.completions],
-        texts=[text for part in parts for text in part.texts],
-        scores=[score for part in parts for score in part.scores],
     )

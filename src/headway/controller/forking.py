@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from headway import protocol
+from headway.algorithms.pass_rates import PassRates
 from headway.algorithms.statistics import RunningMoments
 from headway.config import settings as schema
 from headway.config import unused
@@ -187,7 +188,7 @@ def _adapted(state: TrainingState, context: Context, parent: Parent, record: Map
         context.reporter.notice("The data is not the parent's, so the fork takes it from its beginning.")
         state = replace(state, cursor=DataCursor())
     if was["rewards"] != now["rewards"] or identity.changed_rewards(parent.record, record, context.user_code.code):
-        state = replace(state, reward_moments=RunningMoments())
+        state = replace(state, reward_moments=RunningMoments(), pass_rates=PassRates())
     earlier_kl = parent.origin.settings["kl"]
     if config.kl.coef != earlier_kl["coef"] or not earlier_kl.get("target"):
         state = replace(state, kl_coef=config.kl.coef)

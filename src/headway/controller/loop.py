@@ -1,25 +1,27 @@
 """The training loop: sample, score, advantages, update.
 
-A step is written to the journal before it is learned from. So recovery is this same loop, started from a checkpoint.
+A step is in the journal before anything records that it was learned. So recovery is this same loop, started from a
+checkpoint.
 """
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import logging
 import time
+from collections.abc import AsyncIterator
 from dataclasses import replace
 
-from headway.algorithms.advantages import Advantages, CustomAdvantage
+from headway.algorithms.advantages import Advantages
+from headway.algorithms.pass_rates import PassRates
 from headway.algorithms.samples import training_samples
 from headway.config.config import Config
-from headway.controller import demonstrations
-from headway.controller.batches import BatchBuilder
+from headway.config.streams import Stream
 from headway.controller.checkpoints import CheckpointManager
 from headway.controller.inputs import Inputs
-from headway.controller.prefetch import RolloutPrefetcher
 from headway.controller.records import RunRecords
-from headway.controller.rollouts import PromptToSample, RolloutCollector
+from headway.controller.rollouts.collector import RolloutCollector
+from headway.controller.rollouts.source import batch_source
 from headway.controller.samplers.backend import InferenceBackend
 from headway.controller.state import TrainingState
 from headway.controller.step_finisher import StepFinisher
@@ -31,8 +33,8 @@ from headway.errors import GaveUpError
 from headway.events import Metrics
 from headway.learner.client.client import LearnerClient
 from headway.runtime.reporter import Reporter
-from headway.runtime.waiting import offload
-from headway.types import DataCursor, Group, RolloutBatch
+from headway.runtime.waiting import follow, in_background
+from headway.types import RolloutBatch
 
 logger = logging.getLogger(__name__)
 
@@ -54,19 +56,12 @@ class TrainingLoop:
         config = inputs.config
         self._inputs = inputs
         self._records = records
-        self._sampler = sampler
-        self._user_code = user_code
-        self._teacher = teacher
         self._stopper = stopper
-        self._reporter = reporter
-        self._collector = RolloutCollector(inputs, sampler, user_code)
-        self._prefetcher = RolloutPrefetcher(self._sample_and_score, config.max_lag, inputs.steps)
-        self._advantages = advantages_for(config, user_code.rewards.custom_advantages)
-        self._updater = PolicyUpdater(config, learner)
+        collector = RolloutCollector(inputs, sampler, user_code)
+        self._batches = batch_source(inputs, records, collector, user_code, teacher, reporter)
+        self._learning = StepLearner(config, learner, user_code)
         self._checkpoints = CheckpointManager(config, records, learner, reporter)
-        self._finisher = StepFinisher(
-            inputs, records, self._collector, self._prefetcher, learner, user_code.rewards, reporter
-        )
+        self._finisher = StepFinisher(inputs, records, collector, self._batches, learner, user_code.rewards, reporter)
 
     async def train(self) -> int:
         """Train a freshly loaded learner, and return the last step. A replaced learner starts here again."""
@@ -75,70 +70,79 @@ class TrainingLoop:
             await self._finisher.begin()
             await self._stopper.begin(state.step)
             while state.step < self._inputs.steps and not self._stopper.reason:
-                batch = await self._next_batch(state)  # sample and score
-                state, metrics = await learn(batch, state, self._advantages, self._updater)  # advantages and update
+                async with self._next_batch(state) as batch:  # sample and score
+                    state, metrics = await self._learning.learn(batch, state)  # advantages and update
                 metrics = await self._finisher.finish(batch, metrics)  # evaluate if due, record, and check the health
+                del batch  # or else two steps would be in memory at once
                 state = replace(state, metrics=metrics)
+                async with self._saving_if_given_up(state):
+                    await self._batches.work_ahead(state)
                 self._finisher.record_save_seconds(await self._checkpoints.save_if_due(state))
                 await self._stopper.review(metrics)  # early stopping and callbacks
+            self._batches.cancel()
             await self._checkpoints.save(state)
             await self._checkpoints.write_final(state.step)
             return state.step
         finally:
-            self._prefetcher.cancel()
+            self._batches.cancel()
 
-    async def _sample_and_score(self, step: int, cursor: DataCursor) -> RolloutBatch:
-        """Collect a step's batch and journal it. Both stages add their times to `builder.measured`."""
-        builder = BatchBuilder(step, cursor, self._inputs, self._user_code, self._reporter)
-        while prompts := await builder.next_prompts():  # more than once only if groups have to be replaced
-            builder.add(await self._groups_for(prompts, builder.measured, step))
-        batch = await builder.finish()
-        await self._records.write_batch(batch)
-        return batch
-
-    async def _groups_for(self, prompts: list[PromptToSample], measured: dict[str, float], step: int) -> list[Group]:
-        config = self._inputs.config
-        if config.algorithm.supervised:
-            tasks = [prompt.task for prompt in prompts]
-            read = functools.partial(demonstrations.as_groups, tasks, self._inputs.renderer, step - 1)
-            return await offload(read, what="the replies' text", whom="the tokenizer", seconds=config.deadlines.stall)
-        rollouts = await self._collector.sample(prompts, measured, what=f"the replies of step {step}")
-        groups = await self._collector.score(rollouts, measured, steps_done=step - 1)
-        return await self._teacher.grade(groups, measured, step) if self._teacher else groups
-
-    async def _next_batch(self, state: TrainingState) -> RolloutBatch:
-        """Have the prefetcher run `_sample_and_score`, unless this step was journalled before a restart."""
+    @contextlib.asynccontextmanager
+    async def _next_batch(self, state: TrainingState) -> AsyncIterator[RolloutBatch]:
+        """Yield the journalled batch of the next step, or else a new one, which is journalled while it is in use."""
         step = state.step + 1
-        # A batch that was sampled ahead is in the journal too, but is no replay.
-        if not self._prefetcher.begun and (journalled := await self._records.batch_to_replay(step)):
+        if not self._batches.begun and (journalled := await self._records.batch_to_replay(step)):
             logger.debug("step %d: replaying it from the journal", step)
-            return journalled
+            yield journalled
+            return
+        async with self._saving_if_given_up(state):
+            batch = await self._batches.next_batch(state)
+        writing = in_background(self._records.write_batch(batch))
         try:
-            await self._sampler.publish(state.step)
-            return await self._prefetcher.take(step, state.cursor)
+            yield batch
+        finally:
+            await follow(writing, what=f"the journal's entry for step {step}", whom="the disk")
+
+    @contextlib.asynccontextmanager
+    async def _saving_if_given_up(self, state: TrainingState) -> AsyncIterator[None]:
+        try:
+            yield
         except GaveUpError:
             await self._checkpoints.save(state)  # so that what has been learned can be exported
             raise
 
 
-def advantages_for(config: Config, custom: CustomAdvantage) -> Advantages:
-    teacher_weight = config.teacher.weight if config.teacher else 0.0
-    return Advantages(config.algorithm, config.kl, custom, teacher_weight)
+class StepLearner:
+    """Learns from one step's batch. Given the same batch, state and weights, it does exactly the same."""
 
+    def __init__(self, config: Config, learner: LearnerClient, user_code: UserCode) -> None:
+        """`user_code` is for an advantage of the user's own."""
+        self._config = config
+        teacher_weight = config.teacher.weight if config.teacher else 0.0
+        self._advantages = Advantages(config.algorithm, config.kl, user_code.rewards.custom_advantages, teacher_weight)
+        self._updater = PolicyUpdater(config, learner)
 
-async def learn(
-    batch: RolloutBatch, state: TrainingState, advantages: Advantages, updater: PolicyUpdater
-) -> tuple[TrainingState, Metrics]:
-    """Learn from one step's batch. Given the same batch, state and weights, it does exactly the same."""
-    began = time.monotonic()
-    kl_coef = updater.kl_coef(state)
+    async def learn(self, batch: RolloutBatch, state: TrainingState) -> tuple[TrainingState, Metrics]:
+        began = time.monotonic()
+        updater, step = self._updater, batch.metadata.step
+        kl_coef = updater.kl_coef(state)
 
-    samples, scores = training_samples(batch, updater.algorithm)
-    samples = await updater.add_logprobs(samples, batch.metadata.step)  # only those that the objective needs
-    samples, moments = await advantages.compute(samples, scores, kl_coef, state.reward_moments)
-    logger.debug("advantages: %d samples of step %d", len(samples), batch.metadata.step)
-    metrics, kl_coef = await updater.update(samples, batch.metadata, kl_coef)
+        samples, scores = training_samples(batch, updater.algorithm)
+        samples = await updater.add_logprobs(samples, step)  # only those that the objective needs
+        samples, moments = await self._advantages.compute(samples, scores, kl_coef, state.reward_moments)
+        logger.debug("advantages: %d samples of step %d", len(samples), step)
+        metrics, kl_coef = await updater.update(samples, batch.metadata, kl_coef)
 
-    step, cursor = batch.metadata.step, batch.metadata.position
-    state = TrainingState(step=step, cursor=cursor, kl_coef=kl_coef, reward_moments=moments)
-    return state, metrics | {"learn_seconds": time.monotonic() - began}
+        state = TrainingState(
+            step=step,
+            cursor=batch.metadata.position,
+            kl_coef=kl_coef,
+            reward_moments=moments,
+            pass_rates=self._pass_rates_after(batch, state.pass_rates),
+        )
+        return state, metrics | {"learn_seconds": time.monotonic() - began}
+
+    def _pass_rates_after(self, batch: RolloutBatch, before: PassRates) -> PassRates:
+        curriculum = self._config.curriculum
+        if not curriculum.adaptive:
+            return PassRates()
+        return before.including(batch.groups, curriculum.solved_at, remember=not isinstance(self._config.data, Stream))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from statistics import fmean, pstdev
 
 import numpy as np
@@ -12,7 +12,7 @@ from headway.agents.worker_calls import is_observed_error
 from headway.algorithms.statistics import explained_variance
 from headway.events import Metrics
 from headway.protocol import UpdateResult
-from headway.types import Group, TrainingSample
+from headway.types import Group, Logged, TrainingSample
 
 
 def of_groups(groups: Sequence[Group]) -> Metrics:
@@ -44,6 +44,15 @@ def of_groups(groups: Sequence[Group]) -> Metrics:
         parts = [value for value in values if value is not None]
         metrics[f"rewards/{name}"] = fmean(parts) if parts else None
     return metrics
+
+
+def of_logged(all_logged: Iterable[Logged]) -> dict[str, float]:
+    """Return the mean of each value that the rewards logged, and the sum of each count."""
+    values = defaultdict[str, list[float]](list)
+    for logged in all_logged:
+        for name, own in logged.items():
+            values[name] += own
+    return {name: fmean(own) if name.startswith("logged/") else sum(own) for name, own in values.items()}
 
 
 def of_sampling(groups: Sequence[Group]) -> Metrics:

@@ -17,6 +17,7 @@ from headway.store.folder import RunFolder
 from headway.store.fork import Origin, origin_of
 from headway.store.journal import Journal
 from headway.store.metrics import MetricsLog
+from headway.store.pending import PendingGroups
 from headway.types import Group, RolloutBatch
 
 T = TypeVar("T")
@@ -35,6 +36,7 @@ class RunRecords:
         self.folder = RunFolder(config.out)
         self.checkpoints = Checkpoints(config.out)
         self._journal = Journal(config.out)
+        self.pending = PendingGroups(config.out)
         self._lines_to_replay: dict[int, Metrics] = {}
         self.origin: Origin | None = None  # if the run is a fork
         self.oldest_checkpoint = 0  # the journal stays whole after this step, so that it can be replayed from there
@@ -102,13 +104,18 @@ class RunRecords:
         await self.write(lambda: self.log.append(line), "the write of metrics.jsonl")
 
     async def write_batch(self, batch: RolloutBatch) -> None:
-        step = batch.metadata.step
+        step, cursor = batch.metadata.step, batch.metadata.position
 
         def write() -> None:
             self._journal.write(step, batch.groups, batch.metadata)
+            self.pending.remove(lambda place: place <= cursor.drawn or place in cursor.ahead)
             self._journal.trim(self._config.checkpoint.journal_gb * 2**30, self.oldest_checkpoint)
 
         await self.write(write, f"the write of {self._journal.path(step)}")
+
+    async def drop_pending(self) -> None:
+        """Have the groups that are not yet in a step sampled again."""
+        await self.on_disk(self.pending.remove, "the removal of the pending groups")
 
     async def write_evaluation(self, step: int, groups: list[Group]) -> None:
         path = self._journal.path(step, held_out=True)
@@ -130,6 +137,7 @@ class RunRecords:
         batch, written = await self.on_disk(lambda: (self._journal.replay(step), path.exists()), str(path))
         if batch is None and (written or step <= self.log.last):
             await self.keep_final(step, f"Training starts again at step {step}.")
+            await self.drop_pending()
             await self.on_disk(lambda: self.log.rewind(step - 1), "the rewind of metrics.jsonl")
             await self.on_disk(lambda: self._journal.set_aside_from(step), "the rewind of the journal")
             await self.report_damage(

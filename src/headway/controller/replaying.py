@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from headway.config.config import Config
-from headway.controller.loop import advantages_for, learn
+from headway.controller.loop import StepLearner
 from headway.controller.records import RunRecords
 from headway.controller.state import TrainingState
-from headway.controller.update import PolicyUpdater
 from headway.controller.user_code import UserCode
 from headway.errors import InputError
 from headway.learner.client.client import LearnerClient
@@ -25,8 +24,7 @@ class Replayer:
     ) -> None:
         """`user_code` is for an advantage of the user's own."""
         self._records = records
-        self._advantages = advantages_for(config, user_code.rewards.custom_advantages)
-        self._updater = PolicyUpdater(config, learner)
+        self._learning = StepLearner(config, learner, user_code)
         self._reporter = reporter
 
     async def replay(self, state: TrainingState, last: int) -> TrainingState:
@@ -34,7 +32,7 @@ class Replayer:
         await self._records.expect_replay_after(state.step)
         while state.step < last:
             self._reporter.notice(f"Replaying step {state.step + 1} of {last} from the journal.")
-            state, learned = await learn(await self._batch(state.step + 1), state, self._advantages, self._updater)
+            state, learned = await self._learning.learn(await self._batch(state.step + 1), state)
             state = replace(state, metrics=self._records.compare_replay(state.step, learned))
         return state
 

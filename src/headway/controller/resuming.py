@@ -18,9 +18,9 @@ FREE = (
     "out", "steps", "epochs", "device", "dtype", "fast_path", "trust_remote_code", "max_prompt_tokens", "long_prompts",
     "optimizer.lr", "optimizer.schedule", "optimizer.warmup_steps", "optimizer.warmup_share",
     "optimizer.final_lr_share",
-    "critic.lr", "critic.warmup_steps", "critic.device", "algorithm.resample",
+    "critic.lr", "critic.warmup_steps", "critic.device", "algorithm.resample", "algorithm.importance_band",
     "sampling.max_new_tokens", "sampling.top_p", "sampling.top_k", "sampling.stop", "sampling.eos_token_ids",
-    "sampling.repetition_penalty",
+    "sampling.repetition_penalty", "curriculum",
     "eval", "checkpoint", "deadlines", "recovery", "user_code", "memory", "features", "notify",
     "episodes", "mcp", "judge", "cluster", "sampler", "max_lag", "trackers", "images.urls", "early_stop",
     "teacher.url", "teacher.device", "teacher.key_env", "teacher.concurrency",
@@ -40,6 +40,12 @@ _BY_IDENTITY = ("model", "tokenizer", "critic.model", "data", "data_encoding", *
 def settings_of(config: Config) -> dict[str, Any]:
     """Return the settings in the form in which a run folder stores them."""
     return dict(storable(config.model_dump()))
+
+
+def shaping_the_result(config: Config) -> dict[str, Any]:
+    """Return the stored settings, less those that change only where and how fast a run goes."""
+    settings = flatten(settings_of(config))
+    return {name: value for name, value in settings.items() if not _among(name, ("out", *_OPERATIONAL))}
 
 
 @dataclass(slots=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from headway.algorithms.pass_rates import PassRates
 from headway.algorithms.statistics import RunningMoments
 from headway.events import Metrics
 from headway.types import DataCursor
@@ -18,6 +19,7 @@ class TrainingState:
     cursor: DataCursor = field(default_factory=DataCursor)
     kl_coef: float
     reward_moments: RunningMoments = field(default_factory=RunningMoments)
+    pass_rates: PassRates = field(default_factory=PassRates)  # empty unless the curriculum is adaptive
     metrics: Metrics = field(default_factory=dict)  # this step's, in case its line of metrics.jsonl is ever torn
 
     def stored(self) -> dict[str, Any]:
@@ -27,6 +29,7 @@ class TrainingState:
             "position": asdict(self.cursor),
             "kl_coef": self.kl_coef,
             "rewards": asdict(self.reward_moments),
+            "pass_rates": self.pass_rates.stored(),
             "line": self.metrics,
         }
 
@@ -37,5 +40,6 @@ class TrainingState:
             cursor=DataCursor(**stored["position"]),
             kl_coef=stored["kl_coef"],
             reward_moments=RunningMoments(**stored["rewards"]),
+            pass_rates=PassRates.from_stored(stored["pass_rates"]) if "pass_rates" in stored else PassRates(),
             metrics=stored["line"],
         )

@@ -10,9 +10,9 @@ from headway.controller.collapse_watch import CollapseWatch
 from headway.controller.evaluation import Evaluator
 from headway.controller.health import HealthMonitor
 from headway.controller.inputs import Inputs
-from headway.controller.prefetch import RolloutPrefetcher
 from headway.controller.records import RunRecords
-from headway.controller.rollouts import RolloutCollector
+from headway.controller.rollouts.collector import RolloutCollector
+from headway.controller.rollouts.source import BatchSource
 from headway.events import Metrics, Started, StepDone
 from headway.learner.client.client import LearnerClient
 from headway.rewards.manager import RewardManager
@@ -30,7 +30,7 @@ class StepFinisher:
         inputs: Inputs,
         records: RunRecords,
         collector: RolloutCollector,
-        prefetcher: RolloutPrefetcher,
+        batches: BatchSource,
         learner: LearnerClient,
         rewards: RewardManager,
         reporter: Reporter,
@@ -38,7 +38,7 @@ class StepFinisher:
         self._steps = inputs.steps
         self._supervised = inputs.config.algorithm.supervised
         self._records = records
-        self._prefetcher = prefetcher
+        self._batches = batches
         self._sampler = collector.sampler
         self._learner = learner
         self._reporter = reporter
@@ -100,8 +100,8 @@ class StepFinisher:
     async def _evaluate(self, step: int) -> tuple[list[Group], Metrics]:
         began = time.monotonic()
         rivals = await self._records.first_evaluation(before=step)
-        await self._prefetcher.settle()
         await self._sampler.publish(step)
+        await self._batches.make_way()
         evaluation = await self._evaluator.evaluate(step, rivals)
         await self._records.write_evaluation(step, evaluation.groups)
         if self._records.last_step < 0 and evaluation.summary and (advice := evaluation.summary.advice()):

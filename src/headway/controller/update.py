@@ -122,6 +122,7 @@ class PolicyUpdater:
             lr=metadata.lr,
             critic_lr=metadata.critic_lr,
             kl_coef=kl_coef,
+            importance_band=metadata.importance_band,
             value_weight=1 / sum(lengths),
             policy=not config.critic or metadata.step > config.critic.head_start,
         )

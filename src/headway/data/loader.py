@@ -109,9 +109,12 @@ class PromptLoader:
         return tasks, replace(position, drawn=place)
 
     async def draw_for_step(
-        self, step: int, position: DataCursor, count: int, seconds: float
+        self, step: int, position: DataCursor, count: int, seconds: float, *, keep_from: int
     ) -> tuple[list[tuple[int, Task]], DataCursor]:
-        """Do what `draw` does, in a thread that may make no progress for at most `seconds`."""
+        """Do what `draw` does, in a thread that may make no progress for at most `seconds`.
+
+        The rows before `keep_from` are in the journal, so a stream need not keep them.
+        """
         return await offload(lambda: self.draw(position, count), what="the next prompts", seconds=seconds)
 
     def _nothing_usable(self, position: DataCursor) -> Exception:

@@ -13,18 +13,20 @@ import numpy as np
 from headway import content
 from headway.config.config import Config
 from headway.data import thoughts, tokenizer_files
+from headway.data.byte_table import ByteTable
 from headway.data.pictures import Urls
 from headway.data.rows import Rows
 from headway.errors import InputError
 from headway.model_ref import ModelRef, ModelRefs
 from headway.models.processor import Processor, chat_template_of, reads_pictures
 from headway.picture import Picture, Pictures, between, shifted
-from headway.types import Completion, Message, Parts, Prompt, Task, as_messages, with_row_pictures
+from headway.types import Completion, Ids, Message, Parts, Prompt, Task, as_messages, with_row_pictures
 from headway.utils.progress import tick
 from headway.utils.text import summarize
 
 OPENED_THOUGHT = re.compile(r"[<\[][\w:|]*think\w*\|?[>\]]\s*\Z", re.I)  # <think>, <seed:think>, [THINK]
 _TAGS = ("<think>", "</think>")
+_LONG_REPLY = 256  # tokens from which a ByteTable is worth building
 _LONGEST_OPENING = 32  # tokens
 
 
@@ -186,12 +188,12 @@ class Renderer:
     def text(self, completion: Completion) -> str:
         """Return a completion without its end token or special tokens, cut before any stop string."""
         tick()
-        text = self.decode(completion.ids_without_eos.tolist(), special_tokens=False)
+        text = self._decode_reply(completion.ids_without_eos, special_tokens=False)
         return cut_at_stop(text, self._config.sampling.stop)
 
     def read(self, task: Task, completion: Completion) -> Decoded:
         """Return a completion's text, and its thought and answer if it has a thought."""
-        written = cut_at_stop(self.decode(completion.ids_without_eos.tolist()), self._config.sampling.stop)
+        written = cut_at_stop(self._decode_reply(completion.ids_without_eos), self._config.sampling.stop)
         last = as_messages(task.prompt)[-1]
         if last["role"] == "assistant":
             split = self.thought_format.split(written, content.text_of(last.get("content")), prefilled=True)
@@ -223,7 +225,7 @@ class Renderer:
         start = len(completion.ids) - last_turn_length
         before = np.concatenate([task.prompt_ids, completion.ids[:start]])[-_LONGEST_OPENING:]
         opening = OPENED_THOUGHT.search(self.decode(before.tolist()))
-        text = cut_at_stop(self.decode(completion.ids_without_eos[start:].tolist()), self._config.sampling.stop)
+        text = cut_at_stop(self._decode_reply(completion.ids_without_eos[start:]), self._config.sampling.stop)
         return opening[0] + text if opening else text
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
@@ -254,6 +256,15 @@ class Renderer:
     def decode(self, ids: list[int], *, special_tokens: bool = True) -> str:
         skip = not special_tokens
         return str(self.tokenizer.decode(ids, skip_special_tokens=skip, clean_up_tokenization_spaces=False))
+
+    def _decode_reply(self, ids: Ids, *, special_tokens: bool = True) -> str:
+        if len(ids) >= _LONG_REPLY and self._byte_table:
+            return self._byte_table.decode(ids, special_tokens=special_tokens)
+        return self.decode(ids.tolist(), special_tokens=special_tokens)
+
+    @functools.cached_property
+    def _byte_table(self) -> ByteTable | None:
+        return ByteTable.of(self.tokenizer)
 
     def apply_template(self, messages: list[Message], **options: Any) -> str:
         """Return the messages as text. `options` win over `chat_template_args`. Raises TemplateError."""

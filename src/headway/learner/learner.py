@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -25,10 +25,12 @@ from headway.models.tokens import Context
 from headway.protocol import (
     LONG_PROMPT,
     ComputeLogprobs,
+    GenerationRequest,
     Limits,
     ModelOutputs,
     OutputName,
     Sample,
+    SampleTurns,
     Update,
     UpdateResult,
 )
@@ -79,14 +81,14 @@ class Learner:
         for model in self._models:
             model.release()
 
-    def prefill(self, request: Sample) -> None:
+    def prefill(self, request: Sample | SampleTurns, generations: Iterable[GenerationRequest]) -> None:
         """Run long prompts as the update would, so that one pass serves both the sampler and the gradient."""
         self._apply_limits(request.limits)
         can_keep = self.policy.prompts_apart and not request.greedy
         room = request.limits.kept_tokens if can_keep else 0
         prompts = {
             generation.prompt_key: Context(generation.prompt_ids, generation.prompt_pictures)
-            for generation in request.generations
+            for generation in generations
         }
         for key, prompt in prompts.items():
             if LONG_PROMPT <= len(prompt.ids) <= room:
@@ -203,7 +205,7 @@ class Learner:
             temperature = self._config.learner_temperature
             bonus = bool(self._config.algorithm.entropy_bonus)
             logprobs, entropy = self.policy.logprobs(features, batch, temperature, entropy_gradient=bonus)
-            loss = self._objective.policy(batch, logprobs, entropy, request.kl_coef)
+            loss = self._objective.policy(batch, logprobs, entropy, request.kl_coef, request.importance_band)
         if self._value_head and not self._critic:
             return loss + self._value_loss(batch, features.hidden, request)
         return loss

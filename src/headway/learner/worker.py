@@ -92,9 +92,13 @@ class LearnerWorker:
         return refusal
 
     def _carry_out(self, request: protocol.Request[Any]) -> object:
+        if isinstance(request, protocol.SuspendSampling):
+            unfinished = self._session.unfinished() if self._session else {}
+            self._end_session()
+            return unfinished
         if not isinstance(request, protocol.SampleTurns) or request.anew:
             self._end_session()
-        if not isinstance(request, protocol.ComputeLogprobs | protocol.Update):
+        if not (self._session or isinstance(request, protocol.ComputeLogprobs | protocol.Update)):
             self._forget_prompts()
         if self._learner and not isinstance(request, protocol.Sample | protocol.SampleTurns):
             self._learner.release()
@@ -113,6 +117,8 @@ class LearnerWorker:
             case protocol.SampleTurns():
                 with phase("sampling"):
                     if not self._session:
+                        if self._learner and request.batch_size:
+                            self._learner.prefill(request, request.turns.values())
                         self._session = session.Session(self._policy, request, self._decode)
                     return self._session.advance(request)
             case protocol.Load():
@@ -131,7 +137,7 @@ class LearnerWorker:
             case protocol.Sample():
                 with phase("sampling"):
                     if self._learner:
-                        self._learner.prefill(request)
+                        self._learner.prefill(request, request.generations)
                     return session.sample(self._policy, request, self._decode)
             case protocol.ComputeLogprobs() if self._learner:
                 with phase("computing log-probs and values"):

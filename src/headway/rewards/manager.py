@@ -6,7 +6,6 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from statistics import fmean
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,12 +15,13 @@ from headway.data.rows import Rows
 from headway.errors import GaveUpError, InputError
 from headway.events import Incident
 from headway.rewards.calls import AdvantageCall, TrainerState
+from headway.rewards.cohort import Cohort
 from headway.rewards.pools import ADVANTAGE
 from headway.rewards.results import RewardResults, WeightedResults, scored_groups
 from headway.rewards.runner import RewardRunner
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import together
-from headway.types import Failure, Floats, Group, Rollout
+from headway.types import Failure, Floats, Group, Logged, Rollout
 from headway.workers.calls import Scores, Signature
 from headway.workers.outages import Outages
 from headway.workers.pool import Pool
@@ -71,17 +71,30 @@ class RewardManager:
         for runner in self.runners:
             runner.check(rows.columns, rows.name)
 
+    @property
+    def scores_groups_apart(self) -> bool:
+        """Whether a group can be scored without the others of its step."""
+        return all(reward.batch != "step" for reward in self._config.rewards)
+
+    def cohorts(self, size: int) -> list[Cohort]:
+        """Return what `size` calls of `score` are to share, if their groups were drawn together."""
+        return [Cohort(size) for _ in self.runners]
+
     async def score(
-        self, sampled: list[list[Rollout]], state: TrainerState, rivals: list[Group] | None = None
-    ) -> tuple[list[Group], dict[str, float]]:
+        self,
+        sampled: list[list[Rollout]],
+        state: TrainerState,
+        rivals: list[Group] | None = None,
+        cohorts: list[Cohort] | None = None,
+    ) -> tuple[list[Group], Logged]:
         """Return the scored groups, and what the rewards measured.
 
         With `rivals`, the judge compares each rollout with the rival for its prompt, and not with its own group.
         """
         to_score = [rollout for group in sampled for rollout in group if not rollout.failure]
-        rewards = await self.run_all(to_score, state, rivals)
+        rewards = await self.run_all(to_score, state, rivals, cohorts)
         groups = scored_groups(sampled, rewards, self._config, evaluating=state.evaluating)
-        return groups, self._measured([reward.results for reward in rewards])
+        return groups, self._logged([reward.results for reward in rewards])
 
     async def custom_advantages(self, groups: Sequence[Floats]) -> list[Floats]:
         """Call the user's advantage function on each group's rewards. It gets two tries."""
@@ -116,13 +129,18 @@ class RewardManager:
         await together(part.close() for part in parts if part)
 
     async def run_all(
-        self, rollouts: list[Rollout], state: TrainerState, rivals: list[Group] | None
+        self,
+        rollouts: list[Rollout],
+        state: TrainerState,
+        rivals: list[Group] | None,
+        cohorts: list[Cohort] | None = None,
     ) -> list[WeightedResults]:
         """Run every reward and the judge side by side, and add the agent's or the environment's own reward."""
         config = self._config
         when = "of the held-out data" if state.evaluating else f"at step {state.global_step + 1}"
         weights = [(runner.reward.title, runner.reward.weight) for runner in self.runners]
-        work = [runner.score(rollouts, state, when) for runner in self.runners]
+        pairs = zip(self.runners, cohorts or self.cohorts(1), strict=True)
+        work = [runner.score(rollouts, state, when, cohort) for runner, cohort in pairs]
         if self._judge and config.judge:
             weights.append(("judge", config.judge.weight))
             work.append(self._judge.score(rollouts, when, rivals))
@@ -133,16 +151,16 @@ class RewardManager:
             rewards.append(WeightedResults("agent" if config.agent else "environment", 1.0, own))
         return rewards
 
-    def _measured(self, rewards: list[RewardResults]) -> dict[str, float]:
-        """Return the mean of each value that was given to `log_metric`, and the judge's counts of tokens."""
+    def _logged(self, rewards: list[RewardResults]) -> Logged:
+        """Return the values that were given to `log_metric`, and the judge's counts of tokens."""
         logged = defaultdict[str, list[float]](list)
-        counts: dict[str, int] = {}
         for results in rewards:
-            counts |= results.counts
+            for name, count in results.counts.items():
+                logged[name].append(count)
             for name, value in results.metrics:
                 if math.isfinite(value):
                     logged[f"logged/{name}"].append(value)
                 else:
                     text = f"A reward logged {value} as {name}. The mean in logged/{name} leaves out such values."
                     self._reporter.warn_once(f"logged/{name}", text)
-        return {name: fmean(values) for name, values in logged.items()} | counts
+        return dict(logged)

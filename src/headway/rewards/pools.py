@@ -62,7 +62,7 @@ def plan_pools(
             continue
         plans.append(PoolPlan({reward.title: spec}, own_launch, reward.workers or 1))
     if shared:
-        size = config.user_code.workers or max(4, min(16, machine.cores()))
+        size = config.user_code.workers or max(4, min(16, machine.cores())) * (1 + config.max_lag)
         plans.append(PoolPlan(shared, launch, size, site))
     return plans
 

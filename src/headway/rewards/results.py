@@ -61,7 +61,7 @@ def scored_groups(
             completions=[rollout.completion for rollout in group],
             texts=[rollout.text for rollout in group],
             scores=[score_of(rollout) for rollout in group],
-            version=group[0].version,
+            version=min(rollout.version for rollout in group),
         )
         for group in sampled
     ]

@@ -20,7 +20,7 @@ What happens when a reward hangs, in order:
    of training, or given `recovery.failed_score` if that is set (results.py). The step goes on.
 8. A prompt whose whole group keeps failing, while the reward works on other input, is set aside (data/loader.py).
 9. The run stops with GaveUpError if the reward keeps failing: here, when many single completions time out with no
-   success between them (`_run`); in controller/batches.py, when a step finds nothing to train on; and in
+   success between them (`_run`); in controller/rollouts/batches.py, when a step finds nothing to train on; and in
    controller/health.py, when over `recovery.max_failed` of the episodes fail in `recovery.patience` steps in a row.
 
 A reward that raises, crashes or uses too much memory takes the same path from step 5, or from step 4 if it failed to
@@ -38,6 +38,7 @@ from headway.config.tables import Reward
 from headway.errors import InputError
 from headway.events import Incident
 from headway.rewards.calls import RewardCall, TrainerState
+from headway.rewards.cohort import Cohort
 from headway.rewards.requests import RewardRequests
 from headway.rewards.results import RewardResults
 from headway.rewards.server_outages import RewardServer, suggests_outage
@@ -71,9 +72,10 @@ class _Scoring:
     rollouts: Sequence[Rollout]
     state: TrainerState
     when: str  # for messages, such as "at step 3"
+    cohort: Cohort
     results: RewardResults = field(default_factory=RewardResults)
     outages: int = 0  # waited out so far
-    timeouts: int = 0  # of single samples, since the last success
+    tried: bool = False  # whether its first calls have been made
 
     def rollouts_of(self, members: list[int]) -> list[Rollout]:
         return [self.rollouts[member] for member in members]
@@ -98,16 +100,19 @@ class RewardRunner:
         score = config.recovery.failed_score
         self._consequence = "was left out" if score is None else f"was given recovery.failed_score ({score})"
         self.proven = False  # whether this code has ever given a result of the right shape
+        self._has_worked = False  # likewise, since the controller started
 
     def check(self, columns: Collection[str], data: str) -> None:
         """Refuse a function that the data cannot satisfy."""
         for warning in self.requests.check(columns, data):
             self._reporter.warn_once(warning, warning)
 
-    async def score(self, rollouts: Sequence[Rollout], state: TrainerState, when: str) -> RewardResults:
-        """Give every rollout a value or a Failure."""
-        work = _Scoring(rollouts, state, when)
+    async def score(self, rollouts: Sequence[Rollout], state: TrainerState, when: str, cohort: Cohort) -> RewardResults:
+        """Give every rollout a value or a Failure. The rollouts are one member of `cohort`."""
+        work = _Scoring(rollouts, state, when, cohort)
         values = work.results.values
+        if not rollouts:
+            await self._note_first_try(work)
 
         failed = await self._run(work, self.requests.batches(rollouts))
         self._check_shape([*values.values(), *(failure for _, failure in failed)])
@@ -126,7 +131,16 @@ class RewardRunner:
         for index, value in sorted(values.items()):
             if isinstance(value, Failure):
                 await self._report(work, [index], value)
+        cohort.unfinished -= 1
         return work.results
+
+    async def _note_first_try(self, work: _Scoring) -> None:
+        """If the reward has never worked in this process, wait to see whether it does on another group."""
+        if any(not isinstance(value, Failure) for value in work.results.values.values()):
+            self._has_worked = self.proven = True
+        if not work.tried:
+            work.tried = True
+            await work.cohort.tried(works=self._has_worked)
 
     async def _split(self, work: _Scoring, failed: Failed) -> Failed:
         """Try the samples of failed calls one by one, and return those that fail alone."""
@@ -164,15 +178,18 @@ class RewardRunner:
         """Make the calls, and return those that failed. Those that an outage spoiled are made again once it is over."""
         failed: Failed = []
         while calls:
+            await self._server.ready()
             just_failed, calls = await self._run_until_trouble(work, calls)
+            await self._note_first_try(work)
             suspect = [(members, failure) for members, failure in just_failed if suggests_outage(failure)]
             if suspect and work.outages < MOST_OUTAGES and await self._wait_if_down(work, suspect):
                 work.outages += 1
-                work.timeouts = 0
+                work.cohort.timeouts = 0
                 calls = [members for members, _ in just_failed] + calls
                 continue
             failed += just_failed
-            if calls and suspect and self._always_times_out(work):
+            more_to_try = bool(calls) or work.cohort.unfinished > 1
+            if more_to_try and suspect and self._always_times_out(work):
                 members, failure = suspect[-1]
                 raise await self._give_up(work, members, failure)
         return failed
@@ -183,8 +200,8 @@ class RewardRunner:
         if self._server.has_answered:
             # Slow samples end last, and together. So where others may be fine, it takes more than a pool's worth.
             limit += 2 * self._pool.size
-        several_prompts = len({rollout.group for rollout in work.rollouts}) > 1
-        return work.timeouts >= limit and several_prompts
+        several_prompts = work.cohort.size > 1 or len({rollout.group for rollout in work.rollouts}) > 1
+        return work.cohort.timeouts >= limit and several_prompts
 
     async def _run_until_trouble(self, work: _Scoring, calls: list[list[int]]) -> tuple[Failed, list[list[int]]]:
         """Return the calls that failed, and those that were put off because several in a row suggested an outage."""
@@ -195,11 +212,11 @@ class RewardRunner:
             nonlocal in_a_row
             if isinstance(result, Scores):
                 in_a_row = 0
-                work.timeouts = 0
+                work.cohort.timeouts = 0
             elif suggests_outage(result):
                 in_a_row += 1
                 if single_samples and result.kind == "overdue":
-                    work.timeouts += 1
+                    work.cohort.timeouts += 1
             return in_a_row >= _FAILURES_BEFORE_PROBE
 
         requests = [self._request(work, members) for members in calls]
@@ -237,8 +254,6 @@ class RewardRunner:
         if malformed and not self.proven and len(malformed) == len(results):
             advice = malformed[0].advice or _ADVICE["malformed"]
             raise InputError(f"The reward {self.reward.title} {malformed[0].what}. {advice}")
-        if any(not isinstance(result, Failure) for result in results):
-            self.proven = True
 
     async def _report(self, work: _Scoring, members: list[int], failure: Failure, retry: str = "") -> None:
         """Record a failure as an incident. `retry` says what is done next; without it, the episode has failed."""
@@ -252,7 +267,7 @@ class RewardRunner:
             await self._reporter.episode_failed(incident, every_time=every_time)
 
     async def _give_up(self, work: _Scoring, members: list[int], failure: Failure) -> Exception:
-        action = f"Gave up, because {work.timeouts} single samples timed out with no success between them."
+        action = f"Gave up, because {work.cohort.timeouts} single samples timed out with no success between them."
         incident = self._incident(work, members, failure)
         return await self._reporter.giving_up(replace(incident, kind="gave-up-rewards", action=action))
 

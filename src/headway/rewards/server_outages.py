@@ -41,6 +41,10 @@ class RewardServer:
             self._good_call = call
             self._good_call_connected = scores.connected
 
+    async def ready(self) -> None:
+        """Hold back a call while the server is being waited for."""
+        await self._outages.ready(self._who)
+
     async def works(self, state: TrainerState) -> bool:
         """Return whether the reward can still score good input, so that another input is to blame for a failure."""
         if self._good_call is None:
@@ -80,7 +84,7 @@ class RewardServer:
         return await self._outages.recover(self._who, probe)
 
     async def _call(self, call: RewardCall) -> Result:
-        (result,) = await self._pool.map([call], what=f"a trial of the {self._who}", seconds=self._seconds)
+        (result,) = await self._pool.map([call], what=f"a trial of the {self._who}", seconds=self._seconds, urgent=True)
         assert result
         return result
 

@@ -20,7 +20,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -180,6 +180,22 @@ async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
             task.cancel()
 
 
+def in_background(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Start work whose result may never be asked for. Its error is raised to whoever does ask, and is not logged."""
+    task = asyncio.ensure_future(work)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    return task
+
+
+async def results_of(futures: Sequence[asyncio.Future[T]], what: str, whom: str) -> list[T]:
+    """`follow` several futures as one wait, and return their results. The first error cancels the rest."""
+    try:
+        return list(await follow(asyncio.gather(*futures), what=what, whom=whom))
+    finally:
+        for future in futures:
+            future.cancel()
+
+
 async def each(items: Sequence[S], work: Callable[[S], Awaitable[T]], *, at_once: int) -> list[T]:
     """Return work(item) for every item, in order, with only so many under way. The first error cancels the rest."""
     pending = iter(enumerate(items))
@@ -191,6 +207,18 @@ async def each(items: Sequence[S], work: Callable[[S], Awaitable[T]], *, at_once
 
     await together(lane() for _ in range(min(at_once, len(items))))
     return [results[number] for number in range(len(items))]
+
+
+class Slots:
+    """Lets only so many coroutines do a thing at once. The others queue behind holders that have deadlines."""
+
+    def __init__(self, count: int) -> None:
+        self._free = asyncio.Semaphore(count)
+
+    @contextlib.asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        async with self._free:
+            yield
 
 
 async def offload(function: Callable[[], T], *, what: str, whom: str = "the disk", seconds: float) -> T:

@@ -186,7 +186,7 @@ class Journal:
         if not self._pictures.folder.is_dir():
             return
         all_read = True
-        for pattern in ("*-*.parquet", "pending/*.parquet", "unusable-*"):
+        for pattern in ("*-*.parquet", "unusable-*"):
             for path in self._folder.glob(pattern):
                 tick()
                 try:
@@ -235,8 +235,10 @@ def _step(path: Path) -> int:
 
 
 def _store(path: Path, table: pa.Table) -> int:
-    sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
+    sink = pa.BufferOutputStream()  # dictionaries and statistics would take nearly half the time, and save no room
+    pq.write_table(
+        table, sink, compression="zstd", write_page_checksum=True, use_dictionary=False, write_statistics=False
+    )
     data = sink.getvalue().to_pybytes()
     files.replace_file(path, data)
     return len(data)

@@ -17,7 +17,7 @@ from headway.store.settings import restored
 from headway.utils import machine
 
 MULTI_TURN = ("tools", "mcp", "agent", "environment", "environments")
-_UNUSED_IN_EVAL = ("sampler", "max_lag", "trackers", "cluster", "early_stop", "teacher", "fork")
+_UNUSED_IN_EVAL = ("sampler", "max_lag", "curriculum", "trackers", "cluster", "early_stop", "teacher", "fork")
 _OF_A_CHECKPOINT = (*unused.SHAPE, "model", "tokenizer", "quantize", "trust_remote_code")
 _NO_EFFECT_ON_WEIGHTS = (
     *MULTI_TURN,

@@ -92,8 +92,12 @@ class Pool:
         what: str,
         seconds: float | None,
         enough: Callable[[Result], bool] = lambda result: False,
+        urgent: bool = False,
     ) -> list[Result | None]:
-        """Make the calls side by side, each within `seconds`. Once a result is `enough`, those not begun give None."""
+        """Make the calls side by side, each within `seconds`. Once a result is `enough`, those not begun give None.
+
+        `urgent` calls go to the front of the queue.
+        """
         loop = asyncio.get_running_loop()
         calls = [_Call(request, what, seconds, loop.create_future()) for request in requests]
 
@@ -110,7 +114,10 @@ class Pool:
 
         for call in calls:
             call.result.add_done_callback(cancel_unneeded)
-        self._queue.extend(calls)
+        if urgent:
+            self._queue.extendleft(reversed(calls))
+        else:
+            self._queue.extend(calls)
         await self._wait_for_calls(calls, what)
         return [None if call.result.cancelled() else call.result.result() for call in calls]
 

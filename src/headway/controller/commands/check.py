@@ -6,6 +6,7 @@ import itertools
 import os
 import shutil
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from headway import protocol
@@ -14,7 +15,7 @@ from headway.config.streams import Stream
 from headway.controller import forking, identity, inputs
 from headway.controller.commands.context import Context
 from headway.controller.commands.train import warn_of_unused_settings
-from headway.controller.rollouts import PromptToSample, RolloutCollector
+from headway.controller.rollouts.collector import PromptToSample, RolloutCollector
 from headway.controller.samplers.builtin import BuiltinSampler
 from headway.controller.teachers import teacher as teachers
 from headway.errors import InputError
@@ -81,6 +82,7 @@ def _describe_inputs(context: Context, given: inputs.Inputs, task: Task) -> None
     size = "a stream of" if isinstance(given.config.data, Stream) else len(rows)
     say(f"data      {size} rows with columns {', '.join(rows.columns)}; {given.held_out.describe()}")
     say(f"length    {given.steps} steps")
+    _describe_schedule(given.config, say)
     say(f"prompts   up to {given.prompt_tokens} tokens in a sample, limit {given.renderer.limit}")
     ids = task.prompt_ids.tolist()
     if processor := given.renderer.processor:
@@ -98,6 +100,18 @@ def _describe_inputs(context: Context, given: inputs.Inputs, task: Task) -> None
         say(f"calls     in {'a prompted' if given.chat.prompted else 'the template’s own'} format")
 
 
+def _describe_schedule(config: Config, say: Callable[[str], None]) -> None:
+    if config.max_lag:
+        groups = (config.max_lag + 1) * config.prompts_per_step
+        say(f"lag       up to {groups} groups under way, from weights up to {config.max_lag} steps old")
+    if config.curriculum.adaptive:
+        screen = config.screening_replies
+        how = (
+            f"doubtful ones are screened with {screen} of {config.group_size} replies" if screen else "none is screened"
+        )
+        say(f"order     adaptive: prompts that keep tying are mostly skipped; {how}")
+
+
 async def _try_one_group(context: Context, given: inputs.Inputs, task: Task) -> None:
     """Load the model, sample and score two short completions, and report. Raises InputError if an episode fails."""
     config = context.command.config
@@ -110,8 +124,8 @@ async def _try_one_group(context: Context, given: inputs.Inputs, task: Task) -> 
     began = time.monotonic()
 
     async def one_group() -> list[Group]:
-        rollouts = await collector.sample([PromptToSample(task, seeds=[0, 1])], {}, what="the replies of step 1")
-        groups = await collector.score(rollouts, {}, steps_done=0)
+        rollouts = await collector.sample([PromptToSample(task, seeds=[0, 1])], what="the replies of step 1")
+        groups, _ = await collector.score(rollouts, steps_done=0)
         async with teachers.opened(given, context.job, context.reporter) as teacher:
             return await teacher.grade(groups, {}, step=1) if teacher else groups
 

@@ -15,7 +15,7 @@ from headway.controller import eval_identity, identity, inputs
 from headway.controller.commands.context import Context
 from headway.controller.commands.saved import restore, verify
 from headway.controller.evaluation import Evaluation, Evaluator
-from headway.controller.rollouts import RolloutCollector
+from headway.controller.rollouts.collector import RolloutCollector
 from headway.controller.samplers.builtin import BuiltinSampler
 from headway.errors import InputError
 from headway.events import Outcome

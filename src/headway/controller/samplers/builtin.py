@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import asyncio
-import functools
-from dataclasses import replace
-from typing import TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 from headway.config.tables import Sampling
 from headway.controller.inputs import Inputs
-from headway.controller.samplers.backend import PlayEpisodes
+from headway.controller.samplers.backend import RequestQueue
 from headway.controller.samplers.turns import TurnQueue
 from headway.learner.client.client import LearnerClient
-from headway.protocol import GatherWeights, GenerationRequest, Sample
+from headway.protocol import GatherWeights, GenerationRequest
 from headway.runtime.waiting import together
 from headway.types import Completion
-
-T = TypeVar("T")
 
 
 class BuiltinSampler:
     """An InferenceBackend in which every learner samples its share, from the weights that it holds."""
+
+    in_learners = True
 
     def __init__(self, learner: LearnerClient, inputs: Inputs) -> None:
         self._learner = learner
@@ -39,48 +38,63 @@ class BuiltinSampler:
     async def rest(self) -> None:
         """Do nothing: the learners drop the sampler's memory at their next request."""
 
-    async def generate(
-        self, requests: list[GenerationRequest], what: str, *, greedy: bool, sampling: Sampling | None = None
-    ) -> list[Completion]:
+    def queue(self, *, greedy: bool = False, sampling: Sampling | None = None, one_batch: bool = False) -> RequestQueue:
+        learner, config = self._learner, self._config
+        by_rank = [
+            TurnQueue(
+                learner,
+                rank,
+                sampling or config.sampling,
+                self._eos_ids,
+                greedy=greedy,
+                version=lambda: self._version,
+                one_batch=one_batch,
+                learned_from=sampling is None,
+            )
+            for rank in range(learner.count)
+        ]
+        return _AllLearners(
+            by_rank, run_length=max(1, min(config.group_size, config.episodes.concurrency // learner.count))
+        )
+
+
+class _AllLearners:
+    """A RequestQueue that spreads its requests over the learners."""
+
+    def __init__(self, by_rank: list[TurnQueue], run_length: int) -> None:
+        """`run_length` consecutive episodes go to one learner, and then as many to the next."""
+        self._by_rank = by_rank
+        self._run_length = run_length
+
+    @property
+    def under_way(self) -> int:
+        return sum(queue.under_way for queue in self._by_rank)
+
+    def submit(self, requests: Sequence[GenerationRequest]) -> list[asyncio.Future[Completion]]:
         """Give each learner an equal run of the requests, so that a group is split only where it must be."""
-        learner = self._learner
-        dealt: dict[int, list[GenerationRequest]] = {}
-        for place, request in enumerate(requests):
-            rank = place * learner.count // len(requests)
-            dealt.setdefault(rank, []).append(request)
-        settings = sampling or self._config.sampling
-        sample = functools.partial(Sample, sampling=settings, eos_ids=self._eos_ids, greedy=greedy)
+        idlest_first = sorted(self._by_rank, key=lambda queue: queue.under_way)
+        learners = len(idlest_first)
+        return [
+            idlest_first[place * learners // len(requests)].submit(request) for place, request in enumerate(requests)
+        ]
 
-        def asked() -> dict[int, Sample]:
-            # No update follows an evaluation, so there is no use in keeping its prompts' activations.
-            limits = replace(learner.limits, kept_tokens=0) if sampling else learner.limits
-            return {rank: sample(generations=own, limits=limits) for rank, own in dealt.items()}
+    async def take(self, turn: GenerationRequest) -> Completion:
+        assert turn.episode is not None
+        return await self._queue_of(turn.episode).take(turn)
 
-        by_rank = await learner.ask_each(asked, what)
-        return [completion for rank in dealt for completion in by_rank[rank]]
+    def end(self, episode: int) -> None:
+        self._queue_of(episode).end(episode)
 
-    async def episodes(self, play: PlayEpisodes[T], what: str, *, greedy: bool, sampling: Sampling | None = None) -> T:
-        """Sample turns as `play` asks for them, and return its result.
+    async def serve(self, until: asyncio.Future[Any], what: str) -> None:
+        await together(queue.serve(until, what) for queue in self._by_rank)
 
-        An episode stays with one learner, which has its keys and values. If a learner is lost, all are cancelled.
-        """
-        learner = self._learner
-        config = self._config
-        settings = sampling or config.sampling
-        queues = [TurnQueue(learner, rank, settings, self._eos_ids, greedy=greedy) for rank in range(learner.count)]
-        # This many consecutive episodes go to one learner, and then as many to the next.
-        run_length = max(1, min(config.group_size, config.episodes.concurrency // learner.count))
+    async def suspend(self) -> None:
+        await together(queue.suspend() for queue in self._by_rank)
 
-        def queue_of(episode: int) -> TurnQueue:
-            return queues[episode // run_length % len(queues)]
+    def close(self) -> None:
+        for queue in self._by_rank:
+            queue.close()
 
-        async def take(turn: GenerationRequest) -> Completion:
-            assert turn.episode is not None
-            return await queue_of(turn.episode).take(turn)
-
-        playing = asyncio.ensure_future(play(take, lambda episode: queue_of(episode).end(episode)))
-        try:
-            await together(turns.serve(playing, what) for turns in queues)
-            return playing.result()
-        finally:
-            playing.cancel()
+    def _queue_of(self, episode: int) -> TurnQueue:
+        """An episode stays with one learner, which has its keys and values."""
+        return self._by_rank[episode // self._run_length % len(self._by_rank)]

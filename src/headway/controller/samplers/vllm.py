@@ -7,14 +7,17 @@ import functools
 import secrets
 import shutil
 import zlib
-from typing import Self, TypeVar
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 
 from headway.config.tables import Sampling
 from headway.controller.inputs import Inputs
-from headway.controller.samplers.backend import PlayEpisodes
+from headway.controller.samplers.backend import RequestQueue
 from headway.controller.update import run_models
+from headway.data.loader import seed_of
 from headway.errors import InputError
 from headway.inference.vllm import support
 from headway.inference.vllm.client import PictureInputs, Weights
@@ -25,11 +28,9 @@ from headway.learner.client.client import LearnerClient
 from headway.picture import Picture, shifted
 from headway.protocol import USABLE, GenerationRequest, MemoryPlan, PublishWeights
 from headway.runtime.reporter import Reporter
-from headway.runtime.waiting import each, follow, offload
-from headway.types import Completion, DataCursor, TrainingSample
+from headway.runtime.waiting import Slots, follow, in_background, offload
+from headway.types import Completion, DataCursor, TrainingSample, with_version
 from headway.utils import machine
-
-T = TypeVar("T")
 
 _PROBE_TOKENS = 32
 _ENCODED_PICTURES = 64  # kept as data URLs, since a group's requests come one after another
@@ -47,7 +48,9 @@ def check_support(inputs: Inputs, reporter: Reporter) -> None:
 class VllmSampler:
     """An InferenceBackend that samples from vLLM servers. Entering it starts them, or connects to the user's own."""
 
+    in_learners = False
     _replicas: Replicas
+    _slots: Slots
 
     def __init__(self, learner: LearnerClient, inputs: Inputs, reporter: Reporter, *, restarted: bool) -> None:
         config = inputs.config
@@ -70,12 +73,15 @@ class VllmSampler:
         self._data_url = functools.lru_cache(_ENCODED_PICTURES)(self._encode)
         self._newest: Weights | None = None
         self._in_use: Weights | None = None
+        self._pieces: set[asyncio.Task[Completion]] = set()  # the requests that the servers have
+        self._switch: asyncio.Task[None] | None = None  # to newer weights, while that is under way
 
     async def __aenter__(self) -> Self:
         check_support(self._inputs, self._reporter)
         starter = None if self._config.sampler.urls else await self._starter()
         longest = self._inputs.prompt_tokens + self._config.sampling.max_new_tokens
         self._replicas = Replicas(self._config, starter, self._reporter, longest)
+        self._slots = Slots(self._config.sampler.concurrency * len(self._replicas))
         try:
             await self._replicas.start(patiently=self._restarted)
         except BaseException:
@@ -113,22 +119,33 @@ class VllmSampler:
 
     async def begin(self) -> int:
         weights = self._newest
-        self._in_use = weights
         assert weights
-        await self._replicas.use(weights)
+        if weights is self._in_use:
+            await self._replicas.use(weights)  # they may be asleep
+            return weights.version
+        self._switch = in_background(self._switch_to(weights))
+        try:
+            await follow(self._switch, what=f"version {weights.version}", whom="vLLM")
+        finally:
+            self._switch = None
         return weights.version
 
     async def rest(self) -> None:
         await self._replicas.rest()
 
-    async def generate(
-        self, requests: list[GenerationRequest], what: str, *, greedy: bool, sampling: Sampling | None = None
-    ) -> list[Completion]:
-        at_once = self._config.sampler.concurrency * len(self._replicas)
-        return await each(requests, functools.partial(self._complete, greedy, sampling), at_once=at_once)
+    def queue(self, *, greedy: bool = False, sampling: Sampling | None = None, one_batch: bool = False) -> RequestQueue:
+        return _Requests(functools.partial(self._complete, greedy, sampling or self._config.sampling))
 
-    async def episodes(self, play: PlayEpisodes[T], what: str, *, greedy: bool, sampling: Sampling | None = None) -> T:
-        return await play(functools.partial(self._complete, greedy, sampling), lambda episode: None)
+    async def _switch_to(self, weights: Weights) -> None:
+        """Let each reply under way reach its next event, and then load the weights.
+
+        Cutting them at once would lose the tokens not yet sent. Only long replies have such tokens, so those alone
+        would get a second chance to end early.
+        """
+        if self._pieces:
+            await follow(asyncio.wait(self._pieces), what="a pause in the replies", whom="vLLM")
+        self._in_use = weights
+        await self._replicas.use(weights)
 
     async def _starter(self) -> Starter:
         """Return what starts the servers. One that shares a GPU gets all that the learner leaves free meanwhile."""
@@ -163,13 +180,33 @@ class VllmSampler:
             pictures=bool(renderer.processor),
         )
 
-    async def _complete(self, greedy: bool, sampling: Sampling | None, request: GenerationRequest) -> Completion:
-        """Sample one completion. Every setting is sent, or it would come from the model's generation config."""
-        sampling = sampling or self._config.sampling
+    async def _complete(self, greedy: bool, sampling: Sampling, request: GenerationRequest) -> Completion:
+        """Sample one completion, in as many pieces as there are versions of the weights meanwhile."""
+        async with self._slots.held():
+            while True:
+                while self._switch and not self._switch.done():
+                    await follow(asyncio.wait([self._switch]), what="newer weights", whom="vLLM")
+                assert self._in_use
+                version = self._in_use.version
+                piece = in_background(self._next_piece(greedy, sampling, request))
+                self._pieces.add(piece)
+                piece.add_done_callback(self._pieces.discard)
+                completion = self._joined(request, await follow(piece, what="a reply", whom="vLLM"), version)
+                if completion.finish != "length" or len(completion.ids) >= request.max_new_tokens:
+                    return completion
+                request = replace(request, begun=completion)
+
+    async def _next_piece(self, greedy: bool, sampling: Sampling, request: GenerationRequest) -> Completion:
+        """Sample until the reply ends or the weights are to change.
+
+        Every setting is sent, or it would come from the model's generation config.
+        """
+        begun = request.begun.ids.tolist() if request.begun else []
+        request = replace(request, earlier=[*request.earlier, *begun])
         body = {
             "prompt": [*request.prompt_ids.tolist(), *request.earlier],
-            "max_tokens": request.max_new_tokens,
-            "seed": request.seed % 2**63,
+            "max_tokens": request.max_new_tokens - len(begun),
+            "seed": (seed_of(request.seed, len(begun)) if begun else request.seed) % 2**63,
             "stop": request.stop,
             "stop_token_ids": sorted(self._eos_ids),
             "skip_special_tokens": False,
@@ -178,7 +215,29 @@ class VllmSampler:
             **sampling.model_dump(include={"top_p", "top_k", "repetition_penalty"}),
         }
         pictures = await self._picture_inputs(request)
-        return await self._replicas.complete(body, zlib.crc32(request.prompt_key), self._eos_ids, pictures)
+        affinity = zlib.crc32(request.prompt_key)
+        return await self._replicas.complete(body, affinity, self._eos_ids, pictures, lambda: bool(self._switch))
+
+    def _joined(self, request: GenerationRequest, piece: Completion, version: int) -> Completion:
+        """Return a reply with its newest piece. vLLM cannot see a stop string that lies across the two."""
+        begun = request.begun
+        if begun is None:
+            return replace(piece, versions=with_version((), 0, version))
+        ids = np.concatenate([begun.ids, piece.ids])
+        seam, end, finish = len(begun.ids), len(ids), piece.finish
+        reach = max((len(stop.encode()) for stop in request.stop), default=0)  # the most tokens that one can take
+        for candidate in range(seam + 1, min(seam + reach, end) + 1):
+            text = self._inputs.renderer.decode(ids[max(0, seam - reach) : candidate].tolist())
+            if any(stop in text for stop in request.stop):
+                end, finish = candidate, "stop"
+                break
+        return Completion(
+            ids=ids[:end],
+            sampled=np.ones(end, np.bool_),
+            logprobs=np.concatenate([begun.logprobs, piece.logprobs])[:end],
+            finish=finish,
+            versions=with_version(begun.versions, seam, version),
+        )
 
     async def _picture_inputs(self, request: GenerationRequest) -> PictureInputs | None:
         placed = request.prompt_pictures + shifted(request.earlier_pictures, len(request.prompt_ids))
@@ -205,3 +264,38 @@ class VllmSampler:
             needed = [weights.folder for weights in (self._newest, self._in_use) if weights]
             if folder not in needed:
                 shutil.rmtree(folder, ignore_errors=True)
+
+
+class _Requests:
+    """A RequestQueue whose requests go to the servers at once, and go on while the learners do other things."""
+
+    def __init__(self, complete: Callable[[GenerationRequest], Coroutine[Any, Any, Completion]]) -> None:
+        self._complete = complete
+        self._tasks: set[asyncio.Future[Completion]] = set()
+
+    @property
+    def under_way(self) -> int:
+        return len(self._tasks)
+
+    def submit(self, requests: Sequence[GenerationRequest]) -> list[asyncio.Future[Completion]]:
+        tasks: list[asyncio.Future[Completion]] = [in_background(self._complete(request)) for request in requests]
+        self._tasks.update(tasks)
+        for task in tasks:
+            task.add_done_callback(self._tasks.discard)
+        return tasks
+
+    async def take(self, turn: GenerationRequest) -> Completion:
+        return await follow(self.submit([turn])[0], what="a turn", whom="vLLM")
+
+    def end(self, episode: int) -> None:
+        """The servers keep nothing for an episode."""
+
+    async def serve(self, until: asyncio.Future[Any], what: str) -> None:
+        await follow(asyncio.wait([until]), what=what, whom="vLLM")
+
+    async def suspend(self) -> None:
+        """The learners are free already."""
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()

@@ -49,24 +49,20 @@ class StreamLoader(PromptLoader):
         self._position = position
         self._options = options
         self._reporter = reporter
-        self._step = 0
-        self._step_began_at = 0  # the steps before it are in the journal, so no earlier row is needed again
         self._unreported: list[str] = []  # why rows cannot be used
         self._new_column: str | None = None  # a warning about the first that the first rows lack
 
     async def draw_for_step(
-        self, step: int, position: DataCursor, count: int, seconds: float
+        self, step: int, position: DataCursor, count: int, seconds: float, *, keep_from: int
     ) -> tuple[list[tuple[int, Task]], DataCursor]:
         """Return the stream's next usable tasks, and the position after them. Raises GaveUpError if there are none."""
-        if step != self._step or position.drawn < self._step_began_at:
-            self._step, self._step_began_at = step, position.drawn
         strikes = dict(list(position.strikes.items())[-_MOST_STRUCK:])
         tasks: list[tuple[int, Task]] = []
         place = last_used = position.drawn
         while len(tasks) < count:
-            rows = await self._position.rows(place, count - len(tasks), keep_from=self._step_began_at)
+            rows = await self._position.rows(place, count - len(tasks), keep_from=keep_from)
             if not rows:
-                raise await self._reporter.giving_up(self._ran_dry(step, place))
+                raise await self._reporter.giving_up(self._ran_dry(step, place, place - keep_from))
             for task in await offload(partial(self._tasks, rows, strikes), what="the next prompts", seconds=seconds):
                 place += 1
                 if task:
@@ -128,8 +124,7 @@ class StreamLoader(PromptLoader):
         checked.columns = first.columns | checked.columns
         return checked
 
-    def _ran_dry(self, step: int, place: int) -> Incident:
-        left_over = place - self._step_began_at
+    def _ran_dry(self, step: int, place: int, left_over: int) -> Incident:
         unused = f" Its last {left_over} did not fill that step, and were not trained on." if left_over else ""
         action = f"The weights of step {step - 1} are saved." if step > 1 else "Nothing was trained."
         export = "`headway export` gives the model. " if step > 1 else ""

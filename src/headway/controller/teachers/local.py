@@ -18,7 +18,7 @@ from headway.learner.client.client import LearnerClient
 from headway.model_ref import ModelRefs
 from headway.runtime.launch.launcher import LocalLauncher
 from headway.runtime.reporter import Reporter
-from headway.runtime.waiting import offload
+from headway.runtime.waiting import Slots, offload
 from headway.types import Floats, TrainingSample
 
 _MICRO_BATCH_TOKENS = 2048  # few, since it may share a device with a learner, whose plan counts only its weights
@@ -28,7 +28,7 @@ class LocalTeacher:
     """A TeacherBackend on the learner's own code, with no optimizer and no sampler."""
 
     _vocabulary: int
-    _unanswered = False  # whether a request was abandoned, as when a lost learner cancels the steps sampled ahead
+    _unanswered = False  # whether a request was abandoned, as when a lost learner cancels the groups under way
 
     def __init__(self, inputs: Inputs, job: Job, reporter: Reporter) -> None:
         config = inputs.config
@@ -50,6 +50,7 @@ class LocalTeacher:
             purpose="teach",
         )
         self._client = LearnerClient(job, own, LocalLauncher(1), reporter, role="teacher")
+        self._turn = Slots(1)
 
     async def open(self) -> None:
         self._client.start()
@@ -61,14 +62,15 @@ class LocalTeacher:
         # An embedding may be padded past the tokenizer's last id, and the policy's further than the teacher's.
         readable = [replace(sequence, ids=np.minimum(sequence.ids, self._vocabulary - 1)) for sequence in sequences]
         temperature = self._inputs.config.sampling.temperature
-        if self._unanswered:  # its answer would be taken for this one's
-            self._client.start()
-        self._unanswered = True
-        outputs = await self._client.run_with_restarts(
-            self._load, lambda: run_models(self._client, readable, what, temperature=temperature)
-        )
-        self._unanswered = False
-        self._client.progressed()
+        async with self._turn.held():
+            if self._unanswered:  # its answer would be taken for this one's
+                self._client.start()
+            self._unanswered = True
+            outputs = await self._client.run_with_restarts(
+                self._load, lambda: run_models(self._client, readable, what, temperature=temperature)
+            )
+            self._unanswered = False
+            self._client.progressed()
         return [outputs[sequence]["old_logprobs"] for sequence in readable]
 
     async def close(self) -> None:

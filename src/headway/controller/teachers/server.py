@@ -15,7 +15,7 @@ from headway.events import Incident
 from headway.runtime import http
 from headway.runtime.remote import DownError, Remote
 from headway.runtime.reporter import Reporter
-from headway.runtime.waiting import OverdueError, each, now, pause, wait
+from headway.runtime.waiting import OverdueError, Slots, each, now, pause, wait
 from headway.types import Floats, TrainingSample
 from headway.utils.text import scrub, shorten, summarize
 
@@ -34,6 +34,7 @@ class ServerTeacher:
         self._restarted = restarted
         self._deadlines = inputs.config.deadlines
         self._model = settings.model
+        self._slots = Slots(settings.concurrency)  # shared by the groups that are graded at once
         self._answered_at: float | None = None
         key = agents.secret(settings.key_env, "teacher.key_env") if settings.key_env else None
         self._http = http.client(
@@ -50,9 +51,11 @@ class ServerTeacher:
         self._reporter.notice(f"The teacher is {self._model}, at {agents.address(str(self._settings.url))}")
 
     async def logprobs(self, sequences: list[TrainingSample], what: str) -> list[Floats]:
-        return await each(
-            sequences, lambda sequence: self._with_retries(sequence, what), at_once=self._settings.concurrency
-        )
+        async def one(sequence: TrainingSample) -> Floats:
+            async with self._slots.held():
+                return await self._with_retries(sequence, what)
+
+        return await each(sequences, one, at_once=self._settings.concurrency)
 
     async def close(self) -> None:
         self._remote.close()

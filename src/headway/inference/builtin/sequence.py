@@ -30,6 +30,7 @@ class Sequence:
 
     @classmethod
     def start(cls, request: GenerationRequest) -> Sequence:
+        begun = request.begun
         return cls(
             request.prompt_ids,
             request.seed,
@@ -39,6 +40,8 @@ class Sequence:
             list(request.earlier),
             request.prompt_pictures,
             request.earlier_pictures,
+            ids=begun.ids.tolist() if begun else [],
+            logprobs=begun.logprobs.tolist() if begun else [],
         )
 
     @property
@@ -78,7 +81,9 @@ class Sequence:
         return self.length + self.remaining
 
     def completion(self) -> Completion:
-        assert self.finish is not None
+        """Return its tokens. One that is still running counts as cut off."""
         ids = np.array(self.ids, np.int32)
         logprobs = np.array(self.logprobs, np.float32)
-        return Completion(ids=ids, sampled=np.ones(len(ids), np.bool_), logprobs=logprobs, finish=self.finish)
+        return Completion(
+            ids=ids, sampled=np.ones(len(ids), np.bool_), logprobs=logprobs, finish=self.finish or "length"
+        )

@@ -1,9 +1,10 @@
-"""The built-in sampler's entry points: `sample` for a whole request, and `Session.advance` for multi-turn episodes."""
+"""The built-in sampler's entry points: `Session.advance` gives completions as they end, and `sample` all at once."""
 
 from __future__ import annotations
 
 import contextlib
 import time
+from collections import defaultdict
 
 import torch
 
@@ -65,15 +66,39 @@ class Session:
 
     @torch.no_grad()
     def advance(self, request: SampleTurns) -> dict[int, Completion]:
-        """Take in the new turns, sample for a moment, and return those that have finished."""
+        """Take in the new turns, sample for a moment, and return those that have finished.
+
+        No turn can be waiting to join a whole batch. So that goes on until a group is complete, which is worth scoring.
+        """
         for episode in request.ended:
             self.engine.forget(episode)
         new = {number: Sequence.start(turn) for number, turn in request.turns.items()}
         self._sequences |= new
         self.engine.add(list(new.values()))
-        deadline = time.monotonic() + _SLICE_SECONDS
-        finished: list[int] = []
-        while self._sequences and not finished and time.monotonic() < deadline:
-            self.engine.step()
-            finished = [number for number, sequence in self._sequences.items() if sequence.finish]
+        if request.batch_size:
+            self._sample_a_group()
+        else:
+            self._sample_a_turn()
+        finished = [number for number, sequence in self._sequences.items() if sequence.finish]
         return {number: self._sequences.pop(number).completion() for number in finished}
+
+    def unfinished(self) -> dict[int, Completion]:
+        """Return what the turns under way have so far."""
+        return {number: sequence.completion() for number, sequence in self._sequences.items() if sequence.ids}
+
+    def _sample_a_turn(self) -> None:
+        deadline = time.monotonic() + _SLICE_SECONDS
+        sequences = self._sequences.values()
+        while sequences and not any(sequence.finish for sequence in sequences) and time.monotonic() < deadline:
+            self.engine.step()
+
+    def _sample_a_group(self) -> None:
+        earliest = time.monotonic() + _SLICE_SECONDS  # since the device is idle while the controller answers
+        groups = defaultdict[bytes, list[Sequence]](list)
+        for sequence in self._sequences.values():
+            groups[sequence.prompt_key].append(sequence)
+        while True:
+            complete = [all(sequence.finish for sequence in group) for group in groups.values()]
+            if all(complete) or (any(complete) and time.monotonic() >= earliest):
+                return
+            self.engine.step()

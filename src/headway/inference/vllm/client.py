@@ -161,9 +161,16 @@ class Client:
             )
 
     async def complete(
-        self, body: dict[str, Any], eos_ids: frozenset[int], pictures: PictureInputs | None = None
+        self,
+        body: dict[str, Any],
+        eos_ids: frozenset[int],
+        pictures: PictureInputs | None,
+        interrupted: Callable[[], bool],
     ) -> Completion:
-        """Return one completion. `body` is a request to /v1/completions, with the prompt as token ids."""
+        """Return one completion. `body` is a request to /v1/completions, with the prompt as token ids.
+
+        Once interrupted() is true, it is cut off after the next tokens to arrive.
+        """
         assert self.weights
         self.require_context(len(body["prompt"]) + body["max_tokens"])
         fixed = {"model": self._model, "cache_salt": self.weights.name, "stream": True, "return_token_ids": True}
@@ -171,15 +178,20 @@ class Client:
         if pictures:
             prompt = body.pop("prompt")
             request = {"token_ids": pictures.token_ids, "content_parts": pictures.parts, "sampling_params": body}
-            stream = self._stream(_GENERATE, request | fixed, eos_ids, prompt)
+            stream = self._stream(_GENERATE, request | fixed, eos_ids, interrupted, prompt)
         else:
-            stream = self._stream("/v1/completions", body | fixed, eos_ids)
+            stream = self._stream("/v1/completions", body | fixed, eos_ids, interrupted)
         completion = await self._timed(stream, "tokens", not self._warm, lambda: self._last_token_at)
         self._warm = True  # its first requests may have to compile
         return completion
 
     async def _stream(
-        self, path: str, body: dict[str, Any], eos_ids: frozenset[int], expanded: list[int] | None = None
+        self,
+        path: str,
+        body: dict[str, Any],
+        eos_ids: frozenset[int],
+        interrupted: Callable[[], bool],
+        expanded: list[int] | None = None,
     ) -> Completion:
         """Read a streamed completion. `expanded` is the prompt that the server must make of one with pictures."""
         ids: list[int] = []
@@ -200,6 +212,10 @@ class Client:
                         ids += choice["token_ids"]
                         logprobs += _logprobs_in(choice["logprobs"])
                         self._last_token_at = now()
+                has_tokens = any(choice["token_ids"] for choice in event["choices"])
+                if has_tokens and reason is None and interrupted():
+                    reason = "length"
+                    break  # which closes the connection, so the server drops the request
         aborted = reason not in ("stop", "length")
         if aborted or not ids or len(ids) != len(logprobs):  # never train on an aborted completion
             raise ReplicaError(f"ended a reply with {reason}, {len(ids)} tokens and {len(logprobs)} log-probs")

@@ -109,7 +109,12 @@ class Replicas:
             await self._update_all()
 
     async def complete(
-        self, body: dict[str, Any], affinity: int, eos_ids: frozenset[int], pictures: PictureInputs | None = None
+        self,
+        body: dict[str, Any],
+        affinity: int,
+        eos_ids: frozenset[int],
+        pictures: PictureInputs | None,
+        interrupted: Callable[[], bool],
     ) -> Completion:
         """Return one completion, trying again on another replica whenever one fails.
 
@@ -124,7 +129,7 @@ class Replicas:
             assert replica.client
             replica.busy += 1
             try:
-                request = functools.partial(replica.client.complete, body, eos_ids, pictures)
+                request = functools.partial(replica.client.complete, body, eos_ids, pictures, interrupted)
                 completion = await self._guard(replica, request)
                 if completion:
                     return completion

@@ -42,6 +42,8 @@ def _lower_for_sampling(limits: Limits, request: Sample | SampleTurns, boldly: b
     rows = limits.sampling_rows
     if isinstance(request, Sample):
         rows = min(rows, len(request.generations))
+    elif request.batch_size:
+        rows = min(rows, request.batch_size)
     if limits.merge and (boldly or rows <= _FEW_ROWS):
         limits = replace(limits, merge=False)
         divisor = 2

@@ -69,25 +69,26 @@ class Client:
         )
         self._takes_schema: bool | None = None  # unknown until the server has first answered
         self.remote = Remote("judge", f"at {agents.address(settings.url)}", self._probe, deadlines, reporter)
-        self.tokens = Counter[str]()
 
     async def close(self) -> None:
         self.remote.close()
         await wait(self._http.aclose(), what="the end of its connections", whom="the judge", seconds=self._seconds)
 
-    async def judge(self, messages: list[Message], count: int, answers: list[str]) -> list[Verdict]:
+    async def judge(
+        self, messages: list[Message], count: int, answers: list[str], tokens: Counter[str]
+    ) -> list[Verdict]:
         """Return a verdict for each of `count` episodes. Raises VerdictError.
 
-        The text of each of the judge's answers, usable or not, is appended to `answers`. Raises InputError if the
-        messages have pictures and the judge takes none.
+        The text of each of the judge's answers, usable or not, is appended to `answers`, and its usage added to
+        `tokens`. Raises InputError if the messages have pictures and the judge takes none.
         """
         if not content.pictures_in(messages):
-            return await self._judge(messages, count, answers)
+            return await self._judge(messages, count, answers, tokens)
         encoded = await offload(
             lambda: _for_openai(messages), what="the judge's pictures", whom="Pillow", seconds=self._stall
         )
         try:
-            return await self._judge(encoded, count, answers)
+            return await self._judge(encoded, count, answers, tokens)
         except VerdictError:
             if not (answers or self._takes_pictures):
                 await self._require_sight()
@@ -114,7 +115,9 @@ class Client:
         except DownError:
             return
 
-    async def _judge(self, messages: list[Message], count: int, answers: list[str]) -> list[Verdict]:
+    async def _judge(
+        self, messages: list[Message], count: int, answers: list[str], tokens: Counter[str]
+    ) -> list[Verdict]:
         await self.remote.ready()
         deadline = now() + self._seconds
         failures = 0
@@ -122,7 +125,7 @@ class Client:
         delay = 0.25
         while True:
             try:
-                answers.append(await self._ask(messages, count, bool(self._takes_schema), deadline - now()))
+                answers.append(await self._ask(messages, count, bool(self._takes_schema), deadline - now(), tokens))
                 return prompt.read(answers[-1], count)
             except _BusyError as busy:
                 error = str(busy)
@@ -168,7 +171,15 @@ class Client:
             return
         raise DownError(problem)
 
-    async def _ask(self, messages: list[Message], count: int, schema: bool, seconds: float, **more: Any) -> str:
+    async def _ask(
+        self,
+        messages: list[Message],
+        count: int,
+        schema: bool,
+        seconds: float,
+        tokens: Counter[str] | None = None,
+        **more: Any,
+    ) -> str:
         """Make one request, and return the text of the answer. Raises _BusyError, _RefusedError or DownError."""
         body = {"model": self._settings.model, "messages": messages} | more | self._settings.args
         if schema:
@@ -181,9 +192,9 @@ class Client:
             raise DownError(f"gave no whole answer in {seconds:.1f} s") from None
         except httpx.HTTPError as error:
             raise DownError(f"could not be reached ({summarize(error)})") from None
-        return self._read_response(response, data)
+        return self._read_response(response, data, Counter() if tokens is None else tokens)
 
-    def _read_response(self, response: httpx.Response, data: bytes) -> str:
+    def _read_response(self, response: httpx.Response, data: bytes, tokens: Counter[str]) -> str:
         """Return the text of a chat completion, and count its tokens."""
         code = response.status_code
         beginning = scrub(data[:4000].decode(errors="replace"))
@@ -198,7 +209,7 @@ class Client:
             answer = json.loads(data)
             text = answer["choices"][0]["message"]["content"]
             usage = answer.get("usage") or {}
-            self.tokens.update({name: int(usage.get(name) or 0) for name in ("prompt_tokens", "completion_tokens")})
+            tokens.update({name: int(usage.get(name) or 0) for name in ("prompt_tokens", "completion_tokens")})
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
             raise DownError(f"answered with something other than a chat completion ({excerpt})") from None
         return str(text or "")

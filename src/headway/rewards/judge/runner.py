@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import json
 import random
+from collections import Counter
 from collections.abc import Sequence
 
 from headway import content
@@ -19,7 +20,7 @@ from headway.rewards.judge.client import Client
 from headway.rewards.judge.prompt import Verdict, VerdictError
 from headway.rewards.results import RewardResults
 from headway.runtime.reporter import Reporter
-from headway.runtime.waiting import each
+from headway.runtime.waiting import Slots, together
 from headway.types import Failure, Group, Message, Rollout, Task, thought_apart
 
 _EVEN = Verdict(0.5, "There was nothing different to compare it with.")
@@ -32,6 +33,7 @@ class JudgeRunner:
         self._settings = settings
         self._reporter = reporter
         self.client = Client(settings, deadlines, reporter)
+        self._slots = Slots(settings.concurrency)
 
     async def score(self, rollouts: Sequence[Rollout], when: str, rivals: list[Group] | None) -> RewardResults:
         """Return the judge's score for each rollout.
@@ -39,6 +41,7 @@ class JudgeRunner:
         With `rivals`, a score is 1 for beating their completion of that prompt, 0.5 for a draw and 0 for a loss.
         """
         results = RewardResults()
+        tokens = Counter[str]()
         rival_by_prompt = {_key(group.task): _rival_in(group) for group in rivals or []}
 
         async def judge(members: list[int]) -> None:
@@ -52,7 +55,8 @@ class JudgeRunner:
                     return
                 opponent = first.messages if rival is None else rival  # with no rivals yet, it draws with itself
                 episodes = [task.messages + side for side in (first.messages, opponent)]
-            verdicts = await self._compare(episodes, f"on row {task.row} {when}")
+            async with self._slots.held():
+                verdicts = await self._compare(episodes, f"on row {task.row} {when}", tokens)
             if isinstance(verdicts, Failure):
                 results.values |= dict.fromkeys(members, verdicts)
                 return
@@ -63,13 +67,14 @@ class JudgeRunner:
                     results.values[member] = _match_points(verdict.score, verdicts[-1].score)
                 results.extras[member]["judge"] = verdict.explanation
 
-        self.client.tokens.clear()
         groups = itertools.groupby(range(len(rollouts)), key=lambda n: rollouts[n].group)
-        await each([list(members) for _, members in groups], judge, at_once=self._settings.concurrency)
-        results.counts |= {f"judge_{name}": count for name, count in self.client.tokens.items()}
+        await together(judge(list(members)) for _, members in groups)
+        results.counts |= {f"judge_{name}": count for name, count in tokens.items()}
         return results
 
-    async def _compare(self, episodes: list[list[Message]], where: str) -> list[Verdict] | Failure:
+    async def _compare(
+        self, episodes: list[list[Message]], where: str, tokens: Counter[str]
+    ) -> list[Verdict] | Failure:
         """Return a verdict for each episode, or report why there is none.
 
         Equal episodes are shown once. The order is shuffled, the same way for the same episodes.
@@ -87,7 +92,7 @@ class JudgeRunner:
         answers: list[str] = []
         try:
             request = prompt.messages(self._settings.rubric, [distinct[key] for key in order], self._settings.max_chars)
-            verdicts = await self.client.judge(request, len(order), answers)
+            verdicts = await self.client.judge(request, len(order), answers, tokens)
             by_key = dict(zip(order, verdicts, strict=True))
         except VerdictError as error:
             shown = content.text_of(request[-1]["content"], content.SHOWN) if request else ""
