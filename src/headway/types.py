@@ -303,6 +303,14 @@ class DataCursor:
     code: str = ""  # the reward code under which they failed
 
 
+class SkippedPrompt(NamedTuple):
+    """A prompt that the curriculum passed over, for the report."""
+
+    row: int
+    ending: str  # of its text
+    pass_rate: float
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StepMetadata:
     """The settings that a step was sampled under, so that a replay learns the same even if they have changed."""
@@ -315,6 +323,7 @@ class StepMetadata:
     metrics: Mapping[str, float]  # what only sampling and scoring could measure
     renormalised: bool = False  # whether its sampler's log-probs are from after top-p and its like
     importance_band: Sequence[float] | None = None  # given only if it was sampled under `max_lag`
+    skipped: Sequence[SkippedPrompt] = ()  # the first few
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -117,6 +117,9 @@ _USERS_VLLM = (
     "inference/test_vllm_sampler.py::test_a_users_server_gets_its_key_few_requests_at_once_and_time_to_come_back"
 )
 _NOTIFY = "drills/test_user_code.py::test_when_most_calls_fail_it_gives_up_tells_someone_and_resumes_once_fixed"
+_LAG = "controller/test_lag.py"
+_CHOICES = "controller/test_curriculum.py::test_a_prompt_is_sampled_as_often_as_it_may_teach"
+ADAPTIVE = {"curriculum": {"name": "adaptive"}}
 _SUPERVISED = "controller/test_warm_up.py::test_a_warm_up_learns_its_rows_and_is_the_next_runs_model"
 _SERVED_TEACHER = "controller/test_teachers.py::test_a_server_teaches_the_same_and_its_outage_is_waited_out"
 _OWN_PROCESSES = "drills/test_own_processes.py::"
@@ -138,9 +141,14 @@ CASES = {
     "prompts_per_step": Case(3),
     "group_size": Case(3),
     "seed": Case(1),
-    "max_lag": Case(
-        1, VLLM, shown_by="inference/test_vllm_sampler.py::test_overlap_bounds_staleness_and_a_resume_skips_no_prompt"
+    "max_lag": Case(1, shown_by=f"{_LAG}::test_a_slow_group_carries_over_and_a_restart_skips_no_prompt"),
+    "algorithm.importance_band": Case(
+        [0.9, 1.1], {"max_lag": 1}, shown_by=f"{_LAG}::test_tokens_outside_the_band_are_masked_and_counted"
     ),
+    "curriculum.name": Case("adaptive", when=reward("tied")),
+    "curriculum.screen": Case(2, ADAPTIVE, when=reward("tied")),
+    "curriculum.explore": Case(1.0, ADAPTIVE, shown_by=_CHOICES),
+    "curriculum.solved_at": Case(0.5, ADAPTIVE, shown_by=_CHOICES),
     "shuffle": Case(False),
     "prompt_column": Case("question"),
     "completion_column": Case("question", algorithm("sft"), shown_by=_SUPERVISED),

@@ -31,11 +31,14 @@ class Collapse:
     last_good: int  # the newest step whose weights are not known to have it
 
 
-def in_steps(lines: Sequence[Metrics], prompts: int, *, supervised: bool) -> Collapse | None:
-    """Return the first sign that the newest training lines show. Each is of `prompts` prompts."""
+def in_steps(lines: Sequence[Metrics], prompts: int, *, supervised: bool, adaptive: bool = False) -> Collapse | None:
+    """Return the first sign that the newest training lines show. Each is of `prompts` prompts.
+
+    An `adaptive` curriculum lowers the reward by leaving out what is solved, so then its fall is no sign.
+    """
     for count in range(min(_SUDDEN, len(lines) - 1), _LASTING - 1, -1):  # the earliest onset first
         before, after = lines[-count - _BASELINE : -count], lines[-count:]
-        if found := _sign(before, after, prompts, supervised):
+        if found := _sign(before, after, prompts, supervised, adaptive):
             kind, summary = found
             # A step is sampled, and its loss measured, with the weights of the step before it.
             last_good = before[-1]["step"] - 1 - before[-1].get("lag", 0)
@@ -87,7 +90,7 @@ def _overfitting(evaluated: Sequence[Metrics], lines: Sequence[Metrics], prompts
 
 
 def _sign(
-    before: Sequence[Metrics], after: Sequence[Metrics], prompts: int, supervised: bool
+    before: Sequence[Metrics], after: Sequence[Metrics], prompts: int, supervised: bool, adaptive: bool
 ) -> tuple[str, str] | None:
     def moved(name: str, is_past: Callable[[float, float], bool]) -> str | None:
         """Say how a metric moved, if every later step is past its earlier level and the last earlier one is not."""
@@ -102,7 +105,7 @@ def _sign(
     if supervised:
         return ("loss", f"the loss has risen {how}") if (how := moved("loss", _far_above)) else None
     gain = _reward_gap(after, before, prompts)
-    if gain < -_ERRORS:
+    if gain < -_ERRORS and not adaptive:
         spread = _mean(before, "reward_std")
         if how := moved("reward", lambda value, level: _is_cliff(value, level, spread)):
             return "reward", f"the reward has fallen {how}"

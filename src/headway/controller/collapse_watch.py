@@ -34,7 +34,12 @@ class CollapseWatch:
         if step < self._quiet_until:
             return
         config = self._config
-        found = collapse.in_steps(self._steps, config.prompts_per_step, supervised=config.algorithm.supervised)
+        found = collapse.in_steps(
+            self._steps,
+            config.prompts_per_step,
+            supervised=config.algorithm.supervised,
+            adaptive=config.curriculum.adaptive,
+        )
         if not found and self._evaluated and self._evaluated[-1]["step"] == step and not config.judge:
             found = collapse.in_evaluations(self._evaluated, self._steps, config.prompts_per_step)
         if not found:

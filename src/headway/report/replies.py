@@ -74,6 +74,8 @@ def of_step(
         return _problem(f"{journal.path(step, held_out)} is damaged: {summarize(error)}")
     shown.sort(key=lambda view: view["number"])
     found = {"groups": shown, "total": excerpt.kept, "thinned": excerpt.thinned, "sampled": excerpt.sampled}
+    if excerpt.skipped:
+        found["skipped"] = [prompt._asdict() for prompt in excerpt.skipped]
     return found | {"pictures": thumbnails} if thumbnails else found
 
 

@@ -16,6 +16,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -23,7 +24,7 @@ import pyarrow.parquet as pq
 from headway.store import files, fork, journal_rows
 from headway.store.causes import without_values
 from headway.store.pictures import PictureStore
-from headway.types import DataCursor, Group, RolloutBatch, StepMetadata
+from headway.types import DataCursor, Group, RolloutBatch, SkippedPrompt, StepMetadata
 from headway.utils.progress import tick
 
 DAMAGE = (OSError, ValueError, KeyError, TypeError, pa.ArrowException)  # what reading a bad file may raise
@@ -37,6 +38,7 @@ class Excerpt:
     kept: int  # groups in the file
     sampled: int | None  # groups before any thinning, if that was recorded
     thinned: bool
+    skipped: list[SkippedPrompt]
 
 
 class Journal:
@@ -98,6 +100,7 @@ class Journal:
             kept=len(table),
             sampled=sampled if thinned else len(table),
             thinned=thinned,
+            skipped=_skipped_in(json.loads(footer.get(b"plan", b"{}"))),
         )
 
     def first_evaluation(self, before: float = math.inf) -> list[Group]:
@@ -116,6 +119,7 @@ class Journal:
                 return None
             fields = json.loads(text)
             fields["position"] = DataCursor(**fields["position"])
+            fields["skipped"] = _skipped_in(fields)
             pictures = {key: self._pictures.read(key) for key in journal_rows.picture_keys(table)}
             if not all(picture.data for picture in pictures.values()):
                 return None
@@ -197,6 +201,10 @@ class Journal:
                     all_read &= path.name.startswith("unusable-")
         if all_read:  # a file that could not be read this once may need them yet
             self._pictures.remove_orphans()
+
+
+def _skipped_in(plan: dict[str, Any]) -> list[SkippedPrompt]:
+    return [SkippedPrompt(*fields) for fields in plan.get("skipped", ())]
 
 
 def _thinned(path: Path) -> tuple[pa.Table | None, bool]:

@@ -43,7 +43,7 @@ class PendingGroups:
         path = self._path(scored.group.task.place, rest)
         files.replace_file(path, zlib.crc32(data).to_bytes(_CRC_BYTES) + data, durable=False)
 
-    def read(self, place: int | None, key: Callable[[], str], *, rest: bool) -> ScoredGroup | None:
+    def read(self, place: int | None, key: str, *, rest: bool) -> ScoredGroup | None:
         """Return the group at a place, or None if it is missing, damaged or was written under another key."""
         try:
             stored = self._path(place, rest).read_bytes()
@@ -52,7 +52,7 @@ class PendingGroups:
                 return None
             table = pa.ipc.open_stream(data).read_all()
             footer = table.schema.metadata
-            if footer[b"key"].decode() != key():
+            if footer[b"key"].decode() != key:
                 return None
             group = journal_rows.group_of(table.to_pylist()[0], lambda name: Picture(name, footer[name.encode()]))
             return ScoredGroup(group, json.loads(footer[b"logged"]))

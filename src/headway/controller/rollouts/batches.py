@@ -110,6 +110,7 @@ class BatchBuilder:
             metrics=dict(self.measured) | metrics.of_logged(self._logged) | self._curriculum.metrics(groups),
             renormalised=config.sampler_renormalises,
             importance_band=config.algorithm.importance_band if config.max_lag else None,
+            skipped=self._curriculum.listed,
         )
         return RolloutBatch(metadata, groups)
 

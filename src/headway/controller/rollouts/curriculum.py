@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from headway import content
 from headway.algorithms.pass_rates import Estimate, PassRates, mean_length
 from headway.config.config import Config
 from headway.controller.rollouts.collector import PromptToSample
 from headway.data.loader import seed_of
-from headway.types import Group, Task
+from headway.types import Group, SkippedPrompt, Task
+from headway.utils.text import redact
 
+_MOST_LISTED = 50  # of a step's skipped prompts, in the journal
+_LISTED_CHARACTERS = 100
 _SKIPPING = -1  # keeps the coin for skipping a prompt apart from every reply's seed
 
 
@@ -30,6 +33,7 @@ class Curriculum:
         self._pass_rates = pass_rates
         self._step = step
         self._skipped: list[Estimate] = []
+        self.listed: list[SkippedPrompt] = []
 
     def choose(self, task: Task) -> Choice | None:
         """Return None to skip the prompt."""
@@ -41,7 +45,7 @@ class Curriculum:
         if estimate:
             worth = max(config.curriculum.explore, estimate.chance_of_signal(config.group_size))
             if seed_of(config.seed, _SKIPPING, place) / 2**64 >= worth:
-                self._skipped.append(estimate)
+                self._note_skipped(task, estimate)
                 return None
         screen = config.screening_replies
         if not screen:
@@ -57,13 +61,19 @@ class Curriculum:
         screened_out = [group for group in groups if len(group.scores) < config.group_size]
         saved = sum(config.group_size * estimate.length for estimate in self._skipped)
         saved += sum((config.group_size - len(group.scores)) * mean_length(group) for group in screened_out)
-        solved = Counter(estimate.pass_rate > 0.5 for estimate in self._skipped)
+        solved = sum(estimate.pass_rate > 0.5 for estimate in self._skipped)
         return {
-            "skipped_solved": solved[True],
-            "skipped_hopeless": solved[False],
+            "skipped_solved": solved,
+            "skipped_hopeless": len(self._skipped) - solved,
             "screened_out": len(screened_out),
             "tokens_saved": round(saved),
         }
+
+    def _note_skipped(self, task: Task, estimate: Estimate) -> None:
+        self._skipped.append(estimate)
+        if len(self.listed) < _MOST_LISTED:
+            text = redact(content.text_of(task.messages[-1].get("content"), content.SHOWN))
+            self.listed.append(SkippedPrompt(task.row, text[-_LISTED_CHARACTERS:], round(estimate.pass_rate, 3)))
 
 
 def rest_of(prompt: PromptToSample, first: Group) -> PromptToSample | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import hashlib
 import json
 from collections.abc import Sequence
@@ -142,7 +141,7 @@ class GroupPipeline:
         for number, prompt in enumerate(prompts):
             if prompt.task.place in places:
                 tick()
-                scored = pending.read(prompt.task.place, functools.partial(self._key, prompt), rest=prompt.screened)
+                scored = pending.read(prompt.task.place, self._key(prompt), rest=prompt.screened)
                 if scored and scored.group.version in versions:
                     kept[number] = scored
         return kept

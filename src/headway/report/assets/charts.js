@@ -10,6 +10,9 @@ const HEADLINES = {
   kl: "KL to the starting model",
   length_mean: "Reply length, tokens",
   entropy: "Entropy",
+  tokens_saved: "Tokens saved by the curriculum",
+  skipped_solved: "Prompts skipped as solved",
+  skipped_hopeless: "Prompts skipped as hopeless",
 };
 const INCIDENT_COLOUR = "#d0463b";
 const FEW_INCIDENTS = 8; // up to this many in view also get a line across the chart

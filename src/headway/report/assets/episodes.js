@@ -50,8 +50,15 @@ function episodeView(episode, rewards, thumbnails) {
 }
 
 function promptView(group, thumbnails) {
-  const unused = !group.used && make("div", "hint", "Not learned from: its replies all failed or tied.");
+  const unused = !group.used && make("div", "hint", "Not learned from: its replies all failed or tied, or it was only screened.");
   return make("div", "card", make("div", "messages", ...group.prompt.map((message) => messageView(message, true, thumbnails))), unused);
+}
+
+/** Return the prompts that the curriculum passed over in a step. */
+function skippedViews(skipped = []) {
+  const line = ({ row, ending, pass_rate }) =>
+    make("div", "", make("div", "hint", `row ${row}, pass rate about ${Math.round(100 * pass_rate)}%`), verbatim("", ending));
+  return skipped.length ? [make("details", "card", make("summary", "", "Prompts skipped in this step, as likely to tie"), ...skipped.map(line))] : [];
 }
 
 /** `chosen` is the place in the group of a reply to single out, and `text` is marked wherever a search would find it. */

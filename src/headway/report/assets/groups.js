@@ -155,6 +155,7 @@ class GroupBrowser {
     redraw(byId("prompt"), [key, group?.number], () => (group ? [promptView(group, thumbnails)] : []));
     const reply = step === this.#choice.step && group?.number === this.#choice.prompt ? this.#choice.reply : null;
     redraw(byId("episodes"), [key, group?.number, reply, this.#marked], () => (group ? episodeViews(group, thumbnails, reply, this.#marked) : []));
+    redraw(byId("skipped"), [key], () => skippedViews(found.skipped));
     const notes = this.#notes().filter(Boolean);
     redraw(byId("replies-note"), notes, () => [notes.join(" ")]);
     const missing = this.#runs[this.#choice.run].kept[this.#choice.kind].length - this.#steps().length;
