@@ -12,7 +12,7 @@ AFRESH := REAL_LAUNCHES=1
 GPU_PYTHON := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard .venv/trains),$(BIN)/python,$(PYTHON))
 FLOOR := torch==2.11.0 transformers==5.17.0 huggingface-hub==1.33.0 peft==0.21.0 accelerate==1.15.0
 
-.PHONY: setup demo test lint bench bench-scale drills soak examples tutorial docs data
+.PHONY: setup demo test lint bench bench-scale bench-rollouts drills soak examples tutorial docs data
 .PHONY: test-install test-all test-ray test-vllm test-cpu test-sim test-gpu test-floor bench-gpu bench-sim
 
 setup: .venv/ready
@@ -68,6 +68,10 @@ bench: setup
 	$(BIN)/python -m bench.growth
 	$(BIN)/python -m bench.samplers
 	$(BIN)/python -m bench.speed short --model HuggingFaceTB/SmolLM2-360M-Instruct --steps 2
+
+bench-rollouts: setup
+	$(BIN)/python -m bench.lag
+	$(BIN)/python -m bench.curriculum
 
 drills: setup
 	$(AFRESH) $(BIN)/pytest tests/drills -m '' --drill-table

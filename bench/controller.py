@@ -1,6 +1,7 @@
 """The real controller with 256 stand-in learners, each a process: `python -m bench.controller [RANKS]`.
 
 A step has 32 episodes of 4,000 tokens for each rank. The controller runs in this process, so that it can be measured.
+The stand-ins answer at once, so nothing can hide behind their work: a step's seconds are all spent waiting.
 """
 
 import resource
@@ -8,6 +9,8 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
+
+import psutil
 
 from bench.workloads import MODEL
 from headway.config import settings
@@ -23,6 +26,7 @@ from headway.runtime.launch.launcher import LocalSite
 from headway.runtime.process.child import Child
 from headway.runtime.reporter import Reporter
 from headway.runtime.supervision.caller_link import CallerLink
+from headway.utils import progress
 
 RANKS = int(sys.argv[1]) if sys.argv[1:] else 256
 PARTS = ("seconds", "sample_seconds", "score_seconds", "learn_seconds")
@@ -53,7 +57,7 @@ async def main(folder: str) -> None:
         "data": [f"Question {n}" for n in range(9999)],
         "rewards": [varied],
         "out": folder,
-        "steps": 3,
+        "steps": 8,
     }
     given |= {"prompts_per_step": 4 * RANKS, "sampling": {"max_new_tokens": 4000}, "device": "cpu"}
     config, used = settings.load(None, given | {"cluster": {"learners": RANKS, "shard": True}}), [0.0]
@@ -64,7 +68,8 @@ async def main(folder: str) -> None:
             line, peak = message.metrics, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
             seconds = ", ".join(f"{name} {line[name]:.1f}" for name in PARTS)
             print(
-                f"{line['episodes']} episodes: {seconds}; CPU {used[-1] - used[-2]:.1f} s; peak {peak:.1f} GB",
+                f"{line['episodes']} episodes: {seconds}; CPU {used[-1] - used[-2]:.1f} s; "
+                f"memory {psutil.Process().memory_info().rss / 1e9:.2f} GB, peak {peak:.2f} GB",
                 flush=True,
             )
         elif isinstance(message, Notice):
@@ -86,6 +91,7 @@ async def main(folder: str) -> None:
 
 if __name__ == "__main__":
     sys.modules["torch"] = None  # as in the controller's own process
+    progress.report_to(lambda *_: waiting.note_progress())
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with tempfile.TemporaryDirectory() as scratch:
         waiting.run(main(scratch))

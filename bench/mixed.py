@@ -7,6 +7,7 @@ from pathlib import Path
 
 TRAIN, HELD_OUT = 32, 32  # prompts of each kind
 MAX_NEW_TOKENS = 32
+LR = 5e-5  # at that of `sums`, plain GRPO is done in five steps, which leaves nothing to measure
 THINGS = "dog cat river garden train moon forest ocean city book piano horse bridge castle robot winter".split()
 REQUESTS = ["Describe a {}.", "Write a sentence about a {}.", "What is a {}?", "Tell me about a {}.", "Define {}."]
 

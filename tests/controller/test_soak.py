@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import headway
+from kit import lag
 from kit.runs import Project, history, until, weights
 
 pytestmark = pytest.mark.slow
@@ -23,14 +24,12 @@ def step_of(project):
     return 0
 
 
-def test_fifty_kills_and_freezes_change_nothing(project, tmp_path, tiny):
-    settings = {"steps": 200, "checkpoint": {"every": 7}, "kl": {"coef": 0.01, "target": 2}}
-    whole = Project(tmp_path / "whole", tiny())
-    whole.run(**settings)
-
+def train_through_faults(project, settings):
     # Each fault lets the run go four steps further, so that it cannot end before the last.
     project.reward(
+        "import random\n"
         "def low(completion_ids, trainer_state):\n"
+        f"    time.sleep(random.random() ** 4 * {settings.get('max_lag', 0) / 2})\n"
         "    while trainer_state.global_step >= os.path.getsize('allowed'): time.sleep(0.02)\n"
         "    return plain(completion_ids)"
     )
@@ -59,9 +58,26 @@ def test_fifty_kills_and_freezes_change_nothing(project, tmp_path, tiny):
     os.truncate(allowed, 200)
     command.finish()
     print(f"\n{struck.total()} faults in {command.ended_at - command.started_at:.0f} s: {dict(struck)}")
+
+
+def test_fifty_kills_and_freezes_change_nothing(project, tmp_path, tiny):
+    settings = {"steps": 200, "checkpoint": {"every": 7}, "kl": {"coef": 0.01, "target": 2}}
+    whole = Project(tmp_path / "whole", tiny())
+    whole.run(**settings)
+
+    train_through_faults(project, settings)
     assert [line["step"] for line in project.metrics] == list(range(1, 201))
     assert history(project.out) == history(whole.out)
     assert weights(project.out) == weights(whole.out)
+
+
+def test_with_lag_they_lose_no_step_and_no_prompt(project):
+    sampling = {"max_new_tokens": 60, "eos_token_ids": list(range(100, 108))}
+    train_through_faults(project, {"steps": 200, "checkpoint": {"every": 7}, "max_lag": 2, "sampling": sampling})
+    lag.assert_each_prompt_once_and_in_time(project, max_lag=2)
+    carried = sum(line["carried_over"] > 0 for line in project.metrics)
+    print(f"{carried} steps carried a group over; {len(lag.of_several_versions(project))} replies had several versions")
+    assert carried
 
 
 def test_memory_and_open_files_stay_flat(project):

@@ -14,7 +14,7 @@ from huggingface_hub import snapshot_download
 import headway
 from bench import rewards, workloads
 from headway.store.journal import Journal
-from kit import models
+from kit import lag, models
 from kit.netns import Namespace
 from kit.pictures import QUESTION
 from kit.runs import until
@@ -69,6 +69,21 @@ def test_smollm2_learns_sums_through_a_killed_and_a_frozen_server(project, offli
     assert steps[-1]["eval_reward"] > 0.65
     assert all(line.get("sampler_gap", 0) < 0.1 for line in steps)
     assert command.output.count("Restarting it") == 2
+
+
+@pytest.mark.parametrize("rank", [8, 0], ids=["an adapter", "full weights"])
+def test_weights_change_in_mid_reply_through_a_kill(project, offline, tmp_path, rank):
+    model = models.write(tmp_path / "model", hidden_size=128, num_attention_heads=2, num_key_value_heads=2)
+    settings = {"model": model, "lora": {"rank": rank}, "max_lag": 2, "steps": 10, "optimizer": {"lr": 1e-3}}
+    settings |= {"sampling": {"max_new_tokens": 200}, "checkpoint": {"every": 1, "keep": 10}}
+    command = project.start(sampler=SAMPLER, **settings | offline)
+    command.expect("step 3/")
+    os.kill(command.pid("sampler"), signal.SIGKILL)
+    command.finish()
+    assert command.output.count("Restarting it") == 1
+    lag.assert_each_prompt_once_and_in_time(project, max_lag=2)
+    lag.assert_tokens_know_their_version(project)
+    print(f"\n{len(lag.of_several_versions(project))} of 80 replies have tokens of several versions")
 
 
 def test_full_weights_reach_it_and_the_stand_in_answers_as_it_does(project, offline, tmp_path):

@@ -4,10 +4,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import headway
-from kit import models
+from headway.inference.vllm.pieces import continued
+from headway.types import Completion, VersionSpan
+from kit import lag, models
 from kit.pictures import with_pictures
 from kit.runs import KILL, await_listener, free_port, sample_of
 
@@ -101,17 +104,30 @@ def test_a_users_server_gets_its_key_few_requests_at_once_and_time_to_come_back(
     assert (project.folder / "vllm-overlapped").exists()
 
 
-def test_overlap_bounds_staleness_and_a_resume_skips_no_prompt(project, users_server, unbroken):
-    slow = {"at": "headway.learner.learner:Learner.update", "do": "time.sleep(1.5)", "times": 3}
+def test_weights_change_in_mid_reply_and_a_resume_skips_no_prompt(project, users_server):
     crash = {"at": "headway.learner.learner:Learner.update", "do": KILL, "call": 5}
-    note = {"at": "headway.controller.update:PolicyUpdater.update", "times": 99}
-    note["do"] = "print(args[2].step, end=' ', file=open('taught', 'a'))"
     held_out = {"data": "data.jsonl", "every": 4, "limit": 2}
-    project.run(sampler=users_server, max_lag=2, faults=[slow, crash, note], eval=held_out)
-    assert (project.folder / "taught").read_text() == "1 2 3 4 5 5 6 "
-    assert 0 < max(line.get("lag", 0) for line in project.metrics) <= 2
-    assert rows_of(project) == rows_of(unbroken)
+    sampling = {"max_new_tokens": 70, "eos_token_ids": list(range(100, 104))}
+    every_step = {"every": 1, "keep": 9}
+    project.run(
+        sampler=users_server, max_lag=2, faults=[crash], eval=held_out, sampling=sampling, checkpoint=every_step
+    )
+    lag.assert_each_prompt_once_and_in_time(project, max_lag=2)
+    lag.assert_tokens_know_their_version(project)
     assert {episode.version for episode in headway.open_run(project.out).episodes(4, held_out=True)} == {4}
+
+
+@pytest.mark.parametrize(("first", "second", "kept"), [("abc", "def", "abcdef"), ("a</", "x>b", "a</x>")])
+def test_a_stop_string_across_two_versions_ends_the_reply(first, second, kept):
+    def piece(text, version):
+        ids = np.array(list(text.encode()), np.int32)
+        fields = {"sampled": np.ones(len(ids), bool), "logprobs": np.zeros(len(ids)), "finish": "length"}
+        return Completion(ids=ids, versions=(VersionSpan(0, version),), **fields)
+
+    whole = continued(piece(first, 1), piece(second, 2), ["</x>"], lambda ids: bytes(ids).decode())
+    assert bytes(whole.ids.tolist()).decode() == kept
+    assert whole.finish == ("length" if kept == first + second else "stop")
+    assert whole.versions == ((0, 1), (3, 2))
 
 
 @pytest.mark.parametrize(

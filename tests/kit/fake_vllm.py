@@ -63,6 +63,7 @@ def with_pictures(body):
 def tokens(body):
     """Yield each new token, its log-prob, the likeliest token's, and why the reply ends with it."""
     ids, chance = list(body["prompt"]), torch.Generator().manual_seed(body.get("seed", 0))
+    model = MODELS[body["model"]]  # a reply goes on if its adapter is unloaded
     temperature, cache = body.get("temperature", 1.0), None
     processors = [
         transformers.RepetitionPenaltyLogitsProcessor(float(body.get("repetition_penalty", 1))),
@@ -73,12 +74,12 @@ def tokens(body):
     for count in range(1, body["max_tokens"] + 1):
         with ENGINE:
             if "pixels" in body:  # only the prompt's placeholders stand for pictures
-                output = MODELS[body["model"]](
+                output = model(
                     torch.tensor([ids[-1:] if cache else ids]), past_key_values=cache, **{} if cache else body["pixels"]
                 )
                 logits, cache = output.logits[0, -1], output.past_key_values
             else:
-                logits = MODELS[body["model"]](torch.tensor([ids])).logits[0, -1]
+                logits = model(torch.tensor([ids])).logits[0, -1]
         scores = logits[None].clone()
         for processor in processors:
             scores = processor(torch.tensor([ids]), scores)
@@ -171,7 +172,10 @@ class Handler(BaseHTTPRequestHandler):
                 if "pixels" in body:
                     choice["logprobs"] = {"content": [{"logprob": value} for value in logprobs]}
                     event["prompt_token_ids"] = body["prompt"]
-                self.wfile.write(f"data: {json.dumps(event)}\n\n".encode())
+                try:
+                    self.wfile.write(f"data: {json.dumps(event)}\n\n".encode())
+                except ConnectionError:  # which is how a request is aborted
+                    return STREAMS.discard(self)
                 ids, logprobs = [], []
             if reason:
                 break

@@ -1,6 +1,5 @@
 """What must hold of any run with `max_lag`."""
 
-import peft
 import torch
 import transformers
 
@@ -38,10 +37,10 @@ def gaps_to_each_version(project, task, completion):
     ids = torch.tensor([[*task.prompt_ids, *completion.ids]])
     gaps = {}
     for _, version in completion.versions:
-        model = transformers.AutoModelForCausalLM.from_pretrained(project.settings["model"], dtype=torch.float32)
+        folder = project.folder / f"v{version}" if version else project.settings["model"]
         if version:
-            project.here("export", "run", f"v{version}", "--checkpoint", version)
-            model = peft.PeftModel.from_pretrained(model, project.folder / f"v{version}")
+            project.here("export", "run", folder, "--checkpoint", version)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         logprobs = model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[-len(completion.ids) :, 0]
         gaps[version] = (logprobs - torch.tensor(completion.logprobs)).abs()
     ends = [*(span.start for span in completion.versions[1:]), None]

@@ -21,6 +21,7 @@ from headway.data.loader import seed_of
 from headway.errors import InputError
 from headway.inference.vllm import support
 from headway.inference.vllm.client import PictureInputs, Weights
+from headway.inference.vllm.pieces import continued
 from headway.inference.vllm.replicas import Replicas
 from headway.inference.vllm.server import Starter
 from headway.learner.client import placing
@@ -29,7 +30,7 @@ from headway.picture import Picture, shifted
 from headway.protocol import USABLE, GenerationRequest, MemoryPlan, PublishWeights
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import Slots, follow, in_background, offload
-from headway.types import Completion, DataCursor, TrainingSample, with_version
+from headway.types import Completion, DataCursor, TrainingSample, VersionSpan
 from headway.utils import machine
 
 _PROBE_TOKENS = 32
@@ -191,7 +192,10 @@ class VllmSampler:
                 piece = in_background(self._next_piece(greedy, sampling, request))
                 self._pieces.add(piece)
                 piece.add_done_callback(self._pieces.discard)
-                completion = self._joined(request, await follow(piece, what="a reply", whom="vLLM"), version)
+                completion = await follow(piece, what="a reply", whom="vLLM")
+                completion = replace(completion, versions=(VersionSpan(0, version),))
+                if request.begun:
+                    completion = continued(request.begun, completion, request.stop, self._inputs.renderer.decode)
                 if completion.finish != "length" or len(completion.ids) >= request.max_new_tokens:
                     return completion
                 request = replace(request, begun=completion)
@@ -217,27 +221,6 @@ class VllmSampler:
         pictures = await self._picture_inputs(request)
         affinity = zlib.crc32(request.prompt_key)
         return await self._replicas.complete(body, affinity, self._eos_ids, pictures, lambda: bool(self._switch))
-
-    def _joined(self, request: GenerationRequest, piece: Completion, version: int) -> Completion:
-        """Return a reply with its newest piece. vLLM cannot see a stop string that lies across the two."""
-        begun = request.begun
-        if begun is None:
-            return replace(piece, versions=with_version((), 0, version))
-        ids = np.concatenate([begun.ids, piece.ids])
-        seam, end, finish = len(begun.ids), len(ids), piece.finish
-        reach = max((len(stop.encode()) for stop in request.stop), default=0)  # the most tokens that one can take
-        for candidate in range(seam + 1, min(seam + reach, end) + 1):
-            text = self._inputs.renderer.decode(ids[max(0, seam - reach) : candidate].tolist())
-            if any(stop in text for stop in request.stop):
-                end, finish = candidate, "stop"
-                break
-        return Completion(
-            ids=ids[:end],
-            sampled=np.ones(end, np.bool_),
-            logprobs=np.concatenate([begun.logprobs, piece.logprobs])[:end],
-            finish=finish,
-            versions=with_version(begun.versions, seam, version),
-        )
 
     async def _picture_inputs(self, request: GenerationRequest) -> PictureInputs | None:
         placed = request.prompt_pictures + shifted(request.earlier_pictures, len(request.prompt_ids))
