@@ -124,6 +124,7 @@ def test_episodes_do_not_wait_for_each_other(calling):
 def test_mcp_tools_and_a_judge(calling, judge):
     project = calling(call("add", a=1, b=2), call("add", a=-1, b=0))
     judge.mode, judge.script = "no schemas", ["429", "500", "prose", "15"]
+    judge.seconds = 0.3  # since groups reach it one by one
     settings = {"judge": judge.settings | {"concurrency": 2, "weight": 2}, "rewards": ["length"], "prompts_per_step": 4}
     output = project.here(mcp=[{"command": SERVER}], eval={"data": "data.jsonl", "every": 1}, **settings)
     assert "Tools: unused, add" in output

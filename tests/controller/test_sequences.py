@@ -12,7 +12,7 @@ from unittest import mock
 
 import pytest
 
-from headway.controller import batches
+from headway.controller.rollouts import batches
 from kit.runs import STOPPABLE, Project, adapter, history, sample_of
 
 ACTIONS = {"train": 3, "stop": 3, "kill": 2, "change": 3, "edit": 2, "extend": 3, "evaluate": 2, "export": 3}

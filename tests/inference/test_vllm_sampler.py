@@ -92,7 +92,7 @@ def test_a_users_server_gets_its_key_few_requests_at_once_and_time_to_come_back(
     assert "answered 401" in project.here(sampler={"name": "vllm", "urls": users_server["urls"]}, code=2)
     project.reward(
         "def low(completion_ids, trainer_state):\n"
-        "    if trainer_state.global_step == 0: open('vllm-mode', 'w').write('down')\n"
+        "    if not os.path.exists('told'): open('told', 'w'); open('vllm-mode', 'w').write('down')\n"
         "    return plain(completion_ids)"
     )
     output = project.here(sampler=users_server | {"concurrency": 1}, steps=2, deadlines={"outage": 1}, code=3)

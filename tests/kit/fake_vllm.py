@@ -5,6 +5,7 @@ It misbehaves as the file `vllm-mode` says, once, and notes its flags in `vllm-s
 
 import argparse
 import base64
+import contextlib
 import json
 import os
 import socketserver
@@ -179,7 +180,8 @@ class Handler(BaseHTTPRequestHandler):
                 ids, logprobs = [], []
             if reason:
                 break
-        return self.wfile.write(b"data: [DONE]\n\n")
+        with contextlib.suppress(ConnectionError):
+            return self.wfile.write(b"data: [DONE]\n\n")
 
 
 with open("vllm-starts", "a") as starts:

@@ -17,6 +17,7 @@ class Judge:
     def __init__(self):
         self.mode, self.script, self.requests, self.port = "", [], [], 0  # `script` has modes for the next requests
         self.busy = self.most_busy = 0
+        self.seconds = 0.02  # that an answer takes
         self.start()
 
     @property
@@ -56,7 +57,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(int(mode) if mode.isdigit() else 400, "no")
         judge.most_busy = max(judge.most_busy, judge.busy + 1)
         judge.busy += 1
-        time.sleep(0.02)
+        time.sleep(judge.seconds)
         judge.busy -= 1
         verdict = {
             n: {"explanation": "counted", "score": 15 if mode == "15" else fair(json.loads(text))}

@@ -9,9 +9,8 @@ import torch
 
 from headway import protocol
 from headway.config import settings
-from headway.controller.loop import advantages_for, learn
 from headway.controller.state import TrainingState
-from headway.controller.update import PolicyUpdater
+from headway.controller.step_learner import StepLearner
 from headway.learner.client.feature_trials import FeatureTrials
 from headway.learner.worker import LearnerWorker
 from headway.model_ref import ModelRefs, locate
@@ -97,8 +96,8 @@ class Local:
             return step(*rates)
 
         optimizer.step = spy
-        advantages, updater = advantages_for(self.config, None), PolicyUpdater(self.config, self)
-        self.state, metrics = asyncio.run(learn(RolloutBatch(plan, groups), self.state, advantages, updater))
+        learning = StepLearner(self.config, self, None).learn(RolloutBatch(plan, groups), self.state)
+        self.state, metrics = asyncio.run(learning)
         del optimizer.step
         return metrics, gradient
 

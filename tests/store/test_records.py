@@ -131,7 +131,7 @@ def test_the_journal_drops_steps_with_failures_last_and_thins_no_step_twice(run,
     write_step(run, 2, Journal(run).replay(1), "low: raised KeyError")
 
     def size():
-        return sum(path.stat().st_size for path in run.glob("episodes/*"))
+        return sum(path.stat().st_size for path in run.glob("episodes/*.parquet"))
 
     while len(Journal(run).steps()) == 6:
         Journal(run).trim(size() - 1, needed_after=5)

@@ -229,7 +229,7 @@ class UserCode(Table):
     """The processes that run rewards."""
 
     workers: Count | None = None
-    """The most processes in the shared pool, which grows only while calls queue. Default: the cores, from 4 to 16, × (1 + `max_lag`)."""
+    """The most processes in the shared pool, which grows as calls queue. Default: cores (4 to 16) × (1 + max_lag)."""
     memory_gb: Positive | None = None
     """The resident memory allowed to one process and its children. Default: a quarter of the machine's."""
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from headway.config.config import Config
-from headway.controller.loop import StepLearner
 from headway.controller.records import RunRecords
 from headway.controller.state import TrainingState
+from headway.controller.step_learner import StepLearner
 from headway.controller.user_code import UserCode
 from headway.errors import InputError
 from headway.learner.client.client import LearnerClient
@@ -24,7 +24,7 @@ class Replayer:
     ) -> None:
         """`user_code` is for an advantage of the user's own."""
         self._records = records
-        self._learning = StepLearner(config, learner, user_code)
+        self._learning = StepLearner(config, learner, user_code.rewards.custom_advantages)
         self._reporter = reporter
 
     async def replay(self, state: TrainingState, last: int) -> TrainingState:

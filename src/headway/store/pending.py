@@ -5,6 +5,7 @@ These files only spare work after a restart. One that cannot be read is sampled 
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -67,6 +68,11 @@ class PendingGroups:
         for found in self._names():
             if unneeded(int(found[1])):
                 (self._folder / found[0]).unlink(missing_ok=True)
+
+    def remove_if_empty(self) -> None:
+        """Leave no empty folder among the steps of a run that has ended."""
+        with contextlib.suppress(OSError):
+            self._folder.rmdir()
 
     def _names(self) -> list[re.Match[str]]:
         names = os.listdir(self._folder) if self._folder.is_dir() else []

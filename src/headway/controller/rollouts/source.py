@@ -30,7 +30,7 @@ class BatchSource(Protocol):
         """Return the batch of the step after `state`, and leave the learners free. Raises GaveUpError."""
 
     async def work_ahead(self, state: TrainingState) -> None:
-        """Begin whatever can go on while the learners write a checkpoint. Raises GaveUpError."""
+        """Begin whatever can go on beside an evaluation or a checkpoint."""
 
     async def make_way(self) -> None:
         """Return once an evaluation can be sampled."""
