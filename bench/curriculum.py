@@ -6,16 +6,17 @@ Tokens and seconds are those of the training steps. Evaluation is left out of bo
 import math
 import statistics
 import sys
+import tempfile
 from pathlib import Path
 
-from bench import measuring, mixed
+import headway
+from bench import measuring, mixed, workloads
 from bench.learning import SEEDS, STEPS, score
 
 MIXED_STEPS, EVERY = 40, 4
-METHODS = {
-    "plain GRPO": {},
+RIVALS = {
     "adaptive": {"curriculum": "adaptive"},
-    "dynamic sampling": {"algorithm.resample": 3},  # that part of `dapo` alone, so that nothing else differs
+    "dynamic sampling": {"algorithm": {"resample": 3}},  # that part of `dapo` alone, so that nothing else differs
 }
 
 
@@ -23,47 +24,73 @@ def cost(lines: list[dict]) -> tuple[float, float]:
     return sum(line.get("completion_tokens", 0) for line in lines), sum(line.get("seconds", 0) for line in lines)
 
 
+def reached(line: dict, target: float) -> bool:
+    return line.get("eval_reward", -math.inf) >= target
+
+
 def cost_to_reach(lines: list[dict], target: float) -> tuple[float, float, float]:
     """Return the step, tokens and seconds of the first evaluation at the target, or infinities."""
     for number, line in enumerate(lines):
-        if line.get("eval_reward", -math.inf) >= target:
+        if reached(line, target):
             return line["step"], *cost(lines[: number + 1])
     return math.inf, math.inf, math.inf
 
 
-def show(method: str, rows: list[tuple[float, ...]], formats: tuple[str, ...]) -> None:
-    cells = []
-    for values, spec in zip(zip(*rows, strict=True), formats, strict=True):
-        cells.append(f"**{statistics.median(values):{spec}}** ({' / '.join(format(x, spec) for x in values)})")
-    measuring.row(method, *cells)
+def show(rows: dict[str, list[tuple[float, ...]]], formats: tuple[str, ...]) -> None:
+    for method, own in rows.items():
+        cells = []
+        for values, spec in zip(zip(*own, strict=True), formats, strict=True):
+            cells.append(f"**{statistics.median(values):{spec}}** ({' / '.join(format(x, spec) for x in values)})")
+        measuring.row(method, *cells)
+
+
+def train_on_mixed(folder: Path, seed: int, target: float = math.inf, **settings: object) -> list[dict]:
+    """Train for MIXED_STEPS, or until the held-out score is at the target."""
+    run = headway.train(
+        model=workloads.MODEL,
+        data=folder / "mixed.jsonl",
+        rewards=[f"{mixed.__file__}:right"],
+        out=tempfile.mkdtemp(dir=folder),
+        steps=MIXED_STEPS,
+        prompts_per_step=4,
+        group_size=workloads.GROUP,
+        seed=seed,
+        sampling={"max_new_tokens": mixed.MAX_NEW_TOKENS},
+        optimizer={"lr": mixed.LR},
+        eval={"data": folder / "mixed_eval.jsonl", "every": EVERY},
+        callbacks=[lambda line: "stop" if reached(line, target) else None],
+        quiet=True,
+        **settings,
+    )
+    scores = [round(line["eval_reward"], 3) for line in run.metrics() if "eval_reward" in line]
+    print(f"seed {seed}, {settings or 'plain'}: {scores}; tokens and seconds {cost(run.metrics())}", file=sys.stderr)
+    return run.metrics()
 
 
 def on_mixed() -> None:
-    columns = "method", "final held out", "all tokens", "all seconds", "step at target", "tokens", "seconds"
+    columns = "method", "held out", "steps", "sampled tokens", "seconds"
     with measuring.table("The mixed task: the median, and each seed", *columns) as folder:
         mixed.write(folder)
-        evaluation = {"eval.data": folder / "mixed_eval.jsonl", "eval.every": EVERY}
-        targets = {}
-        for method, settings in METHODS.items():
-            rows = []
-            for seed in SEEDS:
-                lines = train_on_mixed(folder, seed, evaluation | settings)
-                final = lines[-1]["eval_reward"]
-                rows.append((final, *cost(lines), *cost_to_reach(lines, targets.setdefault(seed, final))))
-            show(method, rows, (".3f", ",.0f", ".0f", ".0f", ",.0f", ".0f"))
-
-
-def train_on_mixed(folder: Path, seed: int, settings: dict) -> list[dict]:
-    task = {"data": folder / "mixed.jsonl", "rewards": f"{mixed.__file__}:right", "optimizer.lr": mixed.LR}
-    task["sampling.max_new_tokens"] = mixed.MAX_NEW_TOKENS
-    return measuring.train(folder, "sums", MIXED_STEPS, seed=seed, **task | settings).run.metrics()
+        rows = {name: [] for name in ("plain GRPO, whole run", "plain GRPO", *RIVALS)}
+        for seed in SEEDS:
+            plain = train_on_mixed(folder, seed)
+            target = plain[-1]["eval_reward"]
+            rows["plain GRPO, whole run"].append((target, MIXED_STEPS, *cost(plain)))
+            rows["plain GRPO"].append((target, *cost_to_reach(plain, target)))
+            for method, settings in RIVALS.items():
+                lines = train_on_mixed(folder, seed, target, **settings)
+                rows[method].append((lines[-1]["eval_reward"], *cost_to_reach(lines, target)))
+        show(rows, (".3f", ".0f", ",.0f", ".0f"))
 
 
 def on_sums() -> None:
-    with measuring.table(f"{STEPS} steps of `sums`", "method", "held out", "tokens", "seconds") as folder:
-        for method in ("plain GRPO", "adaptive"):
-            runs = [measuring.train(folder, "sums", STEPS, seed=seed, **METHODS[method]).run for seed in SEEDS]
-            show(method, [(score(run.final, folder), *cost(run.metrics())) for run in runs], (".2f", ",.0f", ".0f"))
+    with measuring.table(f"{STEPS} steps of `sums`", "method", "held out", "sampled tokens", "seconds") as folder:
+        rows = {"uniform": [], "adaptive": []}
+        for seed in SEEDS:
+            for curriculum, own in rows.items():
+                run = measuring.train(folder, "sums", STEPS, seed=seed, curriculum=curriculum).run
+                own.append((score(run.final, folder), *cost(run.metrics())))
+        show(rows, (".2f", ",.0f", ".0f"))
 
 
 if __name__ == "__main__":

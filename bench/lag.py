@@ -5,6 +5,7 @@ import statistics
 from bench import measuring, workloads
 from bench.learning import SEEDS, STEPS, score
 
+TRL_STEPS = 10
 EPISODES = STEPS * workloads.WORKLOADS["slow_sums"][0] * workloads.GROUP
 
 
@@ -35,9 +36,8 @@ def main() -> None:
             rows.append((barrier, lagged, lagged / barrier, *(score(run.final, folder) for run in runs), lag))
             show(seed, *rows[-1])
         show("median", *map(statistics.median, zip(*rows, strict=True)))
-        trl = measuring.train_with_trl(folder, "slow_sums", STEPS, seed=SEEDS[0], save=folder / "trl")
-        rate = per_hour(STEPS * trl.result["mean_seconds"])
-        print(f"\nTRL, seed {SEEDS[0]}: {rate:,.0f} episodes an hour, and {score(folder / 'trl', folder):.2f} held out")
+        trl = measuring.train_with_trl(folder, "slow_sums", TRL_STEPS, seed=SEEDS[0])
+        print(f"\nTRL, over {TRL_STEPS} steps: {per_hour(STEPS * trl.result['mean_seconds']):,.0f} episodes an hour")
 
 
 if __name__ == "__main__":

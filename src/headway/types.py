@@ -346,6 +346,7 @@ class TrainingSample:
     pictures: Pictures = ()  # among `ids`
     segments: tuple[Segment, ...] = ()  # the controller cuts these apart, so a learner sees none
     weight: float = 0.0  # of each token's policy loss, with the whole update's denominator already in it
+    stale: bool = False  # whether some of its tokens were sampled by weights older than the step's
 
     # These have one value for each trained token, and are None where the objective has no use for them.
     sampler_logprobs: Floats | None = None  # given only if they can be compared with the learner's

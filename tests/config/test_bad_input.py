@@ -187,3 +187,10 @@ def test_no_reward_is_lost_to_a_name_that_is_taken():
     config = settings.load(None, {"model": "m", "data": ["x"], "rewards": rewards})
     assert [reward.use.spec for reward in config.rewards] == ["exact", "length", "length"]
     assert len({reward.title for reward in config.rewards}) == 3
+
+
+@pytest.mark.parametrize("table", ["algorithm", "sampler", "curriculum"])
+def test_a_table_given_by_its_name_keeps_that_name_beside_another_key(table):
+    expected = {table: {"name": "mine", "key": "1"}}
+    assert settings.overlay({table: "mine"}, flags.parse([f"--{table}.key", "1"])) == expected
+    assert flags.parse([f"--{table}", "mine", f"--{table}.key", "1"]) == expected

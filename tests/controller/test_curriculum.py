@@ -112,6 +112,7 @@ def test_it_works_with_lag(project):
 
 @pytest.mark.parametrize("max_lag", [0, 1])
 def test_a_run_in_which_everything_ties_ends_with_the_usual_warning(project, max_lag):
-    project.reward("def low(n): return [0] * len(n)")
+    """The slow start has a run with lag put as many groups under way as it may."""
+    project.reward("delays = [1]\ndef low(n): time.sleep(delays.pop() if delays else 0); return [0] * len(n)")
     output = project.here(**SETTINGS | {"steps": 3, "eval": None, "max_lag": max_lag, "recovery": {"patience": 1}})
     assert "Every group has had equal rewards for 3 steps" in output

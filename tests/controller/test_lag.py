@@ -1,11 +1,14 @@
 """`max_lag` with the built-in sampler. tests/inference has it with vLLM."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from headway.algorithms import distillation
 from headway.algorithms.objective import Objective
 from headway.config.algorithm import Algorithm
 from headway.controller.rollouts.staleness import Candidate, choose
@@ -136,3 +139,24 @@ def test_tokens_outside_the_band_are_masked_and_counted():
     objective.policy([sample], logprobs, torch.zeros(5), 0.0, Algorithm().importance_band).backward()
     assert logprobs.grad.tolist() == pytest.approx([0, -0.6, -1, -2, 0])
     assert objective.take_sums()["masked_fraction"] == 2
+
+
+def test_a_run_whose_tokens_are_mostly_masked_is_warned_about(project):
+    project.reward("def low(completion_ids): time.sleep(0.3); return plain(completion_ids)")
+    output = project.here(max_lag=2, steps=7, algorithm={"importance_band": [0.999, 1.001]})
+    assert output.count("too stale to learn from") == 1
+
+
+def test_a_stale_token_is_compared_with_the_teacher_under_the_newest_weights():
+    sample = TrainingSample(
+        group=0,
+        prompt_ids=np.zeros(1, np.int32),
+        ids=np.zeros(1, np.int32),
+        loss_mask=np.ones(1, np.bool_),
+        sampler_logprobs=np.array([-3.0]),
+        old_logprobs=np.array([-1.0]),
+        teacher_logprobs=np.array([-2.0]),
+    )
+    assert distillation.advantages(sample).tolist() == [1]
+    assert distillation.advantages(replace(sample, stale=True)).tolist() == [-1]
+    assert distillation.teacher_kl([replace(sample, stale=True)]) == -1

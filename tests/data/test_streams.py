@@ -141,7 +141,7 @@ def test_a_generator_object_resumes_if_a_new_one_gives_the_same_rows(project, fr
 def test_a_generator_that_has_moved_on_is_not_skipped_and_its_end_saves_the_weights(project, capsys):
     rows = numbered(range(100))
     train(project, data=rows, steps=1)
-    with pytest.raises(headway.GaveUpError, match=r"At step 3.* ran dry.* Its last 12 .*weights of step 2 are saved"):
+    with pytest.raises(headway.GaveUpError, match=r"At step 3.* ran dry.* Its last 12 rows .*of step 2 are saved"):
         train(project, data=rows)
     assert "cannot be skipped ahead" in capsys.readouterr().out
     assert "stream-changed" in project.incidents
@@ -149,6 +149,13 @@ def test_a_generator_that_has_moved_on_is_not_skipped_and_its_end_saves_the_weig
     assert headway.open_run(project.out).metrics()[-1]["step"] == 2
     project.here("export", "run", "exported")
     assert (project.folder / "exported/adapter_model.safetensors").exists()
+
+
+def test_with_lag_a_stream_ends_the_run_at_the_first_step_that_it_cannot_fill(project):
+    project.reward("def low(completion_ids): time.sleep(0.3); return plain(completion_ids)")
+    with pytest.raises(headway.GaveUpError, match=r"At step 4.* ran dry.* Its last 5 rows .*of step 3 are saved"):
+        train(project, data=numbered(range(77)), max_lag=2)
+    assert sorted(trained_on(project)) == sorted(prompts(range(72)))
 
 
 @slow

@@ -49,7 +49,7 @@ class Advantages:
         if sample.teacher_logprobs is None:
             return sample
         assert sample.advantages is not None
-        return replace(sample, advantages=sample.advantages - self._teacher_weight * distillation.log_ratio(sample))
+        return replace(sample, advantages=sample.advantages + self._teacher_weight * distillation.advantages(sample))
 
     async def _from_rewards(
         self, samples: list[TrainingSample], scores: list[Score], kl_coef: float, moments: RunningMoments

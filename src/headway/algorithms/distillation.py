@@ -13,17 +13,29 @@ import numpy as np
 from headway.types import Floats, TrainingSample
 
 
-def log_ratio(sample: TrainingSample) -> Floats:
-    """Return log student − log teacher for each trained token."""
-    if not sample.trained_tokens:
-        return np.zeros(0)
-    student = sample.old_logprobs if sample.sampler_logprobs is None else sample.sampler_logprobs
-    assert student is not None and sample.teacher_logprobs is not None
-    ratio: Floats = student.astype(float) - sample.teacher_logprobs
-    return ratio
+def needs_old_logprobs(sample: TrainingSample) -> bool:
+    """Return whether the sampler's log-probs cannot stand for those of the student that is being updated."""
+    return sample.sampler_logprobs is None or sample.stale
+
+
+def advantages(sample: TrainingSample) -> Floats:
+    """Return log teacher − log student for each trained token."""
+    return -_log_ratio(sample, sample.old_logprobs if needs_old_logprobs(sample) else sample.sampler_logprobs)
 
 
 def teacher_kl(samples: Sequence[TrainingSample]) -> float | None:
-    """Return the estimate of the KL in nats a token, or None if no token has been graded."""
-    ratios = [log_ratio(sample) for sample in samples if sample.teacher_logprobs is not None]
+    """Return the estimate of the KL in nats a token, for the weights that sampled. None if no token was graded."""
+    ratios = [
+        _log_ratio(sample, sample.old_logprobs if sample.sampler_logprobs is None else sample.sampler_logprobs)
+        for sample in samples
+        if sample.teacher_logprobs is not None
+    ]
     return float(np.concatenate(ratios).mean()) if any(map(len, ratios)) else None
+
+
+def _log_ratio(sample: TrainingSample, student: Floats | None) -> Floats:
+    if not sample.trained_tokens:
+        return np.zeros(0)
+    assert student is not None and sample.teacher_logprobs is not None
+    ratio: Floats = student.astype(float) - sample.teacher_logprobs
+    return ratio

@@ -33,6 +33,7 @@ def training_samples(batch: RolloutBatch, settings: Algorithm) -> tuple[list[Tra
             sample = replace(
                 TrainingSample.of(number, group.task, completion),
                 loss_mask=loss_mask,
+                stale=group.version < batch.metadata.step - 1,
                 sampler_logprobs=completion.logprobs[loss_mask] if comparable else None,
                 teacher_logprobs=None if taught is None else taught[loss_mask],
             )

@@ -18,7 +18,6 @@ from headway.utils.arguments import accept_flags, given_flags
 _SETTINGS_FILES = (".toml", ".yaml", ".yml")
 _FREE_FORM = re.compile(r"^(chat_template_args|judge\.args|images\.processor)\.")  # tables with no schema
 _NUMBER = re.compile(r"-?\d+(\.(0|\d*[1-9]))?([eE][-+]?\d+)?")  # but not 1.10, which may be a version
-_NAMED = ("algorithm", "sampler")  # tables that may be given as just their name
 _LISTS = ("rewards", "tools", "mcp", "trackers")  # of tables, whose keys are given inline
 
 
@@ -56,7 +55,7 @@ def _set_names(words: Sequence[str]) -> dict[str, str]:
 
 def _takes_several(name: str) -> bool:
     """Return False for a setting that is one number, word or flag, so that what follows it is the command's own."""
-    from headway.config.settings import fields
+    from headway.config.settings import NAMED_TABLES, fields
 
     def is_single(kind: Any) -> bool:
         if typing.get_origin(kind) is typing.Annotated:
@@ -65,7 +64,7 @@ def _takes_several(name: str) -> bool:
             return all(map(is_single, typing.get_args(kind)))
         return kind in (int, float, bool, str, Path, types.NoneType) or typing.get_origin(kind) is typing.Literal
 
-    if name in _NAMED:
+    if name in NAMED_TABLES:
         return False
     info = dict(fields()).get(name)
     return info is None or not is_single(info.annotation)
@@ -73,18 +72,20 @@ def _takes_several(name: str) -> bool:
 
 def _nested(given: dict[str, list[Any]]) -> dict[str, Any]:
     """Turn dotted names into nested tables. `--algorithm ppo` beside `--algorithm.lam 1` becomes that table's name."""
+    from headway.config.settings import NAMED_TABLES
+
     settings: dict[str, Any] = {}
     for name, values in given.items():
         *path, key = name.split(".")
         table = settings
         for part in path:
-            if part in _NAMED and isinstance(table.get(part), str):
+            if part in NAMED_TABLES and isinstance(table.get(part), str):
                 table[part] = {"name": table[part]}
             table = table.setdefault(part, {})
             if not isinstance(table, dict):
                 raise InputError(f"--{name} clashes with --{part}. Give only one.")
         value = _combined(values)
-        if key in _NAMED and isinstance(table.get(key), dict) and isinstance(value, str):
+        if key in NAMED_TABLES and isinstance(table.get(key), dict) and isinstance(value, str):
             value = table[key] | {"name": value}
         table[key] = value
     return settings

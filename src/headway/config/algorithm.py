@@ -43,7 +43,7 @@ class Algorithm(Table):
     """CISPO's cap on the ratio."""
     importance_cap: NonNegative = 2.0
     """The cap on the weight that corrects for a sampler that differs from the learner. 0 turns the weight off."""
-    importance_band: tuple[Share, Annotated[float, Field(ge=1)]] = (0.5, 5.0)
+    importance_band: tuple[NonNegative, NonNegative] = (0.5, 5.0)
     """With `max_lag`: a token gets no policy gradient if that weight, before the cap, lies outside these bounds."""
     entropy_bonus: NonNegative = 0.0
     """The weight of the policy's entropy, as a bonus in the loss."""
@@ -87,6 +87,8 @@ class Algorithm(Table):
             raise ValueError('dual_clip is part of the clipped loss. Remove it, or set loss = "clip"')
         if self.overlong_buffer and not self.overlong_penalty:
             raise ValueError("overlong_buffer does nothing while overlong_penalty is 0. Set both or neither")
+        if not self.importance_band[0] <= 1 <= self.importance_band[1]:
+            raise ValueError("importance_band takes a lower bound of at most 1, then an upper bound of at least 1")
         return self
 
     @property

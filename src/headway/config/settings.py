@@ -25,6 +25,7 @@ from headway.utils.text import shorten
 
 Settings = dict[str, Any]
 
+NAMED_TABLES = ("algorithm", "sampler", "curriculum")  # which may be given as just their name
 _PATHS = {"data", "out", "cwd", "fork"}
 _MODELS = {"model", "tokenizer", "teacher"}
 _CODE = {"rewards", "use", "advantage", "loss", "tools", "agent", "environment"}
@@ -156,7 +157,7 @@ def _merge(below: Settings, above: Mapping[str, Any]) -> Settings:
     merged = dict(below)
     for key, value in above.items():
         under = merged.get(key)
-        if key in ("algorithm", "sampler") and isinstance(under, str):
+        if key in NAMED_TABLES and isinstance(under, str):
             under = {"name": under}
         if key == "teacher" and isinstance(under, str):
             under = Teacher.table_of(under)

@@ -15,6 +15,7 @@ from headway.types import Group
 _STEPS_BEFORE_WARNING = 3
 _STEPS_OF_ONE_VALUE = 5  # a reward that is only hard to earn may give nothing for a few steps
 _DRIFT = 0.1  # mean |learner − sampler| log-prob; rounding in bfloat16 alone gives up to about 0.05
+_MASKED = 0.2  # the share of tokens outside algorithm.importance_band
 _WARNINGS = {
     "tied": (
         "Every group has had equal rewards for {steps}, so there is nothing to learn from.",
@@ -28,6 +29,10 @@ _WARNINGS = {
     "drift": (
         "The sampler's and the learner's log-probs have differed by over 0.1 a token for {steps}.",
         'Set memory.merge = false, so that no update is lost in rounding, or use dtype = "float32".',
+    ),
+    "masked": (
+        "Over a fifth of the tokens have been too stale to learn from for {steps}.",
+        "Lower max_lag or optimizer.lr, or widen algorithm.importance_band.",
     ),
 }
 
@@ -65,6 +70,7 @@ class HealthMonitor:
             "tied": config.algorithm.grouped and line.get("tied") == 1 and not config.teacher,
             "cut-off": line["cut_off"] == 1 and not config.algorithm.supervised,
             "drift": line.get("sampler_gap", 0) > _DRIFT and not line["lag"],
+            "masked": (line.get("masked_fraction") or 0) > _MASKED,
             "failing": line["failed_episodes"] > config.recovery.max_failed * line["episodes"],
             "not-finite": line["loss"] is None,
         }

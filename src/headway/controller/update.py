@@ -47,7 +47,7 @@ class PolicyUpdater:
         several_updates = self.algorithm.epochs * self.algorithm.minibatches > 1
         # The KL metric can do with the sampler's log-probs. A penalty in the reward needs the learner's own.
         old_for_kl = reference and (config.kl.place == "reward" or samples[0].sampler_logprobs is None)
-        old_for_teacher = config.teacher is not None and samples[0].sampler_logprobs is None
+        old_for_teacher = config.teacher is not None and any(map(distillation.needs_old_logprobs, samples))
         old = (several_updates and not self.algorithm.supervised) or values or old_for_kl or old_for_teacher
         if not (old or reference):
             return samples

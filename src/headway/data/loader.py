@@ -109,7 +109,7 @@ class PromptLoader:
         return tasks, replace(position, drawn=place)
 
     async def draw_for_step(
-        self, step: int, position: DataCursor, count: int, seconds: float, *, keep_from: int
+        self, position: DataCursor, count: int, seconds: float, *, keep_from: int
     ) -> tuple[list[tuple[int, Task]], DataCursor]:
         """Do what `draw` does, in a thread that may make no progress for at most `seconds`.
 

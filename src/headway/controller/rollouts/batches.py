@@ -15,8 +15,10 @@ from headway.controller.records import RunRecords
 from headway.controller.rollouts.collector import PromptToSample
 from headway.controller.rollouts.curriculum import Curriculum
 from headway.controller.state import TrainingState
+from headway.controller.streams.loader import RanDryError
 from headway.controller.user_code import UserCode
 from headway.data import loader
+from headway.errors import GaveUpError
 from headway.events import Incident
 from headway.runtime.reporter import Reporter
 from headway.types import DataCursor, Group, Logged, RolloutBatch, ScoredGroup, StepMetadata
@@ -57,15 +59,20 @@ class BatchBuilder:
         return sum(group.used for group in self._groups)
 
     @property
-    def dropped_replies(self) -> int:
-        return sum(len(group.scores) for group in self._groups if not group.used)
+    def rounds_dropped(self) -> int:
+        """How many whole steps' worth of replies will not be learned from."""
+        dropped = sum(len(group.scores) for group in self._groups if not group.used)
+        return dropped // (self._config.prompts_per_step * self._config.group_size)
 
     def draw_after(self, place: int) -> None:
         """Note that the rows up to this place have been drawn for earlier steps."""
         self._cursor = replace(self._cursor, drawn=max(place, self.drawn))
 
     async def draw(self, groups: int, *, allow_for_screening: bool = False) -> list[PromptToSample]:
-        """Return so many prompts. Or else as many as are likely to give so many groups, within a step's replies."""
+        """Return so many prompts. Or else as many as are likely to give so many groups, within a step's replies.
+
+        Raises RanDryError, and GaveUpError if no row can be used.
+        """
         config = self._config
         most_replies = config.prompts_per_step * config.group_size
         prompts: list[PromptToSample] = []
@@ -73,7 +80,7 @@ class BatchBuilder:
         while expected < groups and replies < most_replies:
             count = max(1, min(math.floor(groups - expected), (most_replies - replies) // config.group_size))
             drawn, self._cursor = await self._inputs.loader.draw_for_step(
-                self.step, self._cursor, count, config.deadlines.stall, keep_from=self._began_at
+                self._cursor, count, config.deadlines.stall, keep_from=self._began_at
             )
             for place, task in drawn:
                 if place not in self._cursor.ahead and (choice := self._curriculum.choose(task)):
@@ -139,6 +146,10 @@ class BatchBuilder:
             evidence={"Rewards seen": str(rewards[:20]), "A reply": groups[-1].texts[0]},
         )
         raise await self._reporter.giving_up(incident)
+
+    async def ran_dry(self, error: RanDryError) -> GaveUpError:
+        """Return the error that ends the run, since this step cannot be filled."""
+        return await self._reporter.giving_up(error.incident(self.step, self._began_at + len(self._cursor.ahead)))
 
     async def _report_skipped_rows(self) -> None:
         inputs = self._inputs

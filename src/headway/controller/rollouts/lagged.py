@@ -21,6 +21,7 @@ from headway.controller.rollouts.curriculum import rest_of
 from headway.controller.rollouts.pipeline import GroupPipeline, Wave, joined
 from headway.controller.samplers.backend import InferenceBackend, RequestQueue
 from headway.controller.state import TrainingState
+from headway.controller.streams.loader import RanDryError
 from headway.errors import GaveUpError
 from headway.runtime.waiting import TICK, follow, in_background, now, pause
 from headway.types import RolloutBatch, ScoredGroup
@@ -69,7 +70,7 @@ class LaggedBatches:
         self._drawn = 0  # the last place drawn
         self._lead = self._least_lead  # steps' worth of groups to have under way
         self._starved_at = 0  # the last step at which the sampler was short of work, or the lead was changed
-        self._no_more_rows: GaveUpError | None = None
+        self._no_more_rows: RanDryError | GaveUpError | None = None
         self._news: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     @property
@@ -188,24 +189,29 @@ class LaggedBatches:
             staleness.Candidate(group.version + config.max_lag + 1, place, bool(group.whole))
             for place, group in self._open.items()
         ]
-        rounds = builder.dropped_replies // (size * config.group_size)
+        rounds = builder.rounds_dropped
         allowed_rounds = 1 + config.algorithm.resample
         least = size if rounds < allowed_rounds else 1
         if rounds >= allowed_rounds * config.recovery.patience and not any(each.finished for each in candidates):
             await builder.require_hope(rounds)
             least = 0
         if self._no_more_rows and len(candidates) < least:
-            raise self._no_more_rows
+            error = self._no_more_rows
+            raise await builder.ran_dry(error) if isinstance(error, RanDryError) else error
         chosen = staleness.choose(candidates, builder.step, size, least)
         return None if chosen is None else [candidate.place for candidate in chosen]
 
     async def _begin_more(self, builder: BatchBuilder) -> None:
         size, version = self._config.prompts_per_step, builder.step - 1
-        wanted = size * min(self._lead, self._last_step - version)
+        lead = min(self._lead, self._last_step - version)
+        if builder.rounds_dropped > self._config.algorithm.resample:
+            # This step will go ahead with few groups or none, so the later ones must have room for all the others.
+            lead = min(lead, self._config.max_lag)
+        wanted = size * lead
         while len(self._open) < wanted and not self._no_more_rows:
             try:
                 prompts = await builder.draw(min(size, wanted - len(self._open)))
-            except GaveUpError as error:  # the steps that have their groups can still be learned
+            except (RanDryError, GaveUpError) as error:  # the steps that have their groups can still be learned
                 self._no_more_rows = error
                 return
             futures = await self._start(prompts, version, oldest=version - self._config.max_lag)

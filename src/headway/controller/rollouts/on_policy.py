@@ -14,6 +14,7 @@ from headway.controller.rollouts.collector import PromptToSample, RolloutCollect
 from headway.controller.rollouts.curriculum import rest_of
 from headway.controller.rollouts.pipeline import GroupPipeline, joined
 from headway.controller.state import TrainingState
+from headway.controller.streams.loader import RanDryError
 from headway.controller.teachers.teacher import Teacher
 from headway.runtime.waiting import in_background, offload, results_of
 from headway.types import RolloutBatch, ScoredGroup
@@ -65,7 +66,10 @@ class OnPolicyBatches:
         """Nothing is under way between steps."""
 
     async def _round(self, builder: BatchBuilder, wanted: int) -> list[ScoredGroup]:
-        prompts = await builder.draw(wanted, allow_for_screening=True)
+        try:
+            prompts = await builder.draw(wanted, allow_for_screening=True)
+        except RanDryError as error:
+            raise await builder.ran_dry(error) from None
         if self._config.algorithm.supervised:
             return await self._demonstrations(prompts, builder.step)
         groups = await self._screen_and_sample(builder, prompts, wanted)

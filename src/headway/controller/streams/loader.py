@@ -28,6 +28,28 @@ _MOST_STRUCK = 1000  # rows whose failures are remembered, so that an endless st
 _MOST_REPORTED = 8  # unusable rows that get an incident each, in one draw
 
 
+class RanDryError(Exception):
+    """A stream has ended, and does not start again."""
+
+    def __init__(self, name: str, place: int) -> None:
+        super().__init__(name, place)
+        self.name = name
+        self.place = place  # of its last row
+
+    def incident(self, step: int, rows_in_steps: int) -> Incident:
+        """Describe it as the end of the run, at the first step that cannot be filled."""
+        left_over = self.place - rows_in_steps
+        last_rows = f"{left_over} rows" if left_over > 1 else "row"
+        unused = f" Its last {last_rows} did not fill that step, and went untrained." if left_over else ""
+        export = "`headway export` gives the model. " if step > 1 else ""
+        return Incident(
+            kind="gave-up-stream-dry",
+            summary=f"At step {step}, {self.name} ran dry, and it does not start again.{unused}",
+            action=f"The weights of step {step - 1} are saved." if step > 1 else "Nothing was trained.",
+            advice=f"{export}To go on, run again with more rows, or give a function, which is called for each epoch.",
+        )
+
+
 class StreamLoader(PromptLoader):
     """A PromptLoader whose steps draw from a stream. Its `rows`, and so `draw`, hold only the stream's first rows.
 
@@ -53,16 +75,16 @@ class StreamLoader(PromptLoader):
         self._new_column: str | None = None  # a warning about the first that the first rows lack
 
     async def draw_for_step(
-        self, step: int, position: DataCursor, count: int, seconds: float, *, keep_from: int
+        self, position: DataCursor, count: int, seconds: float, *, keep_from: int
     ) -> tuple[list[tuple[int, Task]], DataCursor]:
-        """Return the stream's next usable tasks, and the position after them. Raises GaveUpError if there are none."""
+        """Return the stream's next usable tasks, and the position after them. Raises RanDryError, GaveUpError."""
         strikes = dict(list(position.strikes.items())[-_MOST_STRUCK:])
         tasks: list[tuple[int, Task]] = []
         place = last_used = position.drawn
         while len(tasks) < count:
             rows = await self._position.rows(place, count - len(tasks), keep_from=keep_from)
             if not rows:
-                raise await self._reporter.giving_up(self._ran_dry(step, place, place - keep_from))
+                raise RanDryError(self._stream.name, place)
             for task in await offload(partial(self._tasks, rows, strikes), what="the next prompts", seconds=seconds):
                 place += 1
                 if task:
@@ -123,17 +145,6 @@ class StreamLoader(PromptLoader):
             raise UnusablePromptError(f"{checked.where(0)} {why}")
         checked.columns = first.columns | checked.columns
         return checked
-
-    def _ran_dry(self, step: int, place: int, left_over: int) -> Incident:
-        unused = f" Its last {left_over} did not fill that step, and were not trained on." if left_over else ""
-        action = f"The weights of step {step - 1} are saved." if step > 1 else "Nothing was trained."
-        export = "`headway export` gives the model. " if step > 1 else ""
-        return Incident(
-            kind="gave-up-stream-dry",
-            summary=f"At step {step}, {self._stream.name} ran dry, and it does not start again.{unused}",
-            action=action,
-            advice=f"{export}To go on, run again with more rows, or give a function, which is called for each epoch.",
-        )
 
     def _too_many_skipped(self) -> GaveUpError:
         why = (

@@ -50,7 +50,9 @@ function episodeView(episode, rewards, thumbnails) {
 }
 
 function promptView(group, thumbnails) {
-  const unused = !group.used && make("div", "hint", "Not learned from: its replies all failed or tied, or it was only screened.");
+  const rewards = new Set(group.episodes.filter((episode) => !episode.failure).map((episode) => episode.reward));
+  const why = ["its replies all failed", "its rewards tied"][rewards.size] ?? "it was only screened";
+  const unused = !group.used && make("div", "hint", `Not learned from: ${why}.`);
   return make("div", "card", make("div", "messages", ...group.prompt.map((message) => messageView(message, true, thumbnails))), unused);
 }
 
