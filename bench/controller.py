@@ -1,7 +1,8 @@
 """The real controller with 256 stand-in learners, each a process: `python -m bench.controller [RANKS]`.
 
 A step has 32 episodes of 4,000 tokens for each rank. The controller runs in this process, so that it can be measured.
-The stand-ins answer at once, so nothing can hide behind their work: a step's seconds are all spent waiting.
+In the first steps the stand-ins answer at once, so nothing can hide behind their work: all of a step is waiting.
+In the later ones they take a fixed time to sample and to update, and the wait is what a step takes beyond that.
 """
 
 import resource
@@ -12,6 +13,7 @@ from dataclasses import replace
 
 import psutil
 
+from bench import stand_in
 from bench.workloads import MODEL
 from headway.config import settings
 from headway.config.command import Command
@@ -57,7 +59,7 @@ async def main(folder: str) -> None:
         "data": [f"Question {n}" for n in range(9999)],
         "rewards": [varied],
         "out": folder,
-        "steps": 8,
+        "steps": stand_in.INSTANT_STEPS + 3,
     }
     given |= {"prompts_per_step": 4 * RANKS, "sampling": {"max_new_tokens": 4000}, "device": "cpu"}
     config, used = settings.load(None, given | {"cluster": {"learners": RANKS, "shard": True}}), [0.0]
@@ -67,7 +69,10 @@ async def main(folder: str) -> None:
             used.append(time.process_time())
             line, peak = message.metrics, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
             seconds = ", ".join(f"{name} {line[name]:.1f}" for name in PARTS)
+            instant = line["step"] <= stand_in.INSTANT_STEPS
+            work = 0 if instant else stand_in.SAMPLING_SECONDS + stand_in.UPDATE_SECONDS
             print(
+                f"Learners worked {work} s and waited {line['seconds'] - work:.1f} s. "
                 f"{line['episodes']} episodes: {seconds}; CPU {used[-1] - used[-2]:.1f} s; "
                 f"memory {psutil.Process().memory_info().rss / 1e9:.2f} GB, peak {peak:.2f} GB",
                 flush=True,

@@ -35,3 +35,11 @@ def test_a_tokenizer_that_decodes_in_its_own_way_gets_no_table():
             return super()._decode(*arguments, **options).upper()
 
     assert ByteTable.of(Shouting(tokenizer_object=byte_level()[0].backend_tokenizer)) is None
+
+
+@given(st.lists(st.integers(0, 320), max_size=40))
+def test_it_knows_when_one_text_serves_with_and_without_special_tokens(ids):
+    _, table = byte_level()
+    ids = np.array(ids, np.int32)
+    differ = table.decode(ids, special_tokens=True) != table.decode(ids, special_tokens=False)
+    assert table.has_special(ids) == differ

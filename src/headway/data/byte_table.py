@@ -28,11 +28,10 @@ class ByteTable:
         pieces = [b""] * (max(vocabulary.values()) + 2)  # the last stands for every id that the tokenizer lacks
         for token, number in vocabulary.items():
             pieces[number] = _bytes_of(token)
-        self._with_special = pa.array(pieces, pa.binary())
+        self._pieces = pa.array(pieces, pa.binary())
+        self._is_special = np.zeros(len(pieces), np.bool_)
         for number, added in tokenizer.backend_tokenizer.get_added_tokens_decoder().items():
-            if added.special:
-                pieces[number] = b""
-        self._without_special = pa.array(pieces, pa.binary())
+            self._is_special[number] = added.special
 
     @classmethod
     def of(cls, tokenizer: Any) -> ByteTable | None:
@@ -49,10 +48,14 @@ class ByteTable:
                 return None
         return table
 
+    def has_special(self, ids: Ids) -> bool:
+        return bool(self._is_special.take(ids, mode="clip").any())
+
     def decode(self, ids: Ids, *, special_tokens: bool) -> str:
-        table = self._with_special if special_tokens else self._without_special
-        pieces = table.take(np.minimum(ids, len(table) - 1))
-        return str(pieces.buffers()[2] or b"", "utf-8", "replace")
+        ids = np.minimum(ids, len(self._pieces) - 1)
+        if not special_tokens:
+            ids = ids[~self._is_special[ids]]
+        return str(self._pieces.take(ids).buffers()[2] or b"", "utf-8", "replace")
 
 
 def _bytes_of(token: str) -> bytes:

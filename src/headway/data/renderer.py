@@ -199,7 +199,10 @@ class Renderer:
             split = self.thought_format.split(written, content.text_of(last.get("content")), prefilled=True)
         else:
             split = self.thought_format.split(written, self.decode(task.prompt_ids[-_LONGEST_OPENING:].tolist()))
-        return self.with_parts(self.text(completion), split)
+        tick()
+        table = self._table_for(completion.ids_without_eos)
+        is_plain = table and not table.has_special(completion.ids_without_eos)
+        return self.with_parts(written if is_plain else self.text(completion), split)
 
     def with_parts(self, text: str, split: thoughts.Split | None) -> Decoded:
         """Return a completion's text, which has no special tokens, with the parts that it was split into.
@@ -258,9 +261,12 @@ class Renderer:
         return str(self.tokenizer.decode(ids, skip_special_tokens=skip, clean_up_tokenization_spaces=False))
 
     def _decode_reply(self, ids: Ids, *, special_tokens: bool = True) -> str:
-        if len(ids) >= _LONG_REPLY and self._byte_table:
-            return self._byte_table.decode(ids, special_tokens=special_tokens)
+        if table := self._table_for(ids):
+            return table.decode(ids, special_tokens=special_tokens)
         return self.decode(ids.tolist(), special_tokens=special_tokens)
+
+    def _table_for(self, ids: Ids) -> ByteTable | None:
+        return self._byte_table if len(ids) >= _LONG_REPLY else None
 
     @functools.cached_property
     def _byte_table(self) -> ByteTable | None:

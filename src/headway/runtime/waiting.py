@@ -82,7 +82,7 @@ class Wait:
     idle: bool  # whether it only queues behind other waits
 
 
-_waits: list[Wait] = []
+_waits: dict[Wait, None] = {}  # oldest first. A large step has thousands
 _ceiling = CEILING
 _offloaded = threading.local()  # `tick` renews the deadline of the work that this thread does, and of no other
 
@@ -123,19 +123,19 @@ async def wait(
     future = asyncio.ensure_future(awaitable)
     began = now()
     entry = Wait(what, whom, time.time(), idle)
-    _waits.append(entry)
+    _waits[entry] = None
     try:
         silence = 0.0
         while not future.done():
             # The oldest wait keeps the clock running; the others need only wake for their own deadlines.
             until_deadline = seconds - silence
-            timeout = TICK if _waits[0] is entry else max(TICK, min(until_deadline, 5))
+            timeout = TICK if next(iter(_waits)) is entry else max(TICK, min(until_deadline, 5))
             await asyncio.wait([future], timeout=timeout)
             if not future.done():
                 silence = _check_deadline(what, whom, began, seconds, moved, ceiling)
         return future.result()
     finally:
-        _waits.remove(entry)
+        del _waits[entry]
         if not idle:
             logger.debug("waited %.3f s for %s from %s", now() - began, what, whom)
         future.cancel()

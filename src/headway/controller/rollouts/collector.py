@@ -23,8 +23,6 @@ from headway.types import Completion, Group, Logged, Rollout, Task, with_version
 
 logger = logging.getLogger(__name__)
 
-_DECODING_THREADS = 2
-
 
 class PromptToSample(NamedTuple):
     """A prompt, and a seed for each completion wanted."""
@@ -43,7 +41,7 @@ class RolloutCollector:
         self._inputs = inputs
         self._config = inputs.config
         self._user_code = user_code
-        self._decoders = Slots(_DECODING_THREADS)
+        self._decoders = Slots(1)  # more threads would only take turns at the GIL, at a price
 
     def queue(self, *, greedy: bool = False, sampling: Sampling | None = None) -> RequestQueue:
         """Return a queue for one call of `start`."""

@@ -6,6 +6,7 @@ import asyncio
 import pickle
 import socket
 import struct
+from collections import deque
 from collections.abc import Callable
 
 _HEADER = struct.Struct("!Q")
@@ -21,27 +22,27 @@ class Channel:
         self._socket = connection
         self.descriptor = connection.fileno()
         self._incoming = bytearray()
-        self._outgoing = bytearray()
+        self._outgoing: deque[memoryview] = deque()
         self.closed = False
 
     @property
     def backlog(self) -> int:
         """The number of bytes that wait to be sent."""
-        return len(self._outgoing)
+        return sum(map(len, self._outgoing))
 
     def send(self, message: object) -> None:
         if not self.closed:
             data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-            self._outgoing += _HEADER.pack(len(data))
-            self._outgoing += data
+            self._outgoing.append(memoryview(_HEADER.pack(len(data)) + data))
             self.flush()
 
     def flush(self) -> bool:
         """Send what the other side has room for, and return whether that was all."""
         while self._outgoing:
             try:
-                sent = self._socket.send(self._outgoing[:_CHUNK])
-                del self._outgoing[:sent]
+                sent = self._socket.send(self._outgoing[0])
+                if rest := self._outgoing.popleft()[sent:]:
+                    self._outgoing.appendleft(rest)
             except BlockingIOError:
                 return False
             except OSError:
@@ -57,7 +58,8 @@ class Channel:
             end = _HEADER.size + length
             if len(self._incoming) < end:
                 break
-            messages.append(pickle.loads(self._incoming[_HEADER.size : end]))
+            with memoryview(self._incoming)[_HEADER.size : end] as data:
+                messages.append(pickle.loads(data))
             del self._incoming[:end]
         return messages
 
