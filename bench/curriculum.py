@@ -1,6 +1,7 @@
 """What it costs to reach plain GRPO's final held-out score: `python -m bench.curriculum [mixed] [sums]`.
 
-Tokens and seconds are those of the training steps. Evaluation is left out of both.
+Tokens and seconds are those of the training steps. Evaluation is left out of both. To save time, only the first seed
+has plain GRPO's whole curve, and dynamic sampling.
 """
 
 import math
@@ -44,7 +45,9 @@ def show(rows: dict[str, list[tuple[float, ...]]], formats: tuple[str, ...]) -> 
         measuring.row(method, *cells)
 
 
-def train_on_mixed(folder: Path, seed: int, target: float = math.inf, **settings: object) -> list[dict]:
+def train_on_mixed(
+    folder: Path, seed: int, target: float = math.inf, every: int = EVERY, **settings: object
+) -> list[dict]:
     """Train for MIXED_STEPS, or until the held-out score is at the target."""
     run = headway.train(
         model=workloads.MODEL,
@@ -57,7 +60,7 @@ def train_on_mixed(folder: Path, seed: int, target: float = math.inf, **settings
         seed=seed,
         sampling={"max_new_tokens": mixed.MAX_NEW_TOKENS},
         optimizer={"lr": mixed.LR},
-        eval={"data": folder / "mixed_eval.jsonl", "every": EVERY},
+        eval={"data": folder / "mixed_eval.jsonl", "every": every},
         callbacks=[lambda line: "stop" if reached(line, target) else None],
         quiet=True,
         **settings,
@@ -73,11 +76,15 @@ def on_mixed() -> None:
         mixed.write(folder)
         rows = {name: [] for name in ("plain GRPO, whole run", "plain GRPO", *RIVALS)}
         for seed in SEEDS:
-            plain = train_on_mixed(folder, seed)
+            first = seed == SEEDS[0]
+            plain = train_on_mixed(folder, seed, every=EVERY if first else MIXED_STEPS)
             target = plain[-1]["eval_reward"]
             rows["plain GRPO, whole run"].append((target, MIXED_STEPS, *cost(plain)))
-            rows["plain GRPO"].append((target, *cost_to_reach(plain, target)))
+            if first:
+                rows["plain GRPO"].append((target, *cost_to_reach(plain, target)))
             for method, settings in RIVALS.items():
+                if not (first or method == "adaptive"):
+                    continue
                 lines = train_on_mixed(folder, seed, target, **settings)
                 rows[method].append((lines[-1]["eval_reward"], *cost_to_reach(lines, target)))
         show(rows, (".3f", ".0f", ",.0f", ".0f"))

@@ -160,3 +160,22 @@ def test_a_stale_token_is_compared_with_the_teacher_under_the_newest_weights():
     assert distillation.advantages(sample).tolist() == [1]
     assert distillation.advantages(replace(sample, stale=True)).tolist() == [-1]
     assert distillation.teacher_kl([replace(sample, stale=True)]) == -1
+
+
+def test_a_slow_group_that_teaches_is_awaited_however_many_quick_ones_tie(project):
+    project.reward("def low(n): return time.sleep(2) or list(range(len(n))) if n[0] == 0 else [0] * len(n)")
+    project.here(max_lag=1, steps=1, shuffle=False, algorithm={"resample": 1}, recovery={"patience": 1})
+    assert [group.task.row for group in lag.batches_of(project)[0].groups if group.used] == [0]
+
+
+def test_a_step_ends_though_replacing_its_tied_groups_would_keep_the_sampler_busy(project):
+    project.reward("def low(n): return [0] * len(n) if os.path.exists('one') else open('one', 'w') and [0, 1, 2, 3]")
+    sampling = {"max_new_tokens": 40, "eos_token_ids": list(range(100, 120))}
+    settings = {
+        "prompts_per_step": 6,
+        "sampling": sampling,
+        "memory": {"sampling_rows": 4},
+        "user_code": {"workers": 1},
+    }
+    project.here(max_lag=1, steps=1, algorithm={"resample": 1}, **settings)
+    assert sum(group.used for group in lag.batches_of(project)[0].groups) == 1

@@ -59,3 +59,13 @@ def test_one_ranks_lack_of_memory_ends_in_sequence_parallelism(project, unbroken
     command = project.run(cluster=CLUSTER, steps=3, memory=memory, faults=on_rank_1(PASS, unless_split, times=999))
     assert_same_learning(project, unbroken)
     drill("One sequence does not fit on one of two ranks", command, "sequence_parallel = true")
+
+
+@pytest.mark.slow
+def test_ranks_that_report_as_seldom_as_a_large_gangs_still_name_the_culprit(project):
+    as_if_many = "import headway.runtime.supervision.gang as gang; gang._RANKS_AT_FULL_RATE = 1"
+    faults = [{"at": "headway.learner.client.client:LearnerClient.start", "do": as_if_many}]
+    faults += on_rank_1(PASS, f"assert os.environ['HEADWAY_SPARSENESS'] == '2'; {STOP}", call=2)
+    project.run(cluster=CLUSTER, steps=3, deadlines={"stall": 8}, faults=faults)
+    assert "The learner (rank 1, pid" in project.incident("learner-frozen*")
+    assert len(project.incidents) == 1

@@ -129,7 +129,8 @@ async def wait(
         while not future.done():
             # The oldest wait keeps the clock running; the others need only wake for their own deadlines.
             until_deadline = seconds - silence
-            timeout = TICK if next(iter(_waits)) is entry else max(TICK, min(until_deadline, 5))
+            longest = max(5, len(_waits) / 50)  # after which it looks whether it is now the oldest
+            timeout = TICK if next(iter(_waits)) is entry else max(TICK, min(until_deadline, longest))
             await asyncio.wait([future], timeout=timeout)
             if not future.done():
                 silence = _check_deadline(what, whom, began, seconds, moved, ceiling)

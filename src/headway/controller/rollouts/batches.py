@@ -77,16 +77,18 @@ class BatchBuilder:
         most_replies = config.prompts_per_step * config.group_size
         prompts: list[PromptToSample] = []
         expected, replies = 0.0, 0
+        cursor = self._cursor  # which moves only once all the rows are there
         while expected < groups and replies < most_replies:
             count = max(1, min(math.floor(groups - expected), (most_replies - replies) // config.group_size))
-            drawn, self._cursor = await self._inputs.loader.draw_for_step(
-                self._cursor, count, config.deadlines.stall, keep_from=self._began_at
+            drawn, cursor = await self._inputs.loader.draw_for_step(
+                cursor, count, config.deadlines.stall, keep_from=self._began_at
             )
             for place, task in drawn:
-                if place not in self._cursor.ahead and (choice := self._curriculum.choose(task)):
+                if place not in cursor.ahead and (choice := self._curriculum.choose(task)):
                     prompts.append(choice.prompt)
                     expected += choice.chance if allow_for_screening else 1
                     replies += len(choice.prompt.seeds)
+        self._cursor = cursor
         logger.debug("step %d: drew the rows %s", self.step, [prompt.task.row for prompt in prompts])
         await self._report_skipped_rows()
         return prompts
@@ -130,11 +132,11 @@ class BatchBuilder:
         groups, step = self._groups, self.step
         failed = sum(group.failed for group in groups)
         total = sum(len(group.scores) for group in groups)
-        if failed > total / 2:
-            raise await self._rewards.give_up(f"{failed} of {total} episodes failed in {rounds} tries at step {step}")
-        if not self._config.algorithm.resample and self._config.screening_replies:
+        if failed <= total / 2 and self._config.screening_replies and not self._config.algorithm.resample:
             return
         await self._records.drop_pending()  # or else a resume would give up again without trying
+        if failed > total / 2:
+            raise await self._rewards.give_up(f"{failed} of {total} episodes failed in {rounds} tries at step {step}")
         rewards = sorted({score.total for group in groups for score in group.scores if score.total is not None})
         incident = Incident(
             kind="gave-up-tied",

@@ -60,6 +60,7 @@ class LaggedBatches:
         self._pipeline = pipeline
         self._new_builder = new_builder
         self._least_lead = 1 if sampler.in_learners else 2  # a server needs work while the learners learn
+        self._most_rounds = (1 + self._config.algorithm.resample) * self._config.recovery.patience  # of a step
         self._reset()
 
     def _reset(self) -> None:
@@ -157,7 +158,8 @@ class LaggedBatches:
                 self._lead = min(self._lead + 1, config.max_lag + 1)
                 self._starved_at = builder.step
                 busy_at = now()
-            await self._begin_more(builder)
+            if chosen is None:  # or else new groups could keep the sampler busy for ever
+                await self._begin_more(builder)
 
             stage = "sample_seconds" if self._queue.under_way else "score_seconds"
             began = time.monotonic()
@@ -190,9 +192,8 @@ class LaggedBatches:
             for place, group in self._open.items()
         ]
         rounds = builder.rounds_dropped
-        allowed_rounds = 1 + config.algorithm.resample
-        least = size if rounds < allowed_rounds else 1
-        if rounds >= allowed_rounds * config.recovery.patience and not any(each.finished for each in candidates):
+        least = size if rounds <= config.algorithm.resample else 1
+        if rounds >= self._most_rounds and not candidates:
             await builder.require_hope(rounds)
             least = 0
         if self._no_more_rows and len(candidates) < least:
@@ -208,7 +209,7 @@ class LaggedBatches:
             # This step will go ahead with few groups or none, so the later ones must have room for all the others.
             lead = min(lead, self._config.max_lag)
         wanted = size * lead
-        while len(self._open) < wanted and not self._no_more_rows:
+        while len(self._open) < wanted and not self._no_more_rows and builder.rounds_dropped < self._most_rounds:
             try:
                 prompts = await builder.draw(min(size, wanted - len(self._open)))
             except (RanDryError, GaveUpError) as error:  # the steps that have their groups can still be learned

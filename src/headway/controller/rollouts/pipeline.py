@@ -46,7 +46,7 @@ class Wave(NamedTuple):
 
     def raise_if_failed(self) -> None:
         for future in self.futures:
-            if future.done():
+            if future.done() and not future.cancelled():  # the failure may have cancelled others
                 future.result()
 
     def cancel(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from headway.config.tables import Sampling
 from headway.learner.client.client import LearnerClient
 from headway.protocol import GenerationRequest, Limits, SampleTurns, SuspendSampling
-from headway.runtime.waiting import follow, pause
+from headway.runtime.waiting import TICK, follow, pause
 from headway.types import Completion, with_version
 
 
@@ -78,7 +78,7 @@ class TurnQueue:
         while not until.done():
             if not self._open:
                 self._learner.raise_if_lost()
-                await pause(unless=self._news)
+                await pause(TICK * self._learner.sparseness, unless=self._news)
                 self._news = asyncio.get_running_loop().create_future()
                 continue
             by_rank = await self._learner.ask_each(lambda: {rank: self._request()}, what)

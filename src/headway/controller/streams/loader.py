@@ -81,6 +81,7 @@ class StreamLoader(PromptLoader):
         strikes = dict(list(position.strikes.items())[-_MOST_STRUCK:])
         tasks: list[tuple[int, Task]] = []
         place = last_used = position.drawn
+        changes = self._position.changes
         while len(tasks) < count:
             rows = await self._position.rows(place, count - len(tasks), keep_from=keep_from)
             if not rows:
@@ -94,6 +95,8 @@ class StreamLoader(PromptLoader):
                 raise self._too_many_skipped()
         if self._new_column:
             self._reporter.warn_once("stream-column", self._new_column)
+        if self._position.changes > changes:  # the later places that a step had taken now hold new rows
+            position = replace(position, ahead=[done for done in position.ahead if done <= position.drawn])
         return tasks, replace(position, drawn=place, strikes=strikes)
 
     def new_incidents(self) -> list[Incident]:

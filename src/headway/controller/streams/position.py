@@ -67,6 +67,7 @@ class StreamPosition:
         self._first = hashes_of(first_rows)  # as the stream gives them now
         self._recorded = self._first  # as it gave them before
         self._origin = 0  # the place in the run's order of the stream's first row
+        self.changes = 0  # times that a place has come to mean another row
         self._caught_up = False
         self._must_restart = False
         self._restarts = 0  # since it last gave a row to train on
@@ -211,6 +212,7 @@ class StreamPosition:
         await self._write_record()
 
     async def _report_change(self, summary: str, action: str) -> None:
+        self.changes += 1
         incident = Incident(kind=_CHANGED, summary=summary, action=action, advice=_TO_RESUME_EXACTLY)
         await self._reporter.incident(incident, every_time=self._restarts > 0 or self._caught_up)
 

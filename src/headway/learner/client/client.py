@@ -23,7 +23,7 @@ from headway.runtime.launch.launcher import LOOPBACK, Launcher
 from headway.runtime.process.faults import ChildLostError, Fault
 from headway.runtime.process.supervised import Launch
 from headway.runtime.reporter import Reporter
-from headway.runtime.supervision.gang import Gang
+from headway.runtime.supervision.gang import Gang, sparseness_for
 from headway.runtime.supervision.supervisor import Restarts
 from headway.runtime.waiting import together, wait
 
@@ -57,6 +57,7 @@ class LearnerClient:
     limits: Limits
     verdicts: list[protocol.FeatureVerdict]
     sharded = False
+    sparseness = 1  # see `Launch`
 
     def __init__(self, job: Job, config: Config, launcher: Launcher, reporter: Reporter, role: str = "learner") -> None:
         self._launch = Launch(
@@ -170,13 +171,14 @@ class LearnerClient:
             await self._gang.close()
         sites = await self._launcher.sites()
         self._hosts = [site.host for site in sites]
+        self.sparseness = sparseness_for(len(sites), self._launch.patience.stall)
         ranks = []
         for rank, site in enumerate(sites):
             launch = self._launch
             if len(sites) > 1:
                 private = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if site.host == LOOPBACK else {}
                 environment = {**launch.environment, **private, "HEADWAY_RANK": str(rank)}
-                launch = replace(launch, label=f"rank {rank}", environment=environment)
+                launch = replace(launch, label=f"rank {rank}", environment=environment, sparseness=self.sparseness)
             ranks.append(site.start(launch))
         self._gang = Gang(ranks, self._on_fault)
 

@@ -23,7 +23,8 @@ from headway.runtime.process.faults import Fault, Kind
 from headway.runtime.process.output import Output
 from headway.runtime.process.progress_monitor import ProgressMonitor
 from headway.runtime.process.supervised import KILL_SECONDS, Launch, Supervised
-from headway.runtime.waiting import OverdueError, now, pause
+from headway.runtime.process.worker import SPARSENESS
+from headway.runtime.waiting import TICK, OverdueError, now, pause
 from headway.stacks import take
 from headway.utils import machine
 from headway.utils.text import keep_secret
@@ -103,7 +104,7 @@ class Child(Supervised):
         self._channel.close()
 
     def _environment(self) -> dict[str, str]:
-        environment = {**os.environ, **_QUIET, **self.launch.environment}
+        environment = {**os.environ, **_QUIET, **self.launch.environment, SPARSENESS: str(self.launch.sparseness)}
         environment[tree.LINEAGE] = f"{environment.get(tree.LINEAGE, '')}.{self._mark}".lstrip(".")
         root = str(Path(__file__).parents[3])  # the folder from which headway was imported
         path = environment.get("PYTHONPATH", "").split(os.pathsep)
@@ -134,7 +135,7 @@ class Child(Supervised):
         try:
             fault = self._find_fault()
             while fault is None and self._closing_by is None:
-                await pause(unless=self._channel.hung_up)
+                await pause(TICK * self.launch.sparseness, unless=self._channel.hung_up)
                 fault = self._find_fault()
             if self._closing_by is not None or fault is None:
                 await self._await_exit(self._closing_by or 0.0)

@@ -37,6 +37,7 @@ class Launch:
     descriptors: Sequence[int] = ()
     memory_limit: float | None = None
     label: str = ""  # tells it from others of its role
+    sparseness: int = 1  # it reports, and is looked at, this many times less often than usual
     secrets: frozenset[str] = field(default_factory=known_secrets, repr=False)  # for a log kept on another machine
 
 

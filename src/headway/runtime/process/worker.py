@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import socket
 import sys
@@ -18,6 +19,7 @@ from headway.utils import progress
 from headway.utils.text import is_secret_variable
 
 PULSE_SECONDS = 0.4  # between progress reports
+SPARSENESS = "HEADWAY_SPARSENESS"  # the variable that holds `Launch.sparseness`
 _PARENT_SECONDS = 24 * 3600.0  # a last resort: the keeper deals with a silent controller long before
 
 
@@ -38,6 +40,7 @@ def serve(
     requests = deque[object]()
     pid = os.getpid()
     last_report = 0.0
+    sparseness = int(os.environ.get(SPARSENESS, 1))
 
     def send(message: object) -> None:
         if os.getpid() != pid:
@@ -49,15 +52,18 @@ def serve(
                 block(channel.flush, what="room", whom=whom, seconds=_PARENT_SECONDS, writable=[channel.descriptor])
 
     def beat(count: Callable[[], int]) -> None:
+        looks = itertools.count()
+
         def hung_up() -> bool:
-            send(Heartbeat(count()))
+            if next(looks) % sparseness == 0:
+                send(Heartbeat(count()))
             return channel.closed
 
         stand_by(hung_up)
 
     def report(doing: str, pace: progress.Pace, changed: bool) -> None:
         nonlocal last_report
-        if changed or time.monotonic() - last_report > PULSE_SECONDS:
+        if changed or time.monotonic() - last_report > PULSE_SECONDS * sparseness:
             last_report = time.monotonic()
             send(ProgressReport(doing, pace))
 

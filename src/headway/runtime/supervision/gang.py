@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -11,6 +12,15 @@ from headway.runtime.process.supervised import Supervised
 from headway.runtime.waiting import now, pause, together
 
 _SILENT = 0.8  # seconds without a heartbeat: stopped, cut off, or holding the GIL
+_RANKS_AT_FULL_RATE = 32
+
+
+def sparseness_for(ranks: int, stall: float) -> int:
+    """Return how many times less often each of so many ranks is to report.
+
+    Hearing from hundreds at the usual rate would keep the controller busy. Each still reports often within `stall`.
+    """
+    return max(1, min(math.ceil(ranks / _RANKS_AT_FULL_RATE), int(stall / 4)))
 
 
 class Gang:
@@ -54,7 +64,7 @@ class Gang:
         """
         busy = [rank for rank in self.ranks if rank.busy]
         moment = now()
-        beating = [rank for rank in busy if moment - rank.heard < _SILENT]
+        beating = [rank for rank in busy if moment - rank.heard < _SILENT * rank.launch.sparseness]
         one_is_silent = len(beating) < len(busy)
         fewest_collectives = min((rank.collectives for rank in busy), default=0)
         for rank in beating:
