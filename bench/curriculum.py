@@ -91,13 +91,13 @@ def on_mixed() -> None:
 
 
 def on_sums() -> None:
-    with measuring.table(f"{STEPS} steps of `sums`", "method", "held out", "sampled tokens", "seconds") as folder:
+    with measuring.table(f"{STEPS} steps of `sums`", "method", "held out", "sampled tokens") as folder:
         rows = {"uniform": [], "adaptive": []}
         for seed in SEEDS:
             for curriculum, own in rows.items():
                 run = measuring.train(folder, "sums", STEPS, seed=seed, curriculum=curriculum).run
-                own.append((score(run.final, folder), *cost(run.metrics())))
-        show(rows, (".2f", ",.0f", ".0f"))
+                own.append((score(run.final, folder), cost(run.metrics())[0]))
+        show(rows, (".2f", ",.0f"))
 
 
 if __name__ == "__main__":
