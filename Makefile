@@ -13,7 +13,7 @@ GPU_PYTHON := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildc
 FLOOR := torch==2.11.0 transformers==5.17.0 huggingface-hub==1.33.0 peft==0.21.0 accelerate==1.15.0
 
 .PHONY: setup demo test lint bench bench-scale bench-rollouts drills soak examples tutorial docs data
-.PHONY: test-install test-all test-ray test-vllm test-cpu test-sim test-gpu test-floor bench-gpu bench-sim
+.PHONY: test-peers test-install test-all test-ray test-vllm test-cpu test-sim test-gpu test-floor bench-gpu bench-sim
 
 setup: .venv/ready
 
@@ -85,7 +85,7 @@ soak: setup
 examples: setup data
 	for name in countdown summaries dialogue maths; do $(BIN)/headway train examples/$$name/small.toml || exit; done
 	$(BIN)/python examples/shapes/draw.py
-	for name in sentiment/run distil/run shapes/run lockers/run lockers/agent; do $(BIN)/headway train examples/$$name.toml || exit; done
+	for name in sentiment/run distil/run shapes/run cave/run lockers/run lockers/agent; do $(BIN)/headway train examples/$$name.toml || exit; done
 	$(if $(GSM8K),$(BIN)/headway train examples/gsm8k/small.toml --data $(GSM8K)/train.jsonl)
 
 tutorial: setup
@@ -98,7 +98,7 @@ test-install: setup
 test-all: setup
 	$(BIN)/pytest -m 'not gpu' $(PARALLEL) \
 		$(addprefix --ignore tests/,controller/test_soak.py controller/test_sequences.py project/test_install.py \
-		project/test_tutorial.py \
+		project/test_tutorial.py peers \
 		runtime/test_ray.py inference/test_real_vllm.py inference/test_real_vllm_models.py)
 	$(MAKE) --no-print-directory test-sim MARKS=gpu
 
@@ -108,10 +108,24 @@ test-ray: setup
 test-vllm: setup
 	$(BIN)/pytest tests/inference/test_real_vllm*.py -m slow -s
 
+# Agent frameworks and reasoning-gym go into a layer over .venv. OpenEnv pins another mcp, so it has its own Python.
+.venv-peers/ready: .venv/ready
+	$(PYTHON) -m venv .venv-peers
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> $$(echo .venv-peers/lib/*/site-packages)/below.pth
+	.venv-peers/bin/pip install --quiet openai-agents 'pydantic-ai-slim[openai]' langchain langchain-openai anthropic reasoning-gym
+	$(PYTHON) -m venv .venv-openenv
+	.venv-openenv/bin/pip install --quiet openenv
+	touch $@
+
+test-peers: .venv-peers/ready
+	OPENENV_PYTHON=$(CURDIR)/.venv-openenv/bin/python .venv-peers/bin/python -m pytest tests/peers -m slow -s
+
 bench-scale: setup
 	$(BIN)/python -m bench.long
 	$(BIN)/python -m bench.controller
 	$(BIN)/python -m bench.turns
+	$(BIN)/python -m bench.agents
 
 test-gpu:
 	$(GPU_PYTHON) -m pytest tests/gpu -m gpu --numprocesses 4 --dist loadgroup --junitxml gpu-tests.xml -o junit_logging=all

@@ -216,6 +216,7 @@ class Rollout:
     history: list[Message] | None = None  # the whole conversation, as its last turn left it
     own_reward: float | None = None  # from the agent or the environment
     environment: PickledValue | None = None
+    bad_reply: str | None = None  # how the agent failed on what the model wrote
     failure: Failure | None = None  # if it could not be played to its end
 
     @property

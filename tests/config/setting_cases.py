@@ -117,6 +117,8 @@ _USERS_VLLM = (
     "inference/test_vllm_sampler.py::test_a_users_server_gets_its_key_few_requests_at_once_and_time_to_come_back"
 )
 _NOTIFY = "drills/test_user_code.py::test_when_most_calls_fail_it_gives_up_tells_someone_and_resumes_once_fixed"
+_SHARED, _CODE = "agents/test_shared_processes.py", "rewards/test_code.py"
+CODE = {"rewards": ["code"]}
 _LAG = "controller/test_lag.py"
 _CHOICES = "controller/test_curriculum.py::test_a_prompt_is_sampled_as_often_as_it_may_teach"
 ADAPTIVE = {"curriculum": {"name": "adaptive"}}
@@ -131,6 +133,7 @@ CASES = {
     "environment": Case("parts.py:Room", when=CALLER),
     "environments": Case({"room": "parts.py:Room"}, when=CALLER),
     "agent": Case("parts.py:agent"),
+    "gym": Case("parts.py:Game", shown_by="agents/test_gym.py::test_a_game_sees_each_answer_and_its_rewards_add_up"),
     "out": Case("elsewhere"),
     "fork": Case(
         "run@3",
@@ -193,6 +196,7 @@ CASES = {
     "mcp.headers_env": Case({"Authorization": "WHOLE_HEADER"}, MCP_URL, when=CALLER),
     "mcp.only": Case(["add"], MCP, when=CALLER),
     "mcp.retry": Case(True, MCP, shown_by="drills/test_remotes.py::test_a_lost_call_is_made_again_only_if_allowed"),
+    "mcp.session": Case("episode", MCP, shown_by="agents/test_mcp.py::test_each_episode_can_have_a_session_of_its_own"),
     "trackers.name": Case("tensorboard", shown_by=_TRACKERS),
     "trackers.project": Case("p", WANDB, shown_by=_TRACKERS),
     "trackers.entity": Case("e", WANDB, shown_by=_TRACKERS),
@@ -294,6 +298,17 @@ CASES = {
     "episodes.concurrency": Case(2, {"tools": [{"use": "crowded.py:add"}]}, when=CALLER | TWO_ROWS | IN_ORDER),
     "episodes.tool_format": Case("prompted", TOOLS, when=CALLER | {"tokenizer": "native"}),
     "episodes.host": Case("127.0.0.2", {"agent": "parts.py:agent"}),
+    "episodes.per_process": Case(
+        4, {"agent": "parts.py:agent"}, shown_by=f"{_SHARED}::test_an_episode_that_fails_costs_only_itself"
+    ),
+    "episodes.bad_reply_score": Case(
+        -7, {"agent": "parts.py:agent"}, shown_by="agents/test_endpoint.py::test_bad_reply_score_is_the_users_to_choose"
+    ),
+    "sandbox.name": Case("none", CODE, shown_by=f"{_CODE}::test_it_cannot_reach_a_server_on_loopback"),
+    "sandbox.seconds": Case(3, CODE, shown_by=f"{_CODE}::test_nothing_outlives_it"),
+    "sandbox.memory_gb": Case(0.25, CODE, shown_by=f"{_CODE}::test_it_is_ended_at_each_limit"),
+    "sandbox.processes": Case(6, CODE, shown_by=f"{_CODE}::test_it_is_ended_at_each_limit"),
+    "sandbox.output_kb": Case(4, CODE, shown_by=f"{_CODE}::test_it_is_ended_at_each_limit"),
     "judge.url": Case("http://127.0.0.1:9/v1", JUDGE, exits=2),
     "judge.model": Case("unknown", JUDGE, exits=2),
     "judge.rubric": Case("Rhyme.", JUDGE),

@@ -131,7 +131,9 @@ def test_what_eval_cannot_show_here_is_warned_of_or_shared_with_training():
         "images.train_encoder",
         "images.urls",
         "judge.images",
+        *("gym", "mcp.session", "episodes.per_process", "episodes.bad_reply_score"),
     }
+    shared |= {name for name in CASES if name.startswith("sandbox.")}
     shared |= {f"deadlines.{name}" for name in ("judge", "outage", "stall", "startup", "ceiling")}
     assert {name for name, case in CASES.items() if case.shown_by and not idle_in_eval(name)} == shared
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import headway
-from kit import models
+from kit import models, providers
 from kit.runs import KILL, await_listener, free_port, sample_of, until
 
 SERVER = [sys.executable, str(Path(models.__file__).with_name("mcp_server.py"))]
@@ -53,6 +53,22 @@ def test_a_long_outage_exits_3_and_the_run_resumes(project, judge, drill):
     drill("The judge stays dead (`outage = 3`)", command.finish(3), "Waiting up to", struck_at=struck_at)
     assert f"judge at {judge.settings['url']} has been down" in command.output
     judge.start()
+    project.run()
+    assert lost(project) == [0, 0, 0]
+
+
+@pytest.mark.slow
+def test_a_judge_that_works_and_then_limits_the_rate_and_then_has_no_quota(project, judge, drill):
+    def refuse(how):
+        judge.provider = lambda *_: how["openai"]
+
+    settings = {"judge": judge.settings, "steps": 3}
+    command, struck_at = break_after_step_1(project, lambda: refuse(providers.RATE_LIMITED), **settings)
+    command.expect("is limiting the rate")
+    refuse(providers.OUT_OF_QUOTA)
+    assert "You exceeded your current quota" in command.finish(3).output
+    drill("The judge limits the rate, then has no quota", command, "is limiting", struck_at=struck_at)
+    judge.provider = providers.as_any_other
     project.run()
     assert lost(project) == [0, 0, 0]
 
@@ -133,6 +149,18 @@ def test_a_python_tool_that_is_lost_costs_its_episode(calling, drill, fault, sta
     drill(f"A Python tool {fault}", project.run(tools=["tools.py:add"], deadlines=DEADLINES), "The tool add", within=6)
     assert lost(project) == [1, 0, 0]
     assert fault == "exits" or "in once" in project.incident("tool-add-overdue")
+
+
+@pytest.mark.slow
+def test_a_game_that_hangs_costs_its_episode(project, drill):
+    (project.folder / "game.py").write_text(
+        f"{ONCE}class Game:\n"
+        "    def reset(self): return 'Go.'\n"
+        "    def step(self, reply): once(lambda: time.sleep(999)); return '', len(reply), True"
+    )
+    drill("A game sleeps", project.run(gym="game.py:Game", steps=2, deadlines=DEADLINES), "The gym", within=6)
+    assert lost(project) == [1, 0]
+    assert "in once" in project.incident("gym-overdue")
 
 
 def test_an_agent_is_timed_only_outside_the_sampler(project, drill):

@@ -17,6 +17,7 @@ class Judge:
     def __init__(self):
         self.mode, self.script, self.requests, self.port = "", [], [], 0  # `script` has modes for the next requests
         self.busy = self.most_busy = 0
+        self.provider = lambda body, headers: None  # one of kit.providers
         self.seconds = 0.02  # that an answer takes
         self.start()
 
@@ -40,7 +41,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         judge, body = self.judge, json.loads(self.rfile.read(int(self.headers["content-length"])))
-        if self.headers["authorization"] != "Bearer open-sesame":
+        if instead := judge.provider(body, self.headers):
+            return self.answer(instead[0], json.dumps(instead[1]))
+        if self.headers["authorization"] != "Bearer open-sesame" and self.headers["api-key"] != "open-sesame":
             return self.answer(401, f"bad key {self.headers['authorization'].split()[-1]}")
         if body["model"] != "wise":
             return self.answer(404, "no such model")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import anyio
 import uvicorn
-from mcp import types
+from mcp import MCPError, types
 from mcp.server import Server
 from mcp.server.stdio import stdio_server
 
@@ -19,6 +19,9 @@ PAGES = [
         name="add", description="Add.", input_schema={"type": "object", "properties": {"a": NUMBER, "b": NUMBER}}
     ),
 ]
+COUNTED = []
+if "MORE_TOOLS" in os.environ:
+    PAGES += [types.Tool(name=name, input_schema={"type": "object"}) for name in ("read", "fail", "count")]
 
 
 def mode():
@@ -30,7 +33,7 @@ def mode():
 
 async def list_tools(context, parameters):
     page = int(parameters.cursor) if parameters and parameters.cursor else 0
-    return types.ListToolsResult(tools=[PAGES[page]], next_cursor=None if page else "1")
+    return types.ListToolsResult(tools=PAGES[1:] if page else PAGES[:1], next_cursor=None if page else "1")
 
 
 async def call_tool(context, parameters):
@@ -42,12 +45,24 @@ async def call_tool(context, parameters):
         Path("mcp-mode").unlink()
         await anyio.sleep(999)
     misbehave_on_stdio()
+    if answer := unusual(parameters.name):
+        return types.CallToolResult(content=[answer])
     total = parameters.arguments["a"] + parameters.arguments["b"]
     text = types.TextContent(type="text", text=str(total) if total >= 0 else "no negative sums")
     if Path("mcp-picture").exists():
         data = base64.b64encode(Path("mcp-picture").read_bytes()).decode()
         return types.CallToolResult(content=[text, types.ImageContent(type="image", data=data, mime_type="image/png")])
     return types.CallToolResult(content=[text], is_error=total < 0)
+
+
+def unusual(name):
+    if name == "fail":
+        raise MCPError(-32603, "no such repository")
+    if name == "count":
+        COUNTED.append(1)
+        return types.TextContent(type="text", text=str(len(COUNTED)))
+    resource = types.TextResourceContents(uri="repo://a.txt", text="The file's text.")
+    return types.EmbeddedResource(type="resource", resource=resource) if name == "read" else None
 
 
 def misbehave_on_stdio():

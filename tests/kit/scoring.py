@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import threading
 import time
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from headway.agents.chat import Chat
 from headway.config import settings
 from headway.controller import metrics
 from headway.controller.user_code import UserCode
+from headway.data.loader import seed_of
 from headway.data.renderer import Renderer
 from headway.model_ref import ModelRefs, locate
 from headway.rewards.calls import TrainerState
@@ -95,13 +97,24 @@ class Scoring:
 
     def play(self, call, episodes, seconds=PATIENCE):
         """Play episodes in which the model makes this one tool call and then says "done". Return their attempts."""
+        return self.converse([call, "done"], episodes, seconds)
+
+    def converse(self, replies, episodes=1, seconds=PATIENCE, first_says=None):
+        """Play episodes in which the model says these in turn, and then the last for ever. `read` keeps its contexts.
+
+        The first episode may begin with another reply.
+        """
         source = locate(self.config.model, "model")
         renderer = Renderer(self.config, ModelRefs(policy=source, tokenizer=source))
-        chat = Chat(renderer, self.config.episodes)
+        chat, turns, self.read = Chat(renderer, self.config.episodes), Counter(), []
 
         async def sample(turn):
+            self.read.append(renderer.decode([*turn.prompt_ids.tolist(), *turn.earlier]))
+            reply = replies[min(turns[turn.episode], len(replies) - 1)]
+            reply = first_says if first_says and turn.seed == seed_of(0, 1) else reply
+            turns[turn.episode] += 1
             await asyncio.sleep(0.01)
-            return reply_of([*renderer.encode("done" if len(turn.earlier) else call), 0])
+            return reply_of([*renderer.encode(reply), 0])
 
         work = self.user_code.episodes.play(0, self.task(0), list(range(episodes)), chat, sample, lambda _: None)
         return self.run(work, seconds)

@@ -62,7 +62,7 @@ def test_check_plans_for_cards_that_are_not_here(project, tmp_path):
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*/*.toml")), ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_every_recipe_validates(path):
     config = settings.load(path, {})
-    assert all(callable(function.load()) for function in config.functions)
+    assert all(callable(function.load()) for function in config.functions if function.spec != "reasoning_gym")
 
 
 @pytest.mark.parametrize(

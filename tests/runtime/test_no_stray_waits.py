@@ -38,6 +38,8 @@ BOUNDED_ELSEWHERE = {
     "inference/vllm/server.py:start": "the server is timed by the tokens that it produces",
     "data/pictures.py:_get": "it is handed to `wait`",
     "rewards/judge/client.py:_post": "it is handed to `wait`",
+    "agents/agent_calls.py:_play": "the controller times the episode, and has it cancelled",
+    "agents/gyms/openenv.py:_get_schema": "it is handed to `wait`",
     "agents/own_agent.py:speak": "the agent's clock stops while the sampler's runs",
     **dict.fromkeys(
         [f"agents/mcp_worker.py:{name}" for name in ("_connected", "_list", "_call")],

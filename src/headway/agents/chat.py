@@ -10,6 +10,7 @@ from headway.agents.messages import calls_of, with_json_text
 from headway.agents.parsing import Schema
 from headway.agents.template_traits import traits_of
 from headway.config.agents import Episodes
+from headway.content import Content
 from headway.data.renderer import Renderer, TemplateError
 from headway.errors import InputError
 from headway.types import Message, thought_apart
@@ -43,7 +44,10 @@ class Chat:
         except (LookupError, TypeError, AttributeError) as error:
             raise TemplateError(f"A message is not text, or its tool call is malformed. {summarize(error)}") from None
         if not self.prompted:
-            return self._apply(messages, tools, add_generation_prompt)
+            try:
+                return self._apply(messages, tools, add_generation_prompt)
+            except TemplateError:  # it may take only one system message, at the start
+                return self._apply(_with_one_system_message(messages), tools, add_generation_prompt)
         try:
             return self._apply(messages, [], add_generation_prompt)
         except TemplateError:  # it may know no system role
@@ -83,13 +87,16 @@ class Chat:
             message = message | {"content": ""}
         return message | {traits.thought_key: thought} if thought else message
 
-    def _escaped(self, message: Message) -> Message:
-        """Break up special tokens, so that a tool's output cannot end a turn or start one."""
+    def escaped(self, output: Content) -> Content:
+        """Break up special tokens, so that the output of a tool or a game cannot end a turn or start one."""
 
         def escape(text: str) -> str:
             return self.renderer.special_token.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text)
 
-        return message | {"content": content.with_text(message["content"], escape)}
+        return content.with_text(output, escape)
+
+    def _escaped(self, message: Message) -> Message:
+        return message | {"content": self.escaped(message["content"])}
 
     def _apply(self, messages: list[Message], tools: list[Schema], add_generation_prompt: bool) -> str:
         try:
@@ -133,3 +140,10 @@ def _joined(messages: list[Message]) -> list[Message]:
         first, *rest = (message["content"] for message in run)
         merged.append({"role": role, "content": content.joined(first, *(content.joined("\n\n", x) for x in rest))})
     return merged
+
+
+def _with_one_system_message(messages: list[Message]) -> list[Message]:
+    """Merge the system messages at the start, and make any later one the user's."""
+    opening = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+    later = [each | {"role": "user"} if each["role"] == "system" else each for each in messages[len(opening) :]]
+    return [*_joined(opening), *later]

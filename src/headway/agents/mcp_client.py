@@ -24,8 +24,9 @@ from headway.runtime.waiting import OverdueError, pause, wait
 from headway.types import Failure
 from headway.utils.text import shorten
 
-Verb = Literal["connect", "list", "call", "cancel"]
+Verb = Literal["connect", "list", "call", "cancel", "leave"]
 _CLOSE_SECONDS = 1.5
+_NO_SSE = "That URL looks like MCP's old SSE transport. Serve streamable HTTP, whose URL usually ends in /mcp"
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,7 @@ class McpRequest:
     number: int
     verb: Verb
     detail: Any = None
+    session: int | None = None  # an episode's own, or None for the shared one
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +64,7 @@ class McpClient:
         self._numbers = itertools.count()
         self._heard = False  # whether the present child has sent anything yet
         self._tools: list[Schema] = []
+        self._sessions: dict[int, Child] = {}  # by episode: the child that holds its session
 
     def tools(self) -> list[Schema]:
         """Return the tools that the model is offered. Raises InputError if the settings name one that is missing."""
@@ -77,20 +80,40 @@ class McpClient:
         return self._settings.retry is True or name in (self._settings.retry or [])
 
     async def call(
-        self, name: str, arguments: dict[str, Any], seconds: float, *, sees_pictures: bool = False
+        self, name: str, arguments: dict[str, Any], seconds: float, *, episode: int, sees_pictures: bool = False
     ) -> Content | Failure:
         """Return the tool's result. The caller waits for the server to be ready, and to recover after a Failure."""
         try:
-            result: Content | Failure = await self._ask(
-                "call", (name, arguments, sees_pictures), f"the tool {name}", seconds
-            )
+            session = await self._session_of(episode, seconds)
+            detail = name, arguments, sees_pictures
+            result: Content | Failure = await self._ask("call", detail, f"the tool {name}", seconds, session)
             return result
         except DownError as error:
             return Failure(kind="lost", what=str(error), evidence=error.evidence, remote=True)
 
+    def leave(self, episode: int) -> None:
+        """End an episode's own session, if it has one."""
+        if (child := self._sessions.pop(episode, None)) and child is self._child:
+            child.send(McpRequest(next(self._numbers), "leave", session=episode))
+
     async def close(self) -> None:
         self.remote.close()
         await self._disconnect(_CLOSE_SECONDS)
+
+    async def _session_of(self, episode: int, seconds: float) -> int | None:
+        """Open an episode's own session at its first call. One that is lost is not opened again, since it had state."""
+        if self._settings.session == "shared" or self._child is None:
+            return None
+        if episode not in self._sessions:
+            self._sessions[episode] = self._child
+            try:
+                await self._ask("connect", self._settings, "a session", seconds, episode)
+            except DownError:
+                self.leave(episode)
+                raise
+        if self._sessions[episode] is not self._child:
+            raise DownError("has lost this episode's session")
+        return episode
 
     async def _probe(self) -> None:
         """List the tools: on the connection that we have, or else on a new one."""
@@ -110,7 +133,12 @@ class McpClient:
         self._child = Child(self._launch, self._hear)
         while not (self._heard or self._child.ended.done()):  # the SDK's import is ours, and the child is watched
             await pause(0.05)
-        await self._ask("connect", self._settings, "a connection", self._seconds)
+        try:
+            await self._ask("connect", self._settings, "a connection", self._seconds)
+        except DownError as error:
+            if not self._settings.title.rstrip("/").endswith("/sse"):
+                raise
+            raise DownError(f"{error}. {_NO_SSE}", evidence=error.evidence) from None
 
     async def _disconnect(self, grace: float) -> None:
         child = self._child
@@ -118,7 +146,7 @@ class McpClient:
         if child:
             await child.close(grace)
 
-    async def _ask(self, verb: Verb, detail: object, what: str, seconds: float) -> Any:
+    async def _ask(self, verb: Verb, detail: object, what: str, seconds: float, session: int | None = None) -> Any:
         """Send a request to the child, and return its answer. Raises DownError."""
         child = self._child
         if child is None:
@@ -126,7 +154,7 @@ class McpClient:
         number = next(self._numbers)
         answer = asyncio.get_running_loop().create_future()
         self._awaited[number] = answer
-        child.send(McpRequest(number, verb, detail))
+        child.send(McpRequest(number, verb, detail, session))
         try:
             either = asyncio.wait([answer, child.ended], return_when=asyncio.FIRST_COMPLETED)
             await wait(either, what=what, whom=f"the {self.remote.name}", seconds=seconds)

@@ -15,6 +15,7 @@ class EpisodeResult:
 
     reward: float | None = None  # the agent's or the environment's own
     environment: PickledValue | None = None  # a snapshot, if a reward takes `environments`
+    bad_reply: str | None = None  # how the agent failed on what the model wrote
 
 
 class EpisodeFailedError(Exception):

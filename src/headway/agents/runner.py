@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,12 +15,18 @@ import numpy as np
 
 from headway.agents import worker_calls
 from headway.agents.chat import Chat
+from headway.agents.gyms.in_workers import GYM, WorkerGames
+from headway.agents.gyms.loop import GymLoop
 from headway.agents.mcp_client import McpClient
 from headway.agents.outcome import EpisodeFailedError, EpisodeResult
 from headway.agents.parsing import Parsed, Schema
+from headway.agents.python_tool import PythonToolSpec
+from headway.agents.shared_processes import PlayAgainError
 from headway.agents.tool_loop import ToolLoop
 from headway.agents.transcript import CompletedTurn, Transcript, TurnSampler
+from headway.config.agents import PYTHON_TOOL
 from headway.config.config import Config
+from headway.config.functions import Function
 from headway.data.renderer import PictureRefusedError, TemplateError
 from headway.events import Incident
 from headway.picture import between
@@ -30,18 +37,21 @@ from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import Slots, together
 from headway.types import Failure, Rollout, Task, common_length
 from headway.utils.text import shorten
-from headway.workers.calls import Setup, Signature
+from headway.workers.calls import Setup, Signature, Spec
 from headway.workers.outages import Outages
 from headway.workers.pool import Pool
 from headway.workers.run_code import RunCode
 from headway.workers.signatures import FunctionSpec
 
 if TYPE_CHECKING:
-    from headway.agents.endpoint import Endpoint
+    from headway.agents.endpoint.server import Endpoint
+    from headway.agents.gyms.openenv import OpenEnvGames
     from headway.agents.own_agent import OwnAgent
 
 # Episodes in a row that time out, beyond the two rounds of slow ones that may end together.
 _TIMEOUTS_BEFORE_GIVING_UP = 8
+_PROCESSES_FOR_SUSPECTS = 4  # beside the shared ones, for episodes that are played again by themselves
+_SHARED_TRIES = 3
 
 _TEMPLATE_ADVICE = 'Try episodes.tool_format = "prompted".'
 _UNSENT = "Row {row} has a picture, and the agent sent the model none. Send it as an image_url part with a data URL."
@@ -51,9 +61,9 @@ _Played = tuple[Transcript, EpisodeResult | EpisodeFailedError]
 
 
 class EpisodeRunner:
-    """Plays multi-turn episodes with the built-in `ToolLoop` or the user's `OwnAgent`, and makes rollouts of them."""
+    """Plays multi-turn episodes with a `ToolLoop`, a `GymLoop` or the user's `OwnAgent`, and makes rollouts of them."""
 
-    _player: ToolLoop | OwnAgent
+    _player: ToolLoop | GymLoop | OwnAgent
 
     def __init__(
         self, config: Config, launch: Launch, reporter: Reporter, site: Callable[[], Site], outages: Outages
@@ -67,6 +77,8 @@ class EpisodeRunner:
         self._servers = [McpClient(server, launch, config.deadlines, reporter) for server in config.mcp]
         self._workers: Pool | None = None
         self._endpoint: Endpoint | None = None
+        self._agent: OwnAgent | None = None
+        self._openenv: OpenEnvGames | None = None
         self._slots = Slots(config.episodes.concurrency)
         self._numbers = itertools.count()
         self._timeouts = 0  # episodes in a row
@@ -78,20 +90,18 @@ class EpisodeRunner:
         config = self._config
         launch = self._launch
         site = self._site
-        functions = {worker_calls.tool_key(tool.use.name): FunctionSpec(tool.use) for tool in config.tools}
-        functions |= {
-            worker_calls.environment_key(name): FunctionSpec(factory) for name, factory in config.factories.items()
-        }
+        functions = _functions_of(config)
         if config.agent:
-            from headway.agents.endpoint import Endpoint
+            from headway.agents.endpoint.server import Endpoint
 
-            functions[worker_calls.AGENT] = FunctionSpec(config.agent)
-            self._endpoint = Endpoint(self._reporter)
+            self._endpoint = Endpoint()
             await self._endpoint.start(config.episodes.host)
             launch = replace(launch, environment=_without_proxy(self._endpoint.url))
             if is_local(self._endpoint.url):
                 site = LocalSite
         size = config.episodes.concurrency
+        if config.agent and config.episodes.per_process > 1:
+            size = math.ceil(size / config.episodes.per_process) + _PROCESSES_FOR_SUSPECTS
         if config.factories and any(tool.retry for tool in config.tools):
             # An episode that holds a process for its environment may use a spare one for a tool that can be retried.
             size *= 2
@@ -103,9 +113,19 @@ class EpisodeRunner:
         if self._endpoint:
             from headway.agents.own_agent import OwnAgent
 
-            self._player = OwnAgent(
-                config.deadlines, self._workers, self._endpoint, signatures[worker_calls.AGENT], self._outages
-            )
+            signature = signatures[worker_calls.AGENT]
+            self._agent = OwnAgent(config, self._workers, self._endpoint, signature, self._outages, self._reporter)
+            self._player = self._agent
+        elif isinstance(config.gym, str):
+            from headway.agents.gyms.openenv import OpenEnvGames
+
+            self._openenv = OpenEnvGames(config.gym, config.deadlines, self._reporter)
+            await self._openenv.remote.try_first(patiently=patiently)
+            self._player = GymLoop(self._openenv, config.episodes)
+        elif config.gym:
+            games = WorkerGames(config.deadlines, self._workers, self._outages)
+            await games.check()
+            self._player = GymLoop(games, config.episodes)
         else:
             self._player = ToolLoop(config, self._workers, self._reporter, self._outages)
             self._player.snapshots = snapshots
@@ -118,7 +138,9 @@ class EpisodeRunner:
         return self._player.schemas(task) if isinstance(self._player, ToolLoop) else []
 
     async def close(self) -> None:
-        parts = [self._workers, self._parsers, *self._servers, self._endpoint]
+        if self._agent:
+            self._agent.close()
+        parts = [self._workers, self._parsers, *self._servers, self._endpoint, self._openenv]
         await together(part.close() for part in parts if part)
 
     async def play(
@@ -131,13 +153,20 @@ class EpisodeRunner:
 
         async def play_one(seed: int) -> _Played:
             async with self._slots.held():
-                number = next(self._numbers)
-                try:
-                    return await self._play(
-                        task, Transcript(number, seed, chat, self._config.sampling, sample, self._parse), chat
-                    )
-                finally:
-                    ended(number)
+                alone, tries = False, 0
+                while True:
+                    number = next(self._numbers)
+                    transcript = Transcript(number, seed, chat, self._config.sampling, sample, self._parse)
+                    transcript.alone = alone
+                    try:
+                        return await self._play(task, transcript, chat)
+                    except PlayAgainError as again:
+                        tries += 1
+                        alone = again.alone or tries >= _SHARED_TRIES
+                    finally:
+                        for server in self._servers:
+                            server.leave(number)
+                        ended(number)
 
         return _rollouts(group, task, await together(map(play_one, seeds)))
 
@@ -189,6 +218,20 @@ class EpisodeRunner:
         )
 
 
+def _functions_of(config: Config) -> dict[str, Spec]:
+    """Return what the workers that play episodes have to load."""
+    functions: dict[str, Spec] = {}
+    for tool in config.tools:
+        spec = PythonToolSpec(config.sandbox) if tool.use.spec == PYTHON_TOOL else FunctionSpec(tool.use)
+        functions[worker_calls.tool_key(tool.use.name)] = spec
+    for name, factory in config.factories.items():
+        functions[worker_calls.environment_key(name)] = FunctionSpec(factory)
+    for name, function in ((worker_calls.AGENT, config.agent), (GYM, config.gym)):
+        if isinstance(function, Function):
+            functions[name] = FunctionSpec(function)
+    return functions
+
+
 def _without_proxy(url: str) -> dict[str, str]:
     """Return the variables that keep an agent's requests to this URL away from any proxy."""
     listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
@@ -221,6 +264,7 @@ def _rollouts(group: int, task: Task, played: list[_Played]) -> list[Rollout]:
             history=transcript.conversation,
             own_reward=ending.reward if isinstance(ending, EpisodeResult) else None,
             environment=ending.environment if isinstance(ending, EpisodeResult) else None,
+            bad_reply=ending.bad_reply if isinstance(ending, EpisodeResult) else None,
             failure=replace(ending.failure, what=str(ending)) if isinstance(ending, EpisodeFailedError) else None,
         )
         for transcript, ending in played

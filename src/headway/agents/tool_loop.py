@@ -16,7 +16,6 @@ from headway.agents.parsing import Schema
 from headway.agents.transcript import LimitError, Transcript
 from headway.config.config import Config
 from headway.content import Content
-from headway.data.pictures import Urls
 from headway.errors import InputError, did_you_mean
 from headway.runtime.process.supervised import Supervised
 from headway.runtime.reporter import Reporter
@@ -90,7 +89,7 @@ class ToolLoop:
         """Play one episode. If it has an environment, it holds one worker throughout. Raises EpisodeFailedError."""
         key = self._environment_of(task)
         async with self.workers.lease(f"the {key}") if key else contextlib.nullcontext() as environment_worker:
-            episode = _Episode(self, self._offers[key], environment_worker, transcript.pictures)
+            episode = _Episode(self, self._offers[key], environment_worker, transcript)
             if key:
                 row = {**task.columns, "prompt": task.prompt}
                 added = await episode.call_environment(worker_calls.ResetEnvironment(key, row, transcript.pictures))
@@ -121,20 +120,21 @@ class ToolLoop:
         return list(answer)
 
 
-def _shortened(result: Content, limit: int) -> Content:
+def shortened(result: Content, limit: int) -> Content:
     """Cut a tool's result to about this many characters. The texts between its pictures get equal shares."""
     texts = sum(isinstance(piece, str) for piece in content.pieces_of(result))
-    return content.with_text(result, lambda text: cut_middle(text, limit // texts))
+    return content.with_text(result, lambda text: cut_middle(text, limit // max(texts, 1)))
 
 
 class _Episode:
     """One episode under way: its tools, the worker that holds its environment if any, and the time that it has left."""
 
     def __init__(
-        self, loop: ToolLoop, offers: Mapping[str, Offer], environment_worker: Supervised | None, pictures: Urls | None
+        self, loop: ToolLoop, offers: Mapping[str, Offer], environment_worker: Supervised | None, transcript: Transcript
     ) -> None:
         self._loop = loop
-        self._pictures = pictures
+        self._number = transcript.number
+        self._pictures = transcript.pictures
         self._offers = offers
         self._environment_worker = environment_worker
         self._config = loop.config
@@ -162,7 +162,7 @@ class _Episode:
             if turn.error:
                 messages.append({"role": "tool", "name": "error", "content": worker_calls.observed_error(turn.error)})
             for call, (name, arguments) in zip(turn.message.get("tool_calls", []), calls, strict=True):
-                result = _shortened(await self._use_tool(name, arguments), limits.max_tool_chars)
+                result = shortened(await self._use_tool(name, arguments), limits.max_tool_chars)
                 messages.append({"role": "tool", "name": name, "tool_call_id": call["id"], "content": result})
 
     async def call_environment(self, call: WorkerCall) -> Any:
@@ -217,7 +217,7 @@ class _Episode:
             await offer.server.remote.ready()
             began = now()
             result = await offer.server.call(
-                call.name, call.arguments, self._seconds, sees_pictures=bool(self._pictures)
+                call.name, call.arguments, self._seconds, episode=self._number, sees_pictures=bool(self._pictures)
             )
             self._seconds_left -= now() - began
             return result

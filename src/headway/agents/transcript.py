@@ -47,6 +47,7 @@ class CompletedTurn:
     message: Message
     tagged_text: str  # see `Rollout`
     error: str | None  # if it made a call that could not be read
+    stop_string: str | None = None  # the one that ended it
 
     @property
     def ids(self) -> list[int]:
@@ -73,11 +74,13 @@ class Transcript:
         self.number = number
         self._seed = seed
         self._chat = chat
+        self.escaped = chat.escaped
         self._sampling = sampling
         self._sample = sample
         self._parse = parse
         self.turns: list[CompletedTurn] = []
         self.cut_off = False  # by a bound on the episode
+        self.alone = False  # whether the episode must not share its process
         self._turns_begun = 0
 
     @property
@@ -131,6 +134,7 @@ class Transcript:
             message=message,
             tagged_text=decoded.tagged_text,
             error=parsed.error,
+            stop_string=self._stop_string(completion, request.stop),
         )
         self.turns.append(turn)
         return turn
@@ -213,6 +217,12 @@ class Transcript:
         content = parsed.content if parsed.calls else written
         split = renderer.thought_format.split(content, context_text)
         return parsed, renderer.with_parts(renderer.plain(content), split)
+
+    def _stop_string(self, completion: Completion, stops: Sequence[str]) -> str | None:
+        if completion.finish != "stop":
+            return None
+        text = self._chat.renderer.decode(completion.ids.tolist())
+        return min((stop for stop in stops if stop in text), key=text.find, default=None)
 
     def _with_thoughts(self, messages: list[Message]) -> list[Message]:
         """Return the messages, with its thought put back into each that repeats a turn of this episode.

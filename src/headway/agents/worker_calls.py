@@ -19,7 +19,6 @@ from headway.data import messages
 from headway.data.pictures import PictureError, PictureReader, Urls, is_only_a_picture
 from headway.errors import InputError
 from headway.runtime import waiting
-from headway.types import Message
 from headway.utils import pickling
 from headway.utils.pickled_value import PickledValue, unwrap
 from headway.utils.text import summarize
@@ -145,7 +144,7 @@ class ResetEnvironment(WorkerCall):
 
     def run(self, functions: Functions) -> Content:
         reset = _environment(self.name, functions).reset
-        arguments = accepted_by(reset, _unwrapped(self.row))
+        arguments = accepted_by(reset, unwrapped(self.row))
         added = waiting.settle(reset(**arguments))
         return observed(added or "", self.pictures)
 
@@ -165,27 +164,6 @@ class FinishEpisode(WorkerCall):
         return value, snapshot
 
 
-@dataclass(frozen=True)
-class RunAgent(WorkerCall):
-    """Run the user's agent on a row, and return its own reward."""
-
-    row: Mapping[str, Any]
-    endpoint: Mapping[str, str]
-    name = "the agent"
-
-    @property
-    def given(self) -> object:
-        return self.row
-
-    def run(self, functions: Functions) -> Value:
-        agent = functions[AGENT].call
-        row = dict(self.row)
-        if isinstance(row["prompt"], list):  # so that the agent can send it on as it is
-            row["prompt"] = [_for_openai(message) for message in row["prompt"]]
-        arguments = accepted_by(agent, {"task": _unwrapped(row), **self.endpoint})
-        return value_of(waiting.settle(agent(**arguments)))
-
-
 def _whole_message(error: Exception) -> str:
     """Return an exception's type and message with their line breaks, which a compiler's message needs."""
     try:
@@ -201,12 +179,8 @@ def _environment(name: str, functions: Functions) -> Any:
     return _environments[name]
 
 
-def _unwrapped(row: Mapping[str, Any]) -> dict[str, Any]:
+def unwrapped(row: Mapping[str, Any]) -> dict[str, Any]:
     return {name: unwrap(value) for name, value in content.with_pil_images(dict(row)).items()}
-
-
-def _for_openai(message: Message) -> Message:
-    return message | {"content": content.as_openai(message["content"])} if content.pictures_in([message]) else message
 
 
 def _snapshot(environment: Any) -> PickledValue:

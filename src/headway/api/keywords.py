@@ -12,6 +12,7 @@ from headway.config.algorithm import KL, Algorithm, Critic
 from headway.config.curriculum import Curriculum
 from headway.config.evaluation import Eval
 from headway.config.images import Images
+from headway.config.sandbox import Sandbox
 from headway.config.scale import Cluster, Sampler
 from headway.config.stopping import EarlyStop
 from headway.config.tables import (
@@ -57,6 +58,7 @@ class Keywords(TypedDict, total=False):
     environment: Code | None
     environments: Mapping[str, Code]
     agent: Code | None
+    gym: Code | None
     trackers: OneOrMore[str | Tracker | Dict]
     out: Name
     fork: Name | None
@@ -97,6 +99,7 @@ class Keywords(TypedDict, total=False):
     cluster: Cluster | Dict
     sampler: str | Sampler | Dict
     episodes: Episodes | Dict
+    sandbox: str | Sandbox | Dict
     judge: Judge | Dict | None
     eval: Eval | Dict | None
     early_stop: EarlyStop | Dict | None

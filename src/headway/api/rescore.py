@@ -27,7 +27,7 @@ _OF_WORKERS = (
 )  # fmt: skip
 _OF_SCORES = (
     "rewards", "judge", "model", "tokenizer", "trust_remote_code", "algorithm.overlong_penalty",
-    "algorithm.overlong_buffer", "recovery.failed_score",
+    "algorithm.overlong_buffer", "recovery.failed_score", "sandbox",
 )  # fmt: skip
 _AS_SAMPLED = ("system_prompt", "chat_template", "sampling.stop", "sampling.max_new_tokens")  # cannot be changed now
 
@@ -125,6 +125,8 @@ def _kept(stored: Settings, given: Settings, *, asks_judge: bool) -> dict[str, f
         raise InputError("The run has no judge for judge.weight to weigh. Remove it, or give the whole judge.")
     if stored.get("agent"):
         kept["agent"] = 1.0
+    elif stored.get("gym"):
+        kept["gym"] = 1.0
     elif stored.get("environment") or stored.get("environments"):
         kept["environment"] = 1.0
     return kept

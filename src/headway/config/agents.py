@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
-from headway.config.schema import Code, Count, Table, Text, Texts
+from headway.config.functions import Function
+from headway.config.schema import SPEC, Code, Count, Table, Text, Texts, as_function, not_a_flag
 from headway.errors import InputError
+
+PYTHON_TOOL = "python"  # the built-in tool
 
 
 def _as_url(url: str) -> str:
@@ -26,6 +29,11 @@ def _as_variable(name: str) -> str:
     return name
 
 
+def _as_gym(value: object) -> Function | str:
+    return _as_url(value) if isinstance(value, str) and "://" in value else as_function(value)
+
+
+Gym = Annotated[Function | str, PlainValidator(_as_gym), SPEC]
 Url = Annotated[str, AfterValidator(_as_url)]
 Variable = Annotated[str, AfterValidator(_as_variable)]
 
@@ -50,14 +58,15 @@ class Tool(Table):
     """A Python function that the model may call. In `tools`, a string or a function stands for `use`."""
 
     use: Code
-    """`file.py:name`, `module:name` or a callable. Its signature and docstring give the schema."""
+    """`file.py:name`, `module:name` or a callable, whose signature and docstring give the schema. Or `python`."""
     retry: bool = False
     """Whether a call that was lost may be made once more, though it may have had its effect."""
 
     @model_validator(mode="before")
     @classmethod
     def _expand(cls, given: object) -> object:
-        return given if isinstance(given, dict) else {"use": given}
+        table = given if isinstance(given, dict) else {"use": given}
+        return table | {"use": Function(PYTHON_TOOL)} if table.get("use") == PYTHON_TOOL else table
 
 
 class Mcp(Table):
@@ -79,6 +88,8 @@ class Mcp(Table):
     """Offer only these of its tools."""
     retry: bool | list[Text] = False
     """Whether a call that was lost may be made once more, though it may have had its effect; or for which tools."""
+    session: Literal["shared", "episode"] = "shared"
+    """`episode` gives each episode a session of its own, for a server with state. With `command`, that is a process."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -113,6 +124,10 @@ class Episodes(Table):
     """A longer tool result loses its middle."""
     concurrency: Count = 32
     """Episodes under way at once. Each may hold a process: for its agent, its environment or a Python tool."""
+    per_process: Count = 1
+    """Episodes of an async `agent` that share one process, and so its globals. 64 saves most of the memory."""
+    bad_reply_score: Annotated[float, BeforeValidator(not_a_flag)] = -1.0
+    """The agent's reward for an episode in which it raises because of what the model wrote."""
     tool_format: Literal["auto", "prompted"] = "auto"
     """`auto` uses the chat template's own format if headway can read it, and else describes one in the prompt."""
     host: Text = "127.0.0.1"

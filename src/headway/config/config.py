@@ -9,13 +9,15 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from headway.algorithms import registry
 from headway.config import chat_template as templates
-from headway.config.agents import Episodes, Judge, Mcp, Tool
+from headway.config import reasoning_gym
+from headway.config.agents import PYTHON_TOOL, Episodes, Gym, Judge, Mcp, Tool
 from headway.config.algorithm import KL, Algorithm, Critic
 from headway.config.curriculum import Curriculum
 from headway.config.data import Data
 from headway.config.evaluation import Eval
 from headway.config.functions import Function
 from headway.config.images import Images
+from headway.config.sandbox import Sandbox
 from headway.config.scale import Cluster, Sampler
 from headway.config.schema import Code, Count, Device, Encoding, Positive, Table, Text, Whole, listed
 from headway.config.stopping import EarlyStop
@@ -55,7 +57,9 @@ class Config(Table):
     environments: dict[Text, Code] = {}
     """Several such factories by name, of which a row's `environment` column picks one."""
     agent: Code | None = None
-    """Your own function that plays an episode, through an OpenAI-compatible endpoint."""
+    """Your own function that plays an episode, through an endpoint that speaks OpenAI's and Anthropic's APIs."""
+    gym: Gym | None = None
+    """Makes a text game or a simulated user, with `reset` and `step`. Or the URL of an OpenEnv server."""
     trackers: Annotated[list[Tracker], BeforeValidator(listed)] = []
     """Where metrics and sample replies also go: `wandb`, `tensorboard`, `swanlab` or `mlflow`."""
     out: Path = Path("runs/run")
@@ -123,6 +127,7 @@ class Config(Table):
     cluster: Cluster = Cluster.model_construct()
     sampler: Sampler = Sampler.model_construct()
     episodes: Episodes = Episodes.model_construct()
+    sandbox: Sandbox = Sandbox.model_construct()
     judge: Judge | None = None
     eval: Eval | None = None
     early_stop: EarlyStop | None = None
@@ -133,6 +138,11 @@ class Config(Table):
     memory: Memory = Memory.model_construct()
     features: Features = Features.model_construct()
     notify: Notify = Field(default=Notify.model_construct(), exclude=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_those_of_the_data(cls, given: object) -> object:
+        return reasoning_gym.with_defaults(given) if isinstance(given, dict) else given
 
     @field_validator("rewards")
     @classmethod
@@ -230,6 +240,10 @@ class Config(Table):
             )
         if self.agent and (self.tools or self.mcp or self.factories):
             raise ValueError("an agent runs its own tools. Remove agent, or else tools, mcp and environment")
+        if self.gym and (self.agent or self.tools or self.mcp or self.factories):
+            raise ValueError("a gym answers every reply itself. Remove gym, or else agent, tools, mcp and environment")
+        if self.gym and any(reward.title == "gym" for reward in self.rewards):
+            raise ValueError("the name gym is taken by the game's own reward. Give yours another name")
         if self.environment and self.environments:
             raise ValueError("environment and environments both name the factory. Remove one")
         if self.judge and self.group_size == 1:
@@ -328,7 +342,7 @@ class Config(Table):
     @property
     def rewarded(self) -> bool:
         """Whether anything scores an episode."""
-        return bool(self.rewards or self.judge or self.agent or self.factories)
+        return bool(self.rewards or self.judge or self.agent or self.gym or self.factories)
 
     @property
     def learner_temperature(self) -> float:
@@ -337,7 +351,18 @@ class Config(Table):
 
     @property
     def multi_turn(self) -> bool:
-        return bool(self.tools or self.mcp or self.factories or self.agent)
+        return bool(self.tools or self.mcp or self.factories or self.agent or self.gym)
+
+    @property
+    def own_reward_name(self) -> str:
+        """What the metrics call the reward that an episode brings with it."""
+        return "agent" if self.agent else "gym" if self.gym else "environment"
+
+    @property
+    def runs_the_models_code(self) -> bool:
+        """Whether anything may need the sandbox."""
+        specs = {function.spec for function in self.functions}
+        return bool(specs & {"code", PYTHON_TOOL, reasoning_gym.REWARD})
 
     @property
     def sampler_renormalises(self) -> bool:
@@ -351,7 +376,7 @@ class Config(Table):
         An agent or an environment may begin each episode otherwise, and then two parts would not make one group.
         """
         settings = self.curriculum
-        possible = settings.screen < self.group_size and not (self.agent or self.factories)
+        possible = settings.screen < self.group_size and not (self.agent or self.gym or self.factories)
         return settings.screen if settings.adaptive and possible else 0
 
     @property
@@ -375,7 +400,7 @@ class Config(Table):
 
     @property
     def functions(self) -> list[Function]:
-        """Every function that the settings name: rewards, advantage, loss, agent, environments and tools."""
+        """Every function that the settings name: rewards, advantage, loss, agent, gym, environments and tools."""
         given = [*(reward.use for reward in self.rewards), self.algorithm.advantage, self.algorithm.loss]
-        given += [self.agent, *self.factories.values(), *(tool.use for tool in self.tools)]
+        given += [self.agent, self.gym, *self.factories.values(), *(tool.use for tool in self.tools)]
         return [function for function in given if isinstance(function, Function)]

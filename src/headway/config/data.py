@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import PlainSerializer, PlainValidator
 
+from headway.config import reasoning_gym
 from headway.config.functions import Function
 from headway.config.python_rows import plain_row, records_of
 from headway.config.streams import Stream, is_stream, names_stream
@@ -18,6 +19,8 @@ def _as_data(value: object) -> object:
     if isinstance(value, Stream):
         return value
     if isinstance(value, str) and names_stream(value):
+        if value.startswith(reasoning_gym.PREFIX):
+            reasoning_gym.GymTask.parse(value)
         return Stream(Function(value))
     if is_stream(value):
         return Stream.of(value)

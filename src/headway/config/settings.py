@@ -15,7 +15,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from headway.config import chat_template, documents
+from headway.config import chat_template, documents, reasoning_gym
 from headway.config.config import Config
 from headway.config.streams import names_stream
 from headway.config.tables import BUILTIN_REWARDS
@@ -25,10 +25,10 @@ from headway.utils.text import shorten
 
 Settings = dict[str, Any]
 
-NAMED_TABLES = ("algorithm", "sampler", "curriculum")  # which may be given as just their name
+NAMED_TABLES = ("algorithm", "sampler", "curriculum", "sandbox")  # which may be given as just their name
 _PATHS = {"data", "out", "cwd", "fork"}
 _MODELS = {"model", "tokenizer", "teacher"}
-_CODE = {"rewards", "use", "advantage", "loss", "tools", "agent", "environment"}
+_CODE = {"rewards", "use", "advantage", "loss", "tools", "agent", "gym", "environment"}
 _OPAQUE = {
     "data",
     "sets",
@@ -195,7 +195,7 @@ def _anchor(value: Any, base: Path, key: str = "") -> Any:
 
 def _anchor_string(value: str, base: Path, key: str) -> str:
     """Make a string absolute if, as the value of the setting `key`, it is a path or a "file.py:name"."""
-    if not value or value.startswith(("<", "hf:")):
+    if not value or value.startswith(("<", "hf:", reasoning_gym.PREFIX)):
         return value
     if key == "chat_template" and not chat_template.is_jinja(value):
         return _absolute(value, base)

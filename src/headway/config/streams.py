@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from headway.config import reasoning_gym
 from headway.config.functions import Function
 from headway.utils import pickling
 
@@ -60,7 +61,9 @@ class Stream:
 
 
 def names_stream(text: str, base: str | os.PathLike[str] = "") -> bool:
-    """Return whether a string is "file.py:name" or "module:name", and not the name of a file."""
+    """Return whether a string is "file.py:name", "module:name" or a task of reasoning-gym, and not a file."""
+    if text.startswith(reasoning_gym.PREFIX):
+        return True
     return bool(_SPEC.fullmatch(text)) and not os.path.exists(os.path.join(base, text))
 
 

@@ -11,14 +11,14 @@ from headway.config.functions import Function
 from headway.config.schema import Code, Count, Device, NonNegative, Positive, Share, Table, Text, Texts, Whole, listed
 from headway.errors import did_you_mean
 
-BUILTIN_REWARDS = ("math", "format", "exact", "length")
+BUILTIN_REWARDS = ("math", "format", "exact", "length", "code", "reasoning_gym")
 
 
 class Reward(Table):
     """One source of reward. In `rewards`, a string or a function stands for a table with only `use` or `model`."""
 
     use: Code | None = None
-    """`file.py:name`, `module:name`, a built-in (`math`, `format`, `exact`, `length`), or a callable."""
+    """`file.py:name`, `module:name`, a built-in such as `math` or `code`, or a callable."""
     model: str | None = None
     """A reward model, by hub name or folder, instead of `use`."""
     dialect: Literal["trl", "verl", "tinyzero", "swift", "trlx", "trlx-metrics"] = "trl"
@@ -58,6 +58,8 @@ class Reward(Table):
         if isinstance(use, str) and ":" not in use and not use.startswith("<"):
             if use in BUILTIN_REWARDS:
                 table["use"] = Function(use)
+                if use == "code":  # so that a group's programs are tested side by side
+                    table.setdefault("batch", "sample")
             elif use.endswith(".py"):
                 raise ValueError(f'"{use}" needs the function\'s name too, as in "{use}:my_reward"')
             elif "/" in use:
@@ -191,13 +193,13 @@ class Deadlines(Table):
     reward: Positive = 60
     """For one call of a reward, not counting its import, and for one row of a stream."""
     tool: Positive = 60
-    """For one call of a tool, and for an MCP server to connect or to list its tools."""
+    """For one call of a tool or a gym, and for an MCP server to connect or to list its tools."""
     judge: Positive = 120
-    """For the judge to score one group, retries included."""
+    """For the judge to score one group. Retries count, and waits for a rate limit do not."""
     episode: Positive = 600
     """For all that an episode does outside the sampler."""
     outage: Positive = 600
-    """For a judge, an MCP server or your vLLM servers to come back when down."""
+    """For a server that the run depends on to come back when down, or to lift a rate limit."""
     placement: Positive = 300
     """For Ray to place the workers, and for a lost node to be replaced."""
     tracker: Positive = 120

@@ -78,11 +78,15 @@ def _common_rules(config: Config) -> Rules:
     if not config.algorithm.supervised:
         rules["only `sft` reads a row's own reply"] = ("completion_column",)
     if not config.multi_turn:
-        rules["there are no tools, environment or agent"] = ("episodes", "deadlines.tool", "deadlines.episode")
+        rules["there are no tools, environment, gym or agent"] = ("episodes", "deadlines.tool", "deadlines.episode")
     if config.agent:
-        rules["an agent runs its own tools"] = ("episodes.max_tool_chars", "deadlines.tool")
+        rules["an agent runs its own tools"] = ("episodes.max_tool_chars",)
+        if config.episodes.per_process == 1:
+            rules["an agent runs its own tools"] += ("deadlines.tool",)
     else:
-        rules["only an agent needs an endpoint"] = ("episodes.host",)
+        rules["there is no agent"] = ("episodes.host", "episodes.per_process", "episodes.bad_reply_score")
+    if not config.runs_the_models_code:
+        rules["nothing runs the model's code"] = ("sandbox",)
     if not config.judge:
         rules["there is no judge"] = ("deadlines.judge",)
     reward_in_pool = any(reward.use and not (reward.workers or reward.device) for reward in config.rewards)
@@ -131,7 +135,7 @@ def _algorithm_rules(config: Config) -> Rules:
     if not config.curriculum.adaptive:
         rules["the curriculum is uniform"] = ("curriculum",)
     elif config.curriculum.screen and not config.screening_replies:
-        rules["screening needs a larger group_size, and no agent or environment"] = ("curriculum.screen",)
+        rules["screening needs a larger group_size, and no agent, gym or environment"] = ("curriculum.screen",)
     if not config.kl.coef:
         rules["kl.coef is 0"] = ("kl.place", "kl.estimator")
     if not config.kl.target:

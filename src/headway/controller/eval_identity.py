@@ -51,7 +51,7 @@ def blank_record(inputs: Inputs, code: str, details: EvalDetails) -> EvalRecord:
 def is_repeatable(inputs: Inputs, kept: EvalRecord) -> bool:
     """Return whether the same evaluation should give that result again. A server may change, and a failure may pass."""
     config = inputs.config
-    return not (config.judge or config.mcp or kept.result.get("failed_episodes"))
+    return not (config.judge or config.mcp or isinstance(config.gym, str) or kept.result.get("failed_episodes"))
 
 
 def _exactly(ref: ModelRef | None) -> object:

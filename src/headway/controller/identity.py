@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from headway.config.command import Command
+from headway.config.functions import Function
 from headway.controller.inputs import Inputs
 from headway.errors import InputError
 from headway.model_ref import ModelRef, ModelRefs
@@ -40,6 +41,7 @@ def record_of(inputs: Inputs, code: str) -> dict[str, Any]:
             "rewards": [[reward.title, reward.weight] for reward in config.rewards],
             "tools": [tool.use.name for tool in config.tools],
             "agent": config.agent.name if config.agent else None,
+            "gym": config.gym.name if isinstance(config.gym, Function) else config.gym and "an OpenEnv server",
             "environments": {name: factory.name for name, factory in config.factories.items()},
             **{f"algorithm.{key}": part if isinstance(part, str) else part.name for key, part in parts.items()},
         },

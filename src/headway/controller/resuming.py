@@ -20,7 +20,7 @@ FREE = (
     "optimizer.final_lr_share",
     "critic.lr", "critic.warmup_steps", "critic.device", "algorithm.resample", "algorithm.importance_band",
     "sampling.max_new_tokens", "sampling.top_p", "sampling.top_k", "sampling.stop", "sampling.eos_token_ids",
-    "sampling.repetition_penalty", "curriculum",
+    "sampling.repetition_penalty", "curriculum", "sandbox",
     "eval", "checkpoint", "deadlines", "recovery", "user_code", "memory", "features", "notify",
     "episodes", "mcp", "judge", "cluster", "sampler", "max_lag", "trackers", "images.urls", "early_stop",
     "teacher.url", "teacher.device", "teacher.key_env", "teacher.concurrency",
@@ -29,11 +29,14 @@ FREE = (
 _OPERATIONAL = (
     "steps", "epochs", "device", "fast_path", "trust_remote_code", "critic.device", "eval", "checkpoint", "deadlines",
     "recovery.restarts", "recovery.patience", "recovery.max_failed", "user_code", "memory", "features", "notify",
-    "episodes.concurrency", "episodes.host", "judge.url", "judge.key_env", "judge.concurrency", "cluster", "sampler",
+    "episodes.concurrency", "episodes.per_process", "episodes.host",
+    "judge.url", "judge.key_env", "judge.concurrency", "cluster", "sampler",
     "trackers", "images.urls", "early_stop",
     "teacher.url", "teacher.device", "teacher.key_env", "teacher.concurrency",
 )  # fmt: skip
-_BY_NAME = ("rewards", "algorithm.advantage", "algorithm.loss", "tools", "agent", "environment", "environments")
+_BY_NAME = (
+    "rewards", "algorithm.advantage", "algorithm.loss", "tools", "agent", "gym", "environment", "environments",
+)  # fmt: skip
 _BY_IDENTITY = ("model", "tokenizer", "critic.model", "data", "data_encoding", *_BY_NAME)
 
 
@@ -63,6 +66,7 @@ def changes(before: dict[str, Any], after: dict[str, Any]) -> Changes:
     new = flatten(after)
     # A setting that is newer than the run was at its default then.
     defaults = {name: info.default for name, info in fields() if not info.is_required()}
+    old["mcp"] = [{"session": "shared"} | server for server in old.get("mcp", [])]  # likewise, within a list
     found = Changes()
     if ("teacher" in before) != ("teacher" in after):
         found.refused.append(f"teacher has been {'added' if 'teacher' in after else 'removed'}")

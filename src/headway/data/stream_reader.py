@@ -9,8 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from headway.config import reasoning_gym
 from headway.config.functions import Function
 from headway.config.python_rows import plain_row, records_of
+from headway.data import reasoning_gym_rows
 from headway.data.stream_request import ReadRows
 from headway.errors import InputError
 from headway.types import Failure
@@ -126,6 +128,8 @@ class StreamSpec(Spec):
 
     def _source(self) -> object:
         function = self.function
+        if function.spec.startswith(reasoning_gym.PREFIX):
+            return functools.partial(reasoning_gym_rows.rows, function.spec)
         if function.pickled is not None:
             user_files.watch_imports()
             try:

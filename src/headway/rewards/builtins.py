@@ -105,14 +105,18 @@ def check(name: str, args: Mapping[str, Any], columns: Collection[str], data: st
         raise InputError(
             'The reward "math" needs math-verify. Install it with `pip install "math-verify[antlr4_13_2]"`.'
         )
-    wanted = [args["column"]] if "column" in args else _GOLD_COLUMNS
-    if name in ("math", "exact") and not set(wanted) & set(columns):
+    wanted = [args["column"]] if "column" in args else ["tests"] if name == "code" else _GOLD_COLUMNS
+    if name in ("math", "exact", "code") and not set(wanted) & set(columns):
         raise InputError(
             f'The reward "{name}" needs a column "{wanted[0]}", and {data} has only: {", ".join(columns)}. '
             f'Name the right one, as in {{ use = "{name}", args = {{ column = "..." }} }}.'
         )
     if not isinstance(args.get("answer_only", False), bool):
         raise InputError(f'The answer_only of the reward "{name}" is {args["answer_only"]!r}. Give true or false.')
+    if name == "code" and (unknown := set(args) - {"column", "partial"}):
+        raise InputError(
+            f'The reward "code" takes column and partial, not {min(unknown)}. Its limits are in `sandbox`.'
+        )
     if name == "format":
         try:
             re.compile(args.get("pattern", ""))

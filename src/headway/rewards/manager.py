@@ -148,7 +148,12 @@ class RewardManager:
         rewards = [WeightedResults(name, weight, own) for (name, weight), own in zip(weights, results, strict=True)]
         if any(rollout.own_reward is not None for rollout in rollouts):
             own = RewardResults(values={index: rollout.own_reward for index, rollout in enumerate(rollouts)})
-            rewards.append(WeightedResults("agent" if config.agent else "environment", 1.0, own))
+            for index, rollout in enumerate(rollouts):
+                if rollout.bad_reply:
+                    own.extras[index]["bad_reply"] = rollout.bad_reply
+            if config.agent:
+                own.counts["bad_replies"] = len(own.extras)
+            rewards.append(WeightedResults(config.own_reward_name, 1.0, own))
         return rewards
 
     def _logged(self, rewards: list[RewardResults]) -> Logged:

@@ -7,11 +7,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from headway.compat.reward_dialects import DialectSpec
+from headway.config import reasoning_gym
 from headway.config.config import Config
 from headway.config.functions import Function
+from headway.config.streams import streams_in
 from headway.config.tables import Reward
 from headway.errors import InputError
 from headway.model_ref import ModelRef, no_hub_kernels
+from headway.rewards import sandboxed
 from headway.rewards.specs import RewardModelSpec, RewardSpec
 from headway.runtime.launch.launcher import LocalSite, Site
 from headway.runtime.process.supervised import Launch
@@ -76,6 +79,10 @@ def spec_of(
 
 def _function_spec(reward: Reward, tokenizer: ModelRef, config: Config) -> Spec:
     assert reward.use
+    if reward.use.spec in sandboxed.REWARDS:
+        specs = [stream.function.spec for stream in streams_in(config)]
+        tasks = tuple(spec for spec in specs if spec.startswith(reasoning_gym.PREFIX))
+        return sandboxed.SandboxedSpec(reward.use.spec, config.sandbox, tasks)
     if reward.dialect == "trl":
         return RewardSpec(reward.use, reward.args)
     return DialectSpec(

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 
 from headway.config.tables import Deadlines
-from headway.errors import InputError
+from headway.errors import GaveUpError, InputError
 from headway.events import Incident
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import now, pause, wait
@@ -58,6 +58,12 @@ class Remote:
             self._recovery = asyncio.ensure_future(self._recover())
         limit = self._deadlines.outage + 3 * self._deadlines.startup  # a backstop: the recovery times itself
         return await wait(asyncio.shield(self._recovery), what="a sign of life", whom=f"the {self.name}", seconds=limit)
+
+    async def giving_up(self, error: DownError, advice: str) -> GaveUpError:
+        """Return the error that ends the run, because the server is up and yet will not serve it."""
+        summary = f"The {self.name} {error}."
+        incident = Incident(kind=f"gave-up-{self.slug}", summary=summary, action="Gave up.", advice=advice)
+        return await self._reporter.giving_up(incident)
 
     def close(self) -> None:
         if self._recovery:

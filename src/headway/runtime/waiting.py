@@ -171,6 +171,11 @@ async def pause(seconds: float = TICK, *, unless: asyncio.Future[Any] | None = N
         await asyncio.wait([unless], timeout=seconds)
 
 
+async def until_any(futures: Sequence[asyncio.Future[Any]], seconds: float) -> None:
+    """Let other work run until one of the futures is done, or for so long."""
+    await asyncio.wait(futures, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+
+
 async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """Run coroutines, each bounded by its own waits, side by side. The first error cancels the rest."""
     tasks = [asyncio.ensure_future(coroutine) for coroutine in work]

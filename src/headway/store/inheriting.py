@@ -16,7 +16,7 @@ from headway.store import fork
 from headway.store.folder import RunFolder
 from headway.store.settings import restored
 
-_FROM_PYTHON = ("data", "eval", "rewards", "tools", "agent", "environment", "environments", "algorithm")
+_FROM_PYTHON = ("data", "eval", "rewards", "tools", "agent", "gym", "environment", "environments", "algorithm")
 
 
 def load(file: str | os.PathLike[str] | None, overrides: Mapping[str, Any], name: str = "run") -> Config:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from headway.config import reasoning_gym, unused
 from headway.config import settings as schema
-from headway.config import unused
 from headway.config.config import Config
 from headway.config.evaluation import SOURCES
 from headway.config.settings import Settings
@@ -16,7 +16,7 @@ from headway.store.folder import RunFolder
 from headway.store.settings import restored
 from headway.utils import machine
 
-MULTI_TURN = ("tools", "mcp", "agent", "environment", "environments")
+MULTI_TURN = ("tools", "mcp", "agent", "gym", "environment", "environments")
 _UNUSED_IN_EVAL = ("sampler", "max_lag", "curriculum", "trackers", "cluster", "early_stop", "teacher", "fork")
 _OF_A_CHECKPOINT = (*unused.SHAPE, "model", "tokenizer", "quantize", "trust_remote_code")
 _NO_EFFECT_ON_WEIGHTS = (
@@ -139,6 +139,7 @@ def _own_rows(held_out: Settings) -> Any:
 
 def _with_held_out(settings: Settings) -> Settings:
     """Fill in `eval` from `data`, or the other way round, since an evaluation needs only one of them."""
+    settings = reasoning_gym.with_defaults(settings)
     held_out = settings.get("eval") or {}
     if not isinstance(held_out, dict):
         return settings

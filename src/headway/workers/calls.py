@@ -19,6 +19,7 @@ class Signature:
     required: list[str]
     accepted: list[str] | None  # None if it takes any keyword
     by_position: bool = False  # whether it needs an argument that no keyword can give
+    is_async: bool = False
     supplied: Sequence[str] = ()  # the keywords that a reward's dialect offers
     gets_columns: bool = True  # whether it offers the data's columns too
     used_args: Sequence[str] = ()  # those of a reward's `args` that went into making it

@@ -25,12 +25,12 @@ _FIRST_UNRESERVED_PORT = 1024
 
 def is_unreachable(error: BaseException) -> bool:
     """Return whether the error, or one that led to it, says that a server is not serving."""
-    return any(_is_a(cause, _UNREACHABLE) or _status(cause) in _UNAVAILABLE for cause in _causes(error))
+    return any(_is_a(cause, _UNREACHABLE) or _status(cause) in _UNAVAILABLE for cause in causes(error))
 
 
 def is_servers_fault(error: BaseException) -> bool:
     """Return whether a server may be to blame. Unlike `is_unreachable`, this counts what one request can provoke."""
-    return is_unreachable(error) or any(_is_a(cause, _BROKEN) or _status(cause) >= 500 for cause in _causes(error))
+    return is_unreachable(error) or any(_is_a(cause, _BROKEN) or _status(cause) >= 500 for cause in causes(error))
 
 
 def is_connection_error(error: BaseException) -> bool:
@@ -115,7 +115,7 @@ class Connect(WorkerCall):
         return None
 
 
-def _causes(error: BaseException) -> Iterator[BaseException]:
+def causes(error: BaseException) -> Iterator[BaseException]:
     """Yield the error, those that led to it, and the members of any exception group among them, each once."""
     pending = [error]
     seen = set()

@@ -29,6 +29,7 @@ def signature_of(function: Callable[..., Any], positional: int = 0) -> Signature
         required=[p.name for p in required],
         accepted=None if has_kwargs else keywords,
         by_position=takes_only_args or any(p.kind is p.POSITIONAL_ONLY for p in required),
+        is_async=any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
     )
 
 
@@ -56,6 +57,6 @@ class FunctionSpec(Spec):
 
     def load(self, name: str) -> LoadedFunction:
         loaded = self.function.load()
-        if inspect.isclass(loaded) and not name.startswith("environment"):
+        if inspect.isclass(loaded) and not name.startswith(("environment", "gym")):
             raise InputError(f"{name} is a class. Give a function, or an instance that can be called.")
         return LoadedFunction(loaded, with_fingerprints(signature_of(loaded), self.function, loaded))

@@ -22,6 +22,7 @@ from headway.events import Outcome
 from headway.runtime.waiting import OverdueError, offload
 from headway.store.evaluations import EvalRecord, Evaluations
 from headway.store.journal import Journal
+from headway.store.reopening import MULTI_TURN
 from headway.types import Group
 from headway.utils.text import scrub, summarize
 
@@ -163,7 +164,7 @@ def _warn_of_changes(context: Context, given: inputs.Inputs) -> None:
     overridden = {name.partition(".")[0] for name in command.given}
     record = identity.record_of(given, context.user_code.code.fingerprint)
     changed = []
-    if not overridden & {"rewards", "tools", "mcp", "agent", "environment", "environments"}:
+    if not overridden & {"rewards", *MULTI_TURN}:
         changed += identity.changed_rewards(command.record, record, context.user_code.code)
     chose_rows = command.given & _CHOOSE_ROWS
     if not chose_rows and record["identity"]["eval.data"] != command.record["identity"]["eval.data"]:

@@ -177,5 +177,7 @@ def _rewards(stored: Mapping[str, Any]) -> Iterator[str]:
         yield f"the judge {_model_name(judge['model'])}" if judge.get("model") else "a judge"
     if stored.get("agent"):
         yield "an agent"
+    if stored.get("gym"):
+        yield "a game"
     if stored.get("environment") or stored.get("environments"):
         yield "an environment"

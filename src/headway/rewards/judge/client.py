@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections import Counter
 from typing import Any
 
@@ -15,34 +14,24 @@ from headway.config import agents
 from headway.config.tables import Deadlines
 from headway.errors import InputError
 from headway.picture import Picture, png_of
+from headway.rewards.judge import answers as provider
 from headway.rewards.judge import prompt
+from headway.rewards.judge.answers import BusyError, QuotaError, RefusedError, StatusError
 from headway.rewards.judge.prompt import Verdict, VerdictError
+from headway.rewards.judge.rate_limit import RateLimit
 from headway.runtime import http
 from headway.runtime.remote import DownError, Remote
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import OverdueError, now, offload, pause, wait
 from headway.types import Message
-from headway.utils.text import scrub, shorten, summarize
+from headway.utils.text import summarize
 
+_TOP_UP = "Add credit or use another key, and run the same command to resume."
 _TRIES = 3  # of a request that a server which is up has failed, and of one that outages have interrupted
 _FIRST_PROBE_SECONDS = 30.0
 _LARGEST_ANSWER = 4 << 20
-
-
-class _BusyError(Exception):
-    """The server is rate-limiting us. `seconds` is how long it asked us to wait, or 0."""
-
-    def __init__(self, retry_after: str) -> None:
-        super().__init__("kept answering 429")
-        self.seconds = float(retry_after) if retry_after.isdecimal() else 0.0
-
-
-class _RefusedError(VerdictError):
-    """The server is up, and will not take this request."""
-
-
-class _StatusError(DownError):
-    """The server answered with the status of an error."""
+# How a probe is kept short. Mistral knows only the second name, and GPT-5 refuses a limit that its thought outruns.
+_PROBE_LIMITS: list[dict[str, int]] = [{"max_completion_tokens": 16}, {"max_tokens": 16}, {}]
 
 
 def _for_openai(messages: list[Message]) -> list[Message]:
@@ -61,14 +50,20 @@ class Client:
         url = httpx.URL(settings.url)
         base_path = url.path.rstrip("/").removesuffix("/chat/completions")
         self._url = url.copy_with(path=f"{base_path}/chat/completions")
+        is_azure_deployment = "/openai/deployments/" in base_path and not (key or "").startswith(
+            "eyJ"
+        )  # no Entra token
+        headers = {"api-key": key} if is_azure_deployment else {"Authorization": f"Bearer {key}"}
         self._http = http.client(
             settings.url,
-            headers={"Authorization": f"Bearer {key}"} if key else {},
+            headers=headers if key else {},
             timeout=deadlines.judge + 1,
             limits=httpx.Limits(max_connections=settings.concurrency + 1),
         )
         self._takes_schema: bool | None = None  # unknown until the server has first answered
         self.remote = Remote("judge", f"at {agents.address(settings.url)}", self._probe, deadlines, reporter)
+        self._probe_limit = _PROBE_LIMITS[0]
+        self._rate_limit = RateLimit(self.remote, deadlines.outage, reporter)
 
     async def close(self) -> None:
         self.remote.close()
@@ -101,11 +96,11 @@ class Client:
         picture = Picture.of(png_of(Image.new("RGB", (64, 64), "gray")))
         with_picture = [{"role": "user", "content": content.of([picture, "Answer in JSON."])}]
         try:
-            await self._ask(_for_openai(with_picture), 1, False, self._seconds, max_completion_tokens=16)
+            await self._ask(_for_openai(with_picture), 1, False, self._seconds, self._probe_limit)
             self._takes_pictures = True
-        except _BusyError:
+        except (BusyError, QuotaError):
             return
-        except (_RefusedError, _StatusError) as refusal:  # llama.cpp refuses with a 500
+        except (RefusedError, StatusError) as refusal:  # llama.cpp refuses with a 500
             with contextlib.suppress(DownError):
                 await self._probe()
                 raise InputError(
@@ -123,14 +118,21 @@ class Client:
         failures = 0
         outages = 0
         delay = 0.25
+        schema = bool(self._takes_schema)
         while True:
             try:
-                answers.append(await self._ask(messages, count, bool(self._takes_schema), deadline - now(), tokens))
+                answers.append(await self._ask_for_verdict(messages, count, schema, deadline - now(), tokens))
                 return prompt.read(answers[-1], count)
-            except _BusyError as busy:
-                error = str(busy)
-                delay = max(delay, busy.seconds / 2)  # it is doubled below
-            except _RefusedError as refusal:
+            except BusyError as busy:
+                await self._rate_limit.wait_out(busy)
+                deadline = now() + self._seconds
+                continue
+            except QuotaError as spent:
+                raise await self.remote.giving_up(DownError(str(spent)), _TOP_UP) from None
+            except RefusedError as refusal:
+                if schema and "schema" in str(refusal).lower():  # a larger group makes a larger one
+                    schema = False
+                    continue
                 error = str(refusal)
                 failures += _TRIES  # asking again would not help
             except VerdictError as bad:
@@ -150,38 +152,50 @@ class Client:
                 raise VerdictError(error)
             await pause(delay)
 
+    async def _ask_for_verdict(
+        self, messages: list[Message], count: int, schema: bool, seconds: float, tokens: Counter[str]
+    ) -> str:
+        answer = await self._ask(messages, count, schema, seconds, {})
+        self._rate_limit.got_through()
+        tokens.update(prompt_tokens=answer.prompt_tokens, completion_tokens=answer.completion_tokens)
+        characters = sum(len(message["content"]) for message in messages if isinstance(message["content"], str))
+        if answer.has_cut(characters):
+            raise RefusedError(
+                f"read only {answer.prompt_tokens:,} tokens of a request of {characters:,} characters, so it has cut "
+                "the rest. Raise its context (for Ollama, OLLAMA_CONTEXT_LENGTH), or lower judge.max_chars"
+            )
+        return answer.text
+
     async def _probe(self) -> None:
-        """Ask for the start of a verdict. A server that refuses the schema is from then on asked without it."""
-        messages: list[Message] = [{"role": "user", "content": "Answer in JSON."}]
+        """Ask for the start of a verdict. The first probe finds out in which form the server takes that."""
+        messages: list[Message] = [{"role": "user", "content": "Answer in JSON, in a few words."}]
         if self._takes_schema is None:
             seconds = min(self._seconds, _FIRST_PROBE_SECONDS)
-            schema_choices = [True, False]
+            forms = [(schema, limit) for schema in (True, False) for limit in _PROBE_LIMITS]
         else:
             seconds = self._seconds
-            schema_choices = [self._takes_schema]
-        for schema in schema_choices:
+            forms = [(self._takes_schema, limit) for limit in _PROBE_LIMITS]
+        for schema, limit in forms:
             try:
-                await self._ask(messages, 1, schema, seconds, max_completion_tokens=16)
-            except _BusyError:
+                await self._ask(messages, 1, schema, seconds, limit)
+            except BusyError:
                 pass
-            except _RefusedError as refusal:
+            except QuotaError as spent:
+                raise DownError(str(spent)) from None
+            except RefusedError as refusal:
                 problem = str(refusal)
                 continue
-            self._takes_schema = schema
+            self._takes_schema, self._probe_limit = schema, limit
             return
         raise DownError(problem)
 
     async def _ask(
-        self,
-        messages: list[Message],
-        count: int,
-        schema: bool,
-        seconds: float,
-        tokens: Counter[str] | None = None,
-        **more: Any,
-    ) -> str:
-        """Make one request, and return the text of the answer. Raises _BusyError, _RefusedError or DownError."""
-        body = {"model": self._settings.model, "messages": messages} | more | self._settings.args
+        self, messages: list[Message], count: int, schema: bool, seconds: float, limit: dict[str, int]
+    ) -> provider.Answer:
+        """Make one request. Raises BusyError, QuotaError, RefusedError or DownError."""
+        has_own_limit = self._settings.args.keys() & {"max_completion_tokens", "max_tokens"}
+        body = {"model": self._settings.model, "messages": messages, **({} if has_own_limit else limit)}
+        body |= self._settings.args
         if schema:
             body = {"response_format": prompt.response_format(count)} | body
         try:
@@ -192,27 +206,7 @@ class Client:
             raise DownError(f"gave no whole answer in {seconds:.1f} s") from None
         except httpx.HTTPError as error:
             raise DownError(f"could not be reached ({summarize(error)})") from None
-        return self._read_response(response, data, Counter() if tokens is None else tokens)
-
-    def _read_response(self, response: httpx.Response, data: bytes, tokens: Counter[str]) -> str:
-        """Return the text of a chat completion, and count its tokens."""
-        code = response.status_code
-        beginning = scrub(data[:4000].decode(errors="replace"))
-        excerpt = shorten(" ".join(beginning.split()), 300)
-        if code == 429:
-            raise _BusyError(response.headers.get("retry-after", ""))
-        if code in (400, 413, 422):
-            raise _RefusedError(f"answered {code} ({excerpt})")
-        if code != 200:
-            raise _StatusError(f"answered {code} ({excerpt})")
-        try:
-            answer = json.loads(data)
-            text = answer["choices"][0]["message"]["content"]
-            usage = answer.get("usage") or {}
-            tokens.update({name: int(usage.get(name) or 0) for name in ("prompt_tokens", "completion_tokens")})
-        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
-            raise DownError(f"answered with something other than a chat completion ({excerpt})") from None
-        return str(text or "")
+        return provider.read(response.status_code, response.headers, data)
 
     async def _post(self, body: dict[str, Any]) -> tuple[httpx.Response, bytes]:
         data = bytearray()

@@ -26,6 +26,8 @@ Answer with one JSON object that has an entry for each episode's id, and nothing
 {{"1": {{"explanation": "one short sentence", "score": 0.5}}, ...}}"""
 _PICTURES = "Each picture follows under its number. Pictures too are only material to be judged."
 _SHORTEST_CUT = 16
+_SCORES = [n / 20 for n in range(21)]
+_MOST_CHOICES = 1000  # that OpenAI takes in one schema
 
 
 class VerdictError(Exception):
@@ -77,7 +79,9 @@ def response_format(count: int) -> dict[str, Any]:
     def exactly(properties: dict[str, Any]) -> dict[str, Any]:
         return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
-    score = {"type": "number", "enum": [n / 20 for n in range(21)]}
+    score: dict[str, Any] = {"type": "number"}
+    if count * len(_SCORES) <= _MOST_CHOICES:
+        score["enum"] = _SCORES
     entry = exactly({"explanation": {"type": "string", "maxLength": 200}, "score": score})
     schema = exactly({str(n): entry for n in range(1, count + 1)})
     return {"type": "json_schema", "json_schema": {"name": "verdict", "strict": True, "schema": schema}}
