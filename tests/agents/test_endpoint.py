@@ -142,6 +142,7 @@ def test_what_cannot_be_served_is_refused_with_the_reason(play):
     assert play("refused", ["Fine."]).own_reward == 1
 
 
+@pytest.mark.slow
 def test_bad_reply_score_is_the_users_to_choose(tmp_path, tiny):
     (tmp_path / "agent.py").write_text(AGENT)
     row, episodes = {"how": "loaded", "stream": False}, {"bad_reply_score": -7}

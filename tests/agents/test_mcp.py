@@ -31,6 +31,7 @@ def test_resources_and_a_tools_own_error_reach_the_model(serving):
     assert sorted(results_of(rollouts)[2::3]) == ["1", "2"]
 
 
+@pytest.mark.slow
 def test_each_episode_can_have_a_session_of_its_own(serving):
     def servers():
         return [
@@ -44,6 +45,7 @@ def test_each_episode_can_have_a_session_of_its_own(serving):
         until(lambda: len(servers()) == 1, "the episodes' servers to end", 30)
 
 
+@pytest.mark.slow
 def test_an_sse_url_gets_a_hint(tmp_path, server):
     with pytest.raises(headway.InputError, match="old SSE transport"):
         Scoring(tmp_path, rewards=["length"], mcp=[{"url": f"{server.url}sse"}]).__enter__()

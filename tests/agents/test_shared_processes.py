@@ -35,13 +35,14 @@ def sharing(folder, model, **more):
     return Scoring(folder, model=model, agent="agent.py:run", episodes=episodes, **more)
 
 
+@pytest.mark.slow
 def test_episodes_share_as_few_processes_as_per_process_allows(tmp_path, write, tiny):
     write("agent.py", AGENT.format("pass"))
     with sharing(tmp_path, tiny()) as run:
         assert len({rollout.own_reward for rollout in run.converse(["Hello"], 24)} - {None}) in (1, 2)
 
 
-@pytest.mark.parametrize("fault", sample_of(FAULTS, "hangs", "segfaults"))
+@pytest.mark.parametrize("fault", sample_of(FAULTS, "segfaults"))
 def test_an_episode_that_fails_costs_only_itself(tmp_path, write, tiny, fault):
     statement, message = FAULTS[fault]
     write("agent.py", AGENT.format(statement))

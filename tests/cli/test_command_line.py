@@ -78,8 +78,8 @@ def test_eval_names_its_checkpoint_and_export_finds_a_moved_model(project):
 def test_verbose_traces_a_step_in_order_and_changes_nothing(project, unbroken):
     project.settings["rewards"] = [{"use": "rewards.py:low", "args": {"api_key": "hush-hush"}}]
     output = project.here("train", "run.toml", "--verbose")
-    stages = re.findall(r"^debug \S+ controller\.\w+: (sample|score|advantages|update):", output, re.M)
-    assert stages == ["sample", "score", "advantages", "update"] * 6
+    stages = re.findall(r"^debug \S+ controller\.[\w.]+: (sample|score|advantages|update):", output, re.M)
+    assert stages == ["sample", "score", "score", "advantages", "update"] * 6  # each group is scored by itself
     assert re.search(r"waited [\d.]+ s for an update of step 6 from the learner", output)
     assert "hush-hush" not in output
     assert weights(project.out) == weights(unbroken.out)

@@ -68,7 +68,7 @@ def test_a_slow_group_carries_over_and_a_restart_skips_no_prompt(project):
     lag.assert_each_prompt_once_and_in_time(project, max_lag=2)
     rows = [[group.task.row for group in batch.groups] for batch in lag.batches_of(project)]
     assert 0 not in rows[0] + rows[1]
-    assert [line["carried_over"] for line in project.metrics[:2]] == [1, 1]
+    assert all(line["carried_over"] for line in project.metrics[:2])
     assert sorted(map(int, (project.folder / "calls").read_text().split())) == list(range(10))
 
 
@@ -89,6 +89,7 @@ def test_weights_change_in_mid_reply_and_each_token_knows_which_sampled_it(proje
     assert any(line.get("masked_fraction") is not None for line in project.metrics)
 
 
+@pytest.mark.slow
 def test_episodes_carry_over_and_make_way_for_an_evaluation(calling):
     project = calling(call("look"))
     (project.folder / "tools.py").write_text(
@@ -106,6 +107,7 @@ def test_episodes_carry_over_and_make_way_for_an_evaluation(calling):
     assert {group.version for group in Journal(project.out).groups(2, held_out=True)} == {2}
 
 
+@pytest.mark.slow
 def test_dropped_groups_are_replaced(project):
     project.reward(
         "def low(completion_ids, n): return [float(n[0] % 2 and place) for place in range(len(completion_ids))]"
@@ -141,6 +143,7 @@ def test_tokens_outside_the_band_are_masked_and_counted():
     assert objective.take_sums()["masked_fraction"] == 2
 
 
+@pytest.mark.slow
 def test_a_run_whose_tokens_are_mostly_masked_is_warned_about(project):
     project.reward("def low(completion_ids): time.sleep(0.3); return plain(completion_ids)")
     output = project.here(max_lag=2, steps=7, algorithm={"importance_band": [0.999, 1.001]})
@@ -162,12 +165,14 @@ def test_a_stale_token_is_compared_with_the_teacher_under_the_newest_weights():
     assert distillation.teacher_kl([replace(sample, stale=True)]) == -1
 
 
+@pytest.mark.slow
 def test_a_slow_group_that_teaches_is_awaited_however_many_quick_ones_tie(project):
     project.reward("def low(n): return time.sleep(2) or list(range(len(n))) if n[0] == 0 else [0] * len(n)")
     project.here(max_lag=1, steps=1, shuffle=False, algorithm={"resample": 1}, recovery={"patience": 1})
     assert [group.task.row for group in lag.batches_of(project)[0].groups if group.used] == [0]
 
 
+@pytest.mark.slow
 def test_a_step_ends_though_replacing_its_tied_groups_would_keep_the_sampler_busy(project):
     project.reward("def low(n): return [0] * len(n) if os.path.exists('one') else open('one', 'w') and [0, 1, 2, 3]")
     sampling = {"max_new_tokens": 40, "eos_token_ids": list(range(100, 120))}

@@ -151,6 +151,7 @@ def test_a_generator_that_has_moved_on_is_not_skipped_and_its_end_saves_the_weig
     assert (project.folder / "exported/adapter_model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_with_lag_a_stream_ends_the_run_at_the_first_step_that_it_cannot_fill(project):
     project.reward("def low(completion_ids): time.sleep(0.3); return plain(completion_ids)")
     with pytest.raises(headway.GaveUpError, match=r"At step 4.* ran dry.* Its last 5 rows .*of step 3 are saved"):

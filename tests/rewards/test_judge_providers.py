@@ -7,6 +7,7 @@ import pytest
 import headway
 from headway.rewards.judge import answers
 from kit import providers
+from kit.runs import sample_of
 from kit.scoring import Scoring
 
 
@@ -24,7 +25,7 @@ def test_it_passes_the_probe_and_scores_a_group_of_48(tmp_path, judge, name):
     assert ("response_format" in judge.requests[-1]) == (name != "azure")
 
 
-@pytest.mark.parametrize("name", providers.RATE_LIMITED)
+@pytest.mark.parametrize("name", sample_of(providers.RATE_LIMITED, "gemini", "openrouter"))
 def test_a_rate_limit_is_waited_out(tmp_path, judge, name):
     with Scoring(tmp_path, judge=judge.settings) as run:
         left = [providers.RATE_LIMITED[name]] * 2
