@@ -10,6 +10,7 @@ from headway.events import Incident
 from headway.utils.text import duration, gigabytes, shorten
 
 Kind = Literal["died", "frozen", "overdue", "endless", "memory", "unreachable"]
+_MOST_ERROR_LINES = 8
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -69,9 +70,9 @@ class Fault:
         return f"exited with code {self.exit_code}"
 
     def __str__(self) -> str:
-        lines = self.output.strip().splitlines()
+        words = _last_words(self.output)
         exited_with_error = (self.exit_code or 0) > 0
-        last = f" Its last words: {shorten(lines[-1], 400)}" if lines and exited_with_error else ""
+        last = f" Its last words: {shorten(words, 400)}" if words and exited_with_error else ""
         return f"The {who(self.role, self.label, self.pid)} {self.happened} while {self.doing}.{last}"
 
     @property
@@ -122,3 +123,10 @@ def signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
+
+
+def _last_words(output: str) -> str:
+    """Return the last line, or all of a closing error. Pydantic's has several lines, and ends with only a link."""
+    lines = [line.strip() for line in output.strip().splitlines()[-_MOST_ERROR_LINES:]]
+    errors = [number for number, line in enumerate(lines) if "Error: " in line]
+    return " ".join(lines[errors[-1] if errors else -1 :])
