@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-import headway
 from bench import rewards, workloads
 from kit import runs
-from kit.gpu import EVERYTHING
+from kit.gpu import EVERYTHING, features_on
 
 
 def first_gradient(folder):
@@ -37,8 +36,7 @@ def test_smollm2_learns_sums_with_every_feature_on_and_has_the_cpus_gradient(
         "group_size": 8,
     }
     assert "on cuda:0 in bfloat16, fast path" in project.run(steps=6).output
-    features = headway.open_run(project.out).status()["features"]
-    assert {name for name, found in features.items() if found["on"]} == EVERYTHING
+    assert features_on(project) == EVERYTHING
     assert project.incidents == []
 
     # With no checkpoint, the CPU learns again from the journal's first step: the same episodes, on the plain path.

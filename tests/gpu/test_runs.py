@@ -14,15 +14,11 @@ import transformers
 import headway
 from bench.gpu import shapes
 from kit import models
-from kit.gpu import EVERYTHING
+from kit.gpu import EVERYTHING, features_on
 from kit.runs import KILL, STOP, Project, sample_of
 
 HANG = "import simcuda.device; simcuda.device.state.hung = True"
 PASS = "headway.learner.learner:Learner._policy_share"
-
-
-def features_on(project):
-    return {name for name, found in headway.open_run(project.out).status()["features"].items() if found["on"]}
 
 
 def test_what_this_ran_on(record_property):

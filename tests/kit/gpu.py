@@ -2,10 +2,15 @@
 
 import numpy as np
 
+import headway
 from headway.learner.load_check.features import FEATURES
 from kit.local import Local, group, reply
 
 EVERYTHING = set(FEATURES) - {"left_padding", "cpu_kernels"}  # the first is only for the plain sampler
+
+
+def features_on(project):
+    return {name for name, found in headway.open_run(project.out).status()["features"].items() if found["on"]}
 
 
 def on_gpu(model, dtype="bfloat16", **given):
