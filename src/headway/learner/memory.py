@@ -123,11 +123,10 @@ class Planner:
             reduce_once = self.tokens_that_fit(checkpointing=checkpointing, reduce_once=True) >= max(least, enough // 4)
         reduce_once = reduce_once and self._shards > 1
 
-        # A long prompt should be computed once, so go past `enough` if that keeps a group together.
-        long_prompt = self._prompt_tokens > enough / 8
-        if self._device_type == "cpu" and self._policy.itemsize == 4:
-            enough = _ENOUGH_FLOAT32_CPU_TOKENS
-        wanted = max(enough, self._group_tokens) if long_prompt else enough
+        in_float32_on_cpu = self._device_type == "cpu" and self._policy.itemsize == 4
+        wanted = _ENOUGH_FLOAT32_CPU_TOKENS if in_float32_on_cpu else enough
+        if self._prompt_tokens > enough / 8:  # a long prompt should be computed once, so keep its group together
+            wanted = max(wanted, self._group_tokens)
         fitting = self.tokens_that_fit(checkpointing=checkpointing, reduce_once=reduce_once)
         tokens = given.micro_batch_tokens or max(64, min(wanted, fitting))
         return Limits(
