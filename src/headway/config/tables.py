@@ -269,7 +269,7 @@ class Features(Table):
     fused_norms: bool = True
     """Run an RMS norm as one operation."""
     cpu_kernels: bool = True
-    """On a CPU with AVX2 alone, learn in float32 with C kernels for attention and the frozen layers' products."""
+    """On a CPU with AVX2 or AVX-512, use C kernels for attention, frozen layers, norms, SwiGLU and log-probs."""
     paged_cache: bool = True
     """Sample with headway's own engine instead of transformers' `generate`."""
     left_padding: bool = True

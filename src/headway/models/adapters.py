@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,22 @@ from torch import Tensor, nn
 
 from headway.models.patching import replace_forward
 
-Matmul = Callable[[Tensor, Tensor], Tensor]  # of two matrices; it need give no gradient
+
+class LowRank(NamedTuple):
+    """The matrix scale * left @ right."""
+
+    left: Tensor
+    right: Tensor
+    scale: float = 1.0
+
+
+def matmul(x: Tensor, weight: Tensor, plus: LowRank | None = None) -> Tensor:
+    """Return x @ weight + plus."""
+    output = x @ weight
+    return output.addmm_(plus.left, plus.right, alpha=plus.scale) if plus else output
+
+
+Matmul = Callable[[Tensor, Tensor, LowRank | None], Tensor]  # as `matmul`, but it need give no gradient
 
 
 def is_plain(layer: Any) -> bool:
@@ -71,7 +86,7 @@ def plain_layers(model: nn.Module) -> list[Any]:
     ]
 
 
-def fuse(model: nn.Module, undo: contextlib.ExitStack, matmul: Matmul = torch.matmul) -> None:
+def fuse(model: nn.Module, undo: contextlib.ExitStack, matmul: Matmul = matmul) -> None:
     """Give the plain LoRA layers the faster forward of this module, until `undo` is closed."""
     for layer in plain_layers(model):
         replace_forward(layer, functools.partial(_forward, layer, matmul), undo)
@@ -104,13 +119,16 @@ def _forward(layer: Any, matmul: Matmul, x: Tensor) -> Tensor:
     """Compute a LoRA layer, [..., inputs] to [..., outputs]."""
     base = layer.base_layer
     rows = x.reshape(-1, x.shape[-1])
+    frozen = type(base) is nn.Linear and not any(parameter.requires_grad for parameter in base.parameters())
+    in_one_precision = frozen and (base.weight.dtype.itemsize == 2 or not torch.is_autocast_enabled(x.device.type))
     if layer.disable_adapters:
-        return base(x)  # type: ignore[no-any-return]
+        if torch.is_grad_enabled() or not in_one_precision or base.bias is not None:
+            return base(x)  # type: ignore[no-any-return]
+        # By the policy's own product, so that the KL of a new adapter is exactly 0.
+        return matmul(rows.to(base.weight.dtype), base.weight.T, None).view(*x.shape[:-1], base.out_features)
     down = layer.lora_A["default"].weight
     up = layer.lora_B["default"].weight
     scale = layer.scaling["default"]
-    frozen = type(base) is nn.Linear and not any(parameter.requires_grad for parameter in base.parameters())
-    in_one_precision = frozen and (base.weight.dtype.itemsize == 2 or not torch.is_autocast_enabled(x.device.type))
     if in_one_precision:
         inputs = rows.to(base.weight.dtype), base.weight, base.bias, down, up, scale, matmul
         output: Tensor = _Adapted.apply(*inputs)  # type: ignore[no-untyped-call]
@@ -133,18 +151,19 @@ class _Adapted(torch.autograd.Function):
     ) -> Tensor:
         down = down.to(x.dtype)
         up = up.to(x.dtype)
-        low_rank = matmul(x, down.T)
+        low_rank = matmul(x, down.T, None)
         ctx.save_for_backward(x, weight, down, up, low_rank)
         ctx.scale = scale
         ctx.matmul = matmul
-        output = matmul(x, weight.T) if bias is None else F.linear(x, weight, bias)
-        return output.addmm_(low_rank, up.T, alpha=scale)
+        if bias is not None:
+            return F.linear(x, weight, bias).addmm_(low_rank, up.T, alpha=scale)
+        return matmul(x, weight.T, LowRank(low_rank, up.T, scale))
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, down, up, low_rank = ctx.saved_tensors
-        grad_low_rank = ctx.matmul(grad_output, up).mul_(ctx.scale)
-        grad_x = ctx.matmul(grad_output, weight).addmm_(grad_low_rank, down) if ctx.needs_input_grad[0] else None
-        grad_down = grad_low_rank.T @ x
-        grad_up = (low_rank.T @ grad_output).mul_(ctx.scale).T
+        grad_low_rank = ctx.matmul(grad_output, up, None).mul_(ctx.scale)
+        grad_x = ctx.matmul(grad_output, weight, LowRank(grad_low_rank, down)) if ctx.needs_input_grad[0] else None
+        grad_down = ctx.matmul(grad_low_rank.T, x, None)
+        grad_up = ctx.matmul(low_rank.T, grad_output, None).mul_(ctx.scale).T
         return grad_x, None, None, grad_down, grad_up, None, None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from headway.models.adapters import Matmul
+from headway.models.kernels.cpu.learning import LearningKernels
 from headway.utils.progress import tick
 
 CHUNK_LOGITS = {"cpu": 7 << 20, "cuda": 1 << 27}  # how many logits are held at once
@@ -26,7 +26,7 @@ class Head:
     vocabulary: int
     scale: float = 1.0
     softcap: float | None = None
-    matmul: Matmul | None = None  # a faster product, for a frozen `nn.Linear` with no bias
+    kernels: LearningKernels | None = None  # see `with_kernels`
 
     @classmethod
     def of(cls, layer: nn.Module, config: Any) -> Head:
@@ -48,6 +48,13 @@ class Head:
         twin.bias = layer.bias
         return replace(self, layer=twin)
 
+    def with_kernels(self, kernels: LearningKernels) -> Head:
+        """Return a head that uses the CPU's kernels, if they suit its layer."""
+        layer = self.layer
+        is_plain = type(layer) is nn.Linear and layer.bias is None and not layer.weight.requires_grad
+        suits = is_plain and kernels.rowwise.can_take(layer.get_parameter("weight").T)
+        return replace(self, kernels=kernels) if suits else self
+
     def logits(self, hidden: Tensor) -> Tensor:
         """Map [tokens, width] to float32 [tokens, vocabulary]."""
         return self._to_logits(self.layer(hidden))
@@ -65,14 +72,15 @@ class Head:
 
         plain = functools.partial(self._chunk, temperature=temperature, entropy_gradient=entropy_gradient)
         compute: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-        if not needs_gradient:
-            compute = plain
-        elif trained or entropy_gradient:  # the backward pass computes each chunk's logits again
+        if needs_gradient and (trained or entropy_gradient):  # the backward pass computes each chunk's logits again
             compute = functools.partial(checkpoint, plain, use_reentrant=False, preserve_rng_state=False)
-        else:
-            compute = functools.partial(self._chunk_with_early_gradient, temperature=temperature)
+        elif needs_gradient or self.kernels:
+            method = self._chunk_by_kernels if self.kernels else self._chunk_with_early_gradient
+            compute = functools.partial(method, temperature=temperature)
             if hidden.is_cpu:  # there only a few rows at a time are cast to float32
                 chunk_rows *= 4 // hidden.dtype.itemsize
+        else:
+            compute = plain
 
         chunks = map(compute, hidden.split(chunk_rows), targets.split(chunk_rows))
         logprobs, entropies = zip(*chunks, strict=True)
@@ -98,8 +106,7 @@ class Head:
         """
         tick()
         leaf = hidden.detach().requires_grad_()
-        weight: Any = getattr(self.layer, "weight", None)
-        raw = self.matmul(leaf.detach(), weight.T) if self.matmul else self.layer(leaf)
+        raw = self.layer(leaf)
         grad_raw = torch.empty_like(raw)
         part_rows = max(1, _CACHED_LOGITS // raw.shape[1] if raw.is_cpu else len(raw))
         parts = zip(
@@ -107,12 +114,24 @@ class Head:
         )
         results = [self._logprobs_and_gradient(part, ids, out, temperature) for part, ids, out in parts]
         logprobs, entropy = map(torch.cat, zip(*results, strict=True))
+        return logprobs + self._carrier(hidden, torch.autograd.grad(raw, leaf, grad_raw)[0], temperature), entropy
 
-        grad_leaf = self.matmul(grad_raw, weight) if self.matmul else torch.autograd.grad(raw, leaf, grad_raw)[0]
-        grad_hidden = grad_leaf.float() * (-self.scale / temperature)
-        # This is 0, but its gradient with respect to `hidden` is that of the log-probs.
-        surrogate = ((hidden - hidden.detach()).float() * grad_hidden).sum(-1)
-        return logprobs + surrogate, entropy
+    def _chunk_by_kernels(self, hidden: Tensor, targets: Tensor, *, temperature: float) -> tuple[Tensor, Tensor]:
+        """Do as `_chunk_with_early_gradient` does, with one kernel between the two products."""
+        assert self.kernels
+        tick()
+        matmul, weight = self.kernels.products.matmul, self.layer.get_parameter("weight")
+        raw = matmul(hidden.detach().to(weight.dtype), weight.T)
+        rule: dict[str, Any] = {"scale": self.scale, "softcap": self.softcap, "temperature": temperature}
+        logprobs, entropy = self.kernels.rowwise.logprobs(raw, targets, **rule)  # `raw` now holds its gradient
+        if torch.is_grad_enabled() and hidden.requires_grad:
+            logprobs = logprobs + self._carrier(hidden, matmul(raw, weight), temperature)
+        return logprobs, entropy
+
+    def _carrier(self, hidden: Tensor, unscaled_gradient: Tensor, temperature: float) -> Tensor:
+        """Return zeros, [rows], whose gradient with respect to `hidden` is that of the log-probs."""
+        gradient = unscaled_gradient.float() * (-self.scale / temperature)
+        return ((hidden - hidden.detach()).float() * gradient).sum(-1)
 
     def _to_logits(self, raw: Tensor, temperature: float = 1.0) -> Tensor:
         """Turn the layer's output into float32 logits: apply the scale, the soft cap and the temperature."""

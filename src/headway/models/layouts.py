@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headway.models.attention import AttentionSpec, KeysValues, Mixer, State
 from headway.models.kernels.blockwise import BlockwiseAttention, TwoWayAttention
-from headway.models.kernels.cpu.learning import LearningKernels, Visibility
+from headway.models.kernels.cpu.attention import TreeAttention, Visibility
 from headway.models.kernels.cuda import flash
 from headway.models.prefix_tree import Branch, places_in_row
 from headway.models.state_forks import StateForks
@@ -49,7 +49,7 @@ class TreeLayout:
         two_way: TwoWay | None,
         *,
         use_flash: bool,
-        kernels: LearningKernels | None = None,
+        kernels: TreeAttention | None = None,
     ) -> None:
         """The row holds the branches' own tokens, in order."""
         self._branches = branches

@@ -11,11 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from headway.models.kernels.cpu.rowwise import Rowwise
 from headway.models.patching import replace_forward
 
 
 @torch.no_grad()
-def fuse(model: nn.Module, undo: ExitStack) -> int:
+def fuse(model: nn.Module, undo: ExitStack, kernels: Rowwise | None = None) -> int:
     """Replace each RMS norm whose output is seen to match ours, and return how many were replaced."""
     count = 0
     for module in model.modules():
@@ -23,7 +24,7 @@ def fuse(model: nn.Module, undo: ExitStack) -> int:
         epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
         is_norm = type(module).__name__.endswith("RMSNorm") and isinstance(weight, Tensor) and weight.ndim == 1
         if is_norm and epsilon and _is_standard(module, epsilon):
-            replace_forward(module, functools.partial(_forward, module, module.forward, epsilon), undo)
+            replace_forward(module, functools.partial(_forward, module, module.forward, epsilon, kernels), undo)
             count += 1
     return count
 
@@ -46,10 +47,20 @@ def _is_standard(module: Any, epsilon: float) -> bool:
         return False
 
 
-def _forward(module: Any, own: Callable[..., Tensor], epsilon: float, x: Tensor, *more: Any, **options: Any) -> Tensor:
+def _forward(
+    module: Any,
+    own: Callable[..., Tensor],
+    epsilon: float,
+    kernels: Rowwise | None,
+    x: Tensor,
+    *more: Any,
+    **options: Any,
+) -> Tensor:
     weight = module.weight
     if more or options or x.dtype != weight.dtype:
         return own(x, *more, **options)
+    if kernels and kernels.can_norm(x, weight):
+        return kernels.norm(x, weight, epsilon)
     if not x.is_cpu:  # there torch has a fused kernel, which from 2.12 autocast would run in float32
         with torch.autocast(x.device.type, enabled=False):
             return F.rms_norm(x, weight.shape, weight, epsilon)

@@ -21,7 +21,7 @@ from headway.models.anatomy import blocks_of, encoder_blocks, encoder_parameters
 from headway.models.attention import KeysValues, LayerCounter, Layout, State
 from headway.models.head import Head
 from headway.models.kernels import paged
-from headway.models.kernels.cpu.learning import LearningKernels
+from headway.models.kernels.cpu.attention import TreeAttention
 from headway.models.kernels.cpu.native import Native
 from headway.models.layouts import Memory, TreeLayout, TwoWay
 from headway.models.prefix_tree import Branch, within
@@ -42,7 +42,8 @@ class FastPath:
     fused_lora: bool = False
     prefix_tree: bool = False
     flash_attention: bool = False
-    cpu_kernels: LearningKernels | None = None
+    fused_norms: bool = False
+    cpu_attention: TreeAttention | None = None
     paged_cache: bool = False
     left_padding: bool = False  # whether, without the paged cache, contexts of different lengths may share a batch
     decode_kernel: paged.DecodeKernel = paged.attend
@@ -235,7 +236,7 @@ class PolicyModel:
             memory or Memory(),
             two_way,
             use_flash=self.fast.flash_attention,
-            kernels=self.fast.cpu_kernels,
+            kernels=self.fast.cpu_attention,
         )
         with self.showing_pictures(Tokens.stacked([row])) as inputs:
             positions = inputs["position_ids"] if "position_ids" in inputs else self.tensor(row.positions[None])

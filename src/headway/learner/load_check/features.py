@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ import torch
 from headway.inference.builtin import weights
 from headway.learner.load_check import probes
 from headway.learner.load_check.reference import Reference
-from headway.models import adapters, norms
+from headway.models import adapters, norms, rotary, swiglu
 from headway.models.anatomy import LAYERS_WITH_ATTENTION, LAYERS_WITHOUT_ATTENTION, blocks_of
 from headway.models.attention import UnsupportedError
 from headway.models.head import Head
@@ -143,22 +143,25 @@ def _flash_attention(subject: Subject, undo: ExitStack) -> None:
 def _fused_norms(subject: Subject, undo: ExitStack) -> None:
     if not norms.fuse(subject.policy.model, undo):
         raise NotApplicableError("the model has no RMS norm of the usual kind")
+    _set(subject, undo, fused_norms=True)
 
 
 def _cpu_kernels(subject: Subject, undo: ExitStack) -> None:
-    """With AVX-512 or in half precision, torch's own kernels have wider instructions than these."""
     policy = subject.policy
-    suits_the_cpu = torch.backends.cpu.get_cpu_capability() == "AVX2"
-    if policy.device.type != "cpu" or policy.dtype != torch.float32 or not suits_the_cpu or policy.shards:
-        raise NotApplicableError("it is for float32 on a CPU with AVX2 and no AVX-512, without sharding")
+    suits_the_cpu = policy.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if not suits_the_cpu or policy.dtype == torch.float16 or policy.shards:
+        raise NotApplicableError("it is for float32 or bfloat16 on a CPU with AVX2 or AVX-512, without sharding")
     _require_worth_building(policy)
-    kernels = LearningKernels()
-    _set(subject, undo, cpu_kernels=kernels)
+    kernels = LearningKernels(policy.dtype)
+    _set(subject, undo, cpu_attention=kernels.attention)
+    swiglu.fuse(policy.model, undo, kernels.rowwise)
+    rotary.fuse(policy.model, undo, kernels.rowwise)
+    if policy.fast.fused_norms:
+        norms.fuse(policy.model, undo, kernels.rowwise)
     if policy.fast.fused_lora:
-        adapters.fuse(policy.model, undo, kernels.matmul)
-    head = policy.fast.head
-    if head and type(head.layer) is torch.nn.Linear and head.layer.bias is None:
-        _set(subject, undo, head=replace(head, matmul=kernels.matmul))
+        adapters.fuse(policy.model, undo, kernels.products.matmul)
+    if policy.fast.head:
+        _set(subject, undo, head=policy.fast.head.with_kernels(kernels))
 
 
 def _require_worth_building(policy: PolicyModel) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import tempfile
+from collections.abc import Callable
 from importlib import resources
 
 from headway.models.attention import UnsupportedError
@@ -35,3 +36,11 @@ def library(name: str, **macros: int) -> ctypes.CDLL:
             return ctypes.CDLL(linked)
         except (OSError, waiting.OverdueError) as error:
             raise UnsupportedError(f"gcc did not build it ({summarize(error)})") from None
+
+
+def function(built: ctypes.CDLL, name: str, pointers: int, integers: int, floats: int = 0) -> Callable[..., None]:
+    """Return a kernel that takes so many pointers, then int64s, then floats."""
+    kernel = built[name]
+    kernel.argtypes = [ctypes.c_void_p] * pointers + [ctypes.c_int64] * integers + [ctypes.c_float] * floats
+    kernel.restype = None
+    return kernel

@@ -1,30 +1,10 @@
 /* Kernels for decoding on a CPU, where torch's own spend more time starting than working. They are built for one model,
- * by defining HALF (1 for bfloat16, 0 for float32), WIDTH (of a head; a multiple of 16) and REPEATS (query heads for each
- * key head). A row's result depends neither on the other rows nor on the number of threads. */
+ * by defining HALF, WIDTH (of a head; a multiple of 16) and REPEATS (query heads for each key head).
+ * A row's result depends neither on the other rows nor on the number of threads. */
 
 #include "vectors.h"
 
 #define PARTS (WIDTH / LANES)
-
-typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
-#if HALF
-typedef uint16_t number;
-#else
-typedef float number;
-#endif
-
-INLINE reals load(const number *from) {
-    reals x;
-    if (HALF) EACH(lane, LANES) x[lane] = ((union { uint32_t bits; float real; }){(uint32_t)from[lane] << 16}).real;
-    else memcpy(&x, from, sizeof x);
-    return x;
-}
-
-INLINE void store(number *to, reals x) {
-    ints bits = (ints)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16 | (x != x); /* ties to even; NaN stays NaN */
-    halves half = __builtin_convertvector(rounded, halves);
-    memcpy(to, HALF ? (void *)&half : (void *)&x, LANES * sizeof(number));
-}
 
 /* Return the sum of each of LANES vectors, in its own lane. */
 INLINE reals totals(reals *x, ints lane) {
@@ -38,14 +18,18 @@ INLINE reals totals(reals *x, ints lane) {
 /* A softmax-weighted sum of values under way, for the queries that share a key head. */
 typedef struct { reals query[REPEATS][PARTS], sum[REPEATS][PARTS], weight[REPEATS]; float peak[REPEATS]; } running;
 
-INLINE void take_in(running *run, const number *keys, const number *values, int64_t from, int64_t to) {
-    ints lane;
-    EACH(i, LANES) lane[i] = i;
+/* Meanwhile it fetches the keys and values that lie `ahead` numbers on. */
+INLINE void take_in(running *run, const number *keys, const number *values, int64_t from, int64_t to, int64_t ahead) {
+    ints lane = lane_numbers();
     for (from = from < 0 ? 0 : from; from < to; from += LANES) {
         int count = to - from < LANES ? to - from : LANES;
         reals products[REPEATS][LANES], weights[REPEATS];
         for (int t = 0; t < LANES; t++) { /* lanes past the end repeat the first key, and get no weight */
             reals dots[REPEATS] = {0};
+            for (int line = 0; line < WIDTH; line += 64 / sizeof(number)) {
+                __builtin_prefetch(keys + ahead + (from + t) * WIDTH + line);
+                __builtin_prefetch(values + ahead + (from + t) * WIDTH + line);
+            }
             EACH(i, PARTS) {
                 reals key = load(keys + (from + (t < count ? t : 0)) * WIDTH + i * LANES);
                 EACH(h, REPEATS) dots[h] += run->query[h][i] * key;
@@ -53,14 +37,11 @@ INLINE void take_in(running *run, const number *keys, const number *values, int6
             EACH(h, REPEATS) products[h][t] = dots[h];
         }
         EACH(h, REPEATS) {
-            reals scores = totals(products[h], lane), peak = scores;
-            EACH(round, __builtin_ctz(LANES)) {
-                reals other = __builtin_shuffle(peak, lane ^ 1 << round);
-                peak = pick(other > peak, other, peak);
-            }
-            if (peak[0] > run->peak[h]) {
-                reals fade = decay(run->peak[h] - peak);
-                run->peak[h] = peak[0];
+            reals scores = totals(products[h], lane);
+            float peak = largest(scores);
+            if (peak > run->peak[h]) {
+                reals fade = decay((reals){0} + (run->peak[h] - peak));
+                run->peak[h] = peak;
                 run->weight[h] *= fade;
                 EACH(i, PARTS) run->sum[h][i] *= fade;
             }
@@ -93,32 +74,21 @@ void attend(number *out, const number *query, const number *key, const number *v
             EACH(i, PARTS) run.query[h][i] = scale * load(query + (at * REPEATS + h) * WIDTH + i * LANES);
         }
         for (int64_t start = first - first % page_size; start < length; start += page_size) {
-            int64_t page = (page_table[row * table_width + start / page_size] * heads + head) * page_size * WIDTH;
-            take_in(&run, keys + page, values + page, first - start, length - start < page_size ? length - start : page_size);
+            const int32_t *entry = page_table + row * table_width + start / page_size;
+            int64_t page = (entry[0] * heads + head) * page_size * WIDTH;
+            int64_t ahead = start + page_size < length ? (entry[1] - entry[0]) * heads * page_size * WIDTH : 0;
+            take_in(&run, keys + page, values + page, first - start, MIN(length - start, page_size), ahead);
         }
-        EACH(h, REPEATS) {
-            float weight = 0;
-            EACH(lane, LANES) weight += run.weight[h][lane];
-            EACH(i, PARTS) store(out + (at * REPEATS + h) * WIDTH + i * LANES, run.sum[h][i] / weight);
-        }
+        EACH(h, REPEATS)
+            EACH(i, PARTS) store(out + (at * REPEATS + h) * WIDTH + i * LANES, run.sum[h][i] / total(run.weight[h]));
     }
 }
 
-/* Matrix products for a few rows, which read each weight once. With AMX, oneDNN's product is the faster. */
-#if HALF ? defined(__AVX512BF16__) && !defined(__AMX_BF16__) : defined(__FMA__)
-#include <immintrin.h>
-
+/* Matrix products for a few rows, which read each weight once. */
+#ifdef MULTIPLIES
 #define PANEL (2 * LANES)          /* outputs that are computed together */
 #define ROWS (LANES == 16 ? 8 : 6) /* and rows: as many as leave their sums in registers */
-#if HALF
-typedef uint32_t word; /* two inputs */
-INLINE reals add_product(reals sum, word x, const word *weights) {
-    return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_epi32(x), (__m512bh)_mm512_loadu_si512(weights));
-}
-#else
-typedef float word;
-INLINE reals add_product(reals sum, word x, const word *weights) { return sum + x * load(weights); }
-#endif
+typedef float word;                /* one float32, or the bits of two bfloat16 numbers */
 
 /* Turn a weight of [outputs, words] into panels: [outputs / PANEL, words, PANEL]. */
 void pack(word *packed, const word *weight, int64_t words, int64_t outputs, int64_t threads) {
@@ -137,7 +107,8 @@ INLINE void tile(int rows, number *out, const word *x, const word *panel, const 
     for (int64_t k = 0; k < words; k++, ahead += pace) {
         EACH(line, PANEL / 16) __builtin_prefetch(ahead + line * pace / 2, 0, 2);
         EACH(r, rows)
-            EACH(half, 2) sums[r][half] = add_product(sums[r][half], x[r * words + k], panel + PANEL * k + LANES * half);
+            EACH(half, 2)
+                sums[r][half] = add_product(HALF, sums[r][half], x[r * words + k], load_floats(panel + PANEL * k + LANES * half));
     }
     EACH(r, rows) EACH(half, 2) store(out + r * outputs + LANES * half, sums[r][half]);
 }

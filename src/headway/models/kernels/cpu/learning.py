@@ -1,121 +1,20 @@
-"""learning.c, for passes over many tokens. C trusts the shapes that it is given, so they are checked here."""
+"""The kernels of learning.c, built for this CPU."""
 
 from __future__ import annotations
 
-import ctypes
-from typing import Any, ClassVar, NamedTuple
-
-import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-from headway.models.attention import AttentionSpec
 from headway.models.kernels.cpu import building
-from headway.models.prefix_tree import Branch
-
-_PANEL = 16
-_WIDEST_HEAD = 1024  # its rows are on the stack
-
-
-class Visibility(NamedTuple):
-    """Which keys each query sees. In a tree laid out depth first, those that see a key lie in one stretch after it."""
-
-    places: Tensor  # [queries]: where each lies among the keys
-    ends: Tensor  # [keys, padded to whole panels]: where that stretch ends
-    panel_ends: Tensor  # the largest in each panel
-
-    @classmethod
-    def of(cls, branches: list[Branch]) -> Visibility | None:
-        """Return None unless the branches lie depth first."""
-        places = np.concatenate([np.arange(branch.own.start, branch.own.stop) for branch in branches])
-        ends = np.zeros(-(-(places.max() + 1) // _PANEL) * _PANEL, np.int32)
-        pairs = 0
-        for branch in branches:
-            count = len(branch.own)
-            pairs += count * sum(map(len, branch.past)) + count * (count + 1) // 2
-            for span in (*branch.past, branch.own) if count else ():
-                ends[span.start : span.stop] = branch.own.stop
-        seen_by = np.searchsorted(places, ends) - np.searchsorted(places, np.arange(len(ends)))
-        if (np.diff(places) <= 0).any() or seen_by.clip(0).sum() != pairs:
-            return None
-        return cls(*map(torch.from_numpy, (places.astype(np.int32), ends, ends.reshape(-1, _PANEL).max(1))))
-
-
-class _Arguments(ctypes.Structure):
-    """learning.c's `attention`."""
-
-    _fields_: ClassVar = [("tensors", ctypes.c_void_p * 10), ("sizes", ctypes.c_int64 * 6), ("scale", ctypes.c_float)]
+from headway.models.kernels.cpu.attention import TreeAttention
+from headway.models.kernels.cpu.products import Products
+from headway.models.kernels.cpu.rowwise import Rowwise
 
 
 class LearningKernels:
-    """A matrix product and attention over a prefix tree, in float32. The constructor raises UnsupportedError."""
+    """The kernels for float32 or bfloat16. The constructor raises UnsupportedError."""
 
-    def __init__(self) -> None:
-        self._library = building.library("learning")
-        self._library.multiply.argtypes = [*[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 6]
-
-    def matmul(self, x: Tensor, weight: Tensor) -> Tensor:
-        """Return x @ weight, with no gradient. x: [rows, inputs]. The weight may be a transposed view."""
-        inputs, outputs = weight.shape
-        fits = x.shape[1:] == (inputs,) and inputs % 8 == outputs % _PANEL == 0 and 1 in weight.stride()
-        if not (fits and weight.numel() and x.dtype == weight.dtype == torch.float32):
-            return x @ weight
-        x = x.contiguous()
-        output = x.new_empty(len(x), outputs)
-        pointers = output.data_ptr(), x.data_ptr(), weight.data_ptr()
-        self._library.multiply(*pointers, *weight.stride(), len(x), inputs, outputs, torch.get_num_threads())
-        return output
-
-    @staticmethod
-    def can_attend(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> bool:
-        width = query.shape[3]
-        fits = key.shape == value.shape and key.shape[3] == width <= _WIDEST_HEAD and width % _PANEL == 0
-        is_full = not spec.window or spec.window >= key.shape[2]
-        return fits and is_full and spec.is_plain_softmax and query.dtype == torch.float32
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, seen: Visibility) -> Tensor:
-        """Map [1, heads, time, width] inputs to [1, time, heads, width]."""
-        if query.shape[2] != len(seen.places) or query.shape[1] % key.shape[1]:
-            raise ValueError(f"Queries of {tuple(query.shape)} do not fit their branches or their keys.")
-        padding = (0, 0, 0, len(seen.ends) - key.shape[2])  # or else it cuts off keys that come after every query
-        inputs = query[0].transpose(0, 1), F.pad(key[0], padding), F.pad(value[0], padding)
-        output: Tensor = _Attention.apply(*inputs, seen, spec.scale, self._library)  # type: ignore[no-untyped-call]
-        return output[None]
-
-
-class _Attention(torch.autograd.Function):
-    """query: [queries, heads, width]. keys, values: [key heads, length, width]. No scores are kept."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, keys: Tensor, values: Tensor, seen: Visibility, scale: float, library: ctypes.CDLL
-    ) -> Tensor:
-        query, keys, values = query.contiguous(), keys.contiguous(), values.contiguous()
-        output, log_totals = torch.empty_like(query), query.new_empty(query.shape[1], len(query))
-        in_panels = _in_panels(keys)
-        _call(library.attend, [query, keys, values, in_panels, in_panels, *seen, output, log_totals], scale)
-        ctx.save_for_backward(query, keys, values, output, log_totals)
-        ctx.rest = seen, scale, library
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        query, keys, values, output, log_totals = ctx.saved_tensors
-        seen, scale, library = ctx.rest
-        grad_query = torch.zeros_like(query)
-        by_head = keys.new_zeros(2, len(keys), query.shape[1] // len(keys), *keys.shape[1:])
-        tensors = [query, keys, values, _in_panels(keys), _in_panels(values), *seen, output, log_totals]
-        _call(library.attend_backward, tensors, scale, grad_output.contiguous(), grad_query, *by_head)
-        return grad_query, *by_head.sum(2), None, None, None
-
-
-def _in_panels(keys: Tensor) -> Tensor:
-    return keys.view(len(keys), -1, _PANEL, keys.shape[2]).mT.contiguous()
-
-
-def _call(function: Any, tensors: list[Tensor], scale: float, *more: Tensor) -> None:
-    (queries, heads, _), keys = tensors[0].shape, tensors[1]
-    sizes = queries, heads, *keys.shape, torch.get_num_threads()
-    arguments = _Arguments(tuple(tensor.data_ptr() for tensor in tensors), sizes, scale)
-    function(ctypes.byref(arguments), *(ctypes.c_void_p(tensor.data_ptr()) for tensor in more))
+    def __init__(self, dtype: torch.dtype) -> None:
+        library = building.library("learning", HALF=dtype == torch.bfloat16)
+        self.attention = TreeAttention(library, dtype)
+        self.products = Products(library, dtype)
+        self.rowwise = Rowwise(library, dtype)

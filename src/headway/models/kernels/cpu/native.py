@@ -38,13 +38,10 @@ class Native:
 
     def __init__(self, target: Target, loaded: ctypes.CDLL) -> None:
         self._target = target
-        self._attend = loaded.attend
-        self._multiply = getattr(loaded, "multiply", None)
-        self._attend.argtypes = [*[ctypes.c_void_p] * 10, *[ctypes.c_int64] * 6, ctypes.c_float]
+        self._attend = building.function(loaded, "attend", 10, 6, 1)
+        self._multiply = building.function(loaded, "multiply", 4, 4) if hasattr(loaded, "multiply") else None
         if self._multiply:
-            self._pack = loaded.pack
-            self._pack.argtypes = [*[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3]
-            self._multiply.argtypes = [*[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 4]
+            self._pack = building.function(loaded, "pack", 2, 3)
 
     def attend(
         self, query: Tensor, new: KeysValues, cache: KeysValues, batch: paged.PagedBatch, spec: AttentionSpec
