@@ -14,7 +14,7 @@ from huggingface_hub import snapshot_download
 import headway
 from bench import rewards, workloads
 from headway.store.journal import Journal
-from kit import lag, models
+from kit import lag, models, runs
 from kit.netns import Namespace
 from kit.pictures import QUESTION
 from kit.runs import until
@@ -42,7 +42,8 @@ def offline():
     made.close()
 
 
-def test_smollm2_learns_sums_through_a_killed_and_a_frozen_server(project, offline):
+def test_smollm2_learns_sums_through_a_killed_and_a_frozen_server(project, offline, monkeypatch):
+    monkeypatch.setattr(runs, "PATIENCE", 900)  # on a slow CPU, vLLM takes minutes to start and to evaluate
     workloads.write(project.folder)
     settings = {
         "model": snapshot_download(workloads.MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]),
@@ -98,12 +99,12 @@ def test_full_weights_reach_it_and_the_stand_in_answers_as_it_does(project, offl
     }
     settings["sampling"] = {"max_new_tokens": 8, "temperature": 0.7, "eos_token_ids": list(range(3, 40))}
     fake = {"name": "vllm", "command": [sys.executable, str(Path(models.__file__).with_name("fake_vllm.py"))]}
-    runs = []
+    opened = []
     for out, sampler in (("real", SAMPLER), ("fake", fake)):
         project.run(out=out, sampler=sampler, **settings | offline)
-        runs.append(headway.open_run(project.folder / out))
-        assert all(line["sampler_gap"] < 1e-3 for line in runs[-1].metrics()[1:])
-    for real, imitation in zip(*(run.episodes(0, held_out=True) for run in runs), strict=True):
+        opened.append(headway.open_run(project.folder / out))
+        assert all(line["sampler_gap"] < 1e-3 for line in opened[-1].metrics()[1:])
+    for real, imitation in zip(*(run.episodes(0, held_out=True) for run in opened), strict=True):
         assert (real.token_ids, real.finish) == (imitation.token_ids, imitation.finish)
         assert real.sampler_logprobs == pytest.approx(imitation.sampler_logprobs, abs=1e-3)
 

@@ -246,7 +246,7 @@ class Command:
         return next((at for at, line in self.lines if at >= after and re.search(pattern, line)), None)
 
     def expect(self, pattern, after=0.0):
-        until(lambda: self.when(pattern, after) or self.ended_at, pattern)
+        until(lambda: self.when(pattern, after) or self.ended_at, pattern, PATIENCE)
         assert self.when(pattern, after), f"{pattern} is not in:\n{self.output}"
         return self.when(pattern, after)
 
