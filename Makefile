@@ -62,7 +62,7 @@ lint: setup
 # VLLM_PYTHON=PYTHON, where that has TRL, peft and vLLM, adds vLLM to this target and the next, on the smaller model.
 bench: setup
 	$(BIN)/python -m bench.speed
-	VLLM_PYTHON= $(BIN)/python -m bench.speed short --model HuggingFaceTB/SmolLM2-360M-Instruct
+	$(BIN)/python -m bench.speed short --no-vllm --model HuggingFaceTB/SmolLM2-360M-Instruct
 	$(BIN)/python -m bench.growth
 
 bench-more: setup
