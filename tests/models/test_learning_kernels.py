@@ -153,6 +153,13 @@ def test_logprobs_and_their_gradient_are_torchs(kernels, scale, softcap, tempera
         kernels.rowwise.logprobs(raw.detach(), targets + 1, scale=1, softcap=None, temperature=1)
 
 
+def test_a_certain_token_has_a_logprob_of_exactly_0(kernels):
+    raw = torch.zeros(100, 32, dtype=kernels.dtype)
+    raw[:, 0] = torch.linspace(25, 30, 100)
+    logprobs, entropies = kernels.rowwise.logprobs(raw, torch.zeros(100), scale=1, softcap=None, temperature=0.7)
+    assert not logprobs.any() and (entropies >= 0).all()
+
+
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_number_that_is_not_finite_shows_in_its_own_row_alone(kernels, bad):
     x, rowwise = torch.ones(2, 32, dtype=kernels.dtype), kernels.rowwise

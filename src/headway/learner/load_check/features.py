@@ -24,7 +24,7 @@ from headway.models.kernels.cuda import flash
 from headway.models.policy import PolicyModel
 from headway.utils.text import summarize
 
-_WORTH_BUILDING = 10_000_000  # parameters; below that, the CPU's kernels would never repay their second of compiling
+_WORTH_BUILDING = 10_000_000  # parameters; below that, the CPU's kernels would never repay their seconds of compiling
 _FAR_FROM_ZERO = 24  # GPT-2's logits lie around −100, where bfloat16 moves in steps of 0.5
 
 
@@ -153,7 +153,9 @@ def _cpu_kernels(subject: Subject, undo: ExitStack) -> None:
         raise NotApplicableError("it is for float32 or bfloat16 on a CPU with AVX2 or AVX-512, without sharding")
     _require_worth_building(policy)
     kernels = LearningKernels(policy.dtype)
-    _set(subject, undo, cpu_attention=kernels.attention)
+    torch_has_amx = policy.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16")
+    if not torch_has_amx:  # ours attends in float32, which AMX cannot multiply
+        _set(subject, undo, cpu_attention=kernels.attention)
     swiglu.fuse(policy.model, undo, kernels.rowwise)
     rotary.fuse(policy.model, undo, kernels.rowwise)
     if policy.fast.fused_norms:

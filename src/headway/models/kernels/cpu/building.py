@@ -17,7 +17,7 @@ FLAGS = ["-O3", "-march=native", "-fPIC", "-fopenmp"]
 
 
 def library(name: str, **macros: int) -> ctypes.CDLL:
-    """Build `name`.c, in a second or two. Raises UnsupportedError.
+    """Build `name`.c, in a few seconds. Raises UnsupportedError.
 
     OpenMP is left unlinked, so that the kernels run on torch's threads and not on a second set.
     """

@@ -19,7 +19,10 @@ INLINE int64_t words_of(term t) { return (t.inputs + PER_WORD - 1) / PER_WORD; }
 INLINE void transpose(float *to, const float *at, int64_t stride) {
     EACH(half, 2) {
         __m256 pairs[4], mixed[4];
-        EACH(i, 4) pairs[i] = _mm256_loadu2_m128(at + (i + 4) * stride + 4 * half, at + i * stride + 4 * half);
+        EACH(i, 4) {
+            __m128 upper = _mm_loadu_ps(at + i * stride + 4 * half), lower = _mm_loadu_ps(at + (i + 4) * stride + 4 * half);
+            pairs[i] = _mm256_insertf128_ps(_mm256_castps128_ps256(upper), lower, 1);
+        }
         EACH(i, 2) {
             mixed[i] = _mm256_unpacklo_ps(pairs[2 * i], pairs[2 * i + 1]);
             mixed[i + 2] = _mm256_unpackhi_ps(pairs[2 * i], pairs[2 * i + 1]);

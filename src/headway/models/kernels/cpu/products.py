@@ -25,7 +25,7 @@ class _Term(ctypes.Structure):
 
 
 class Products:
-    """Matrix products in one dtype. What the kernel cannot do goes to torch, as all does on a CPU with AMX."""
+    """Matrix products in one dtype. What the kernel cannot do goes to torch, as does bfloat16 with AMX."""
 
     def __init__(self, library: ctypes.CDLL, dtype: torch.dtype) -> None:
         self._multiply = building.function(library, "multiply", 3, 3) if hasattr(library, "multiply") else None

@@ -79,7 +79,9 @@ typedef struct { float scale, softcap, inverse_temperature; } logit_rule; /* a s
 INLINE reals share_of_cap(reals raw, logit_rule rule) { return 2 * sigmoid(raw * (2 * rule.scale / rule.softcap)) - 1; }
 
 INLINE reals logit(reals raw, logit_rule rule) {
-    return (rule.softcap ? share_of_cap(raw, rule) * rule.softcap : raw * rule.scale) * rule.inverse_temperature;
+    reals x = (rule.softcap ? share_of_cap(raw, rule) * rule.softcap : raw * rule.scale) * rule.inverse_temperature;
+    __asm__("" : "+v"(x)); /* rounded here, and not fused into a subtraction, so that the peak less itself is 0 */
+    return x;
 }
 
 /* Give each row's log-prob of its target, and its entropy. `raw`, the output layer's result, is overwritten with
