@@ -59,10 +59,10 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# VLLM_PYTHON=PYTHON, where that has TRL, peft and vLLM, adds vLLM to this target and the next, on the smaller model.
+# VLLM_PYTHON=PYTHON, where that has TRL, peft and vLLM, adds vLLM to this target and the next.
 bench: setup
 	$(BIN)/python -m bench.speed
-	$(BIN)/python -m bench.speed short --no-vllm --model HuggingFaceTB/SmolLM2-360M-Instruct
+	$(BIN)/python -m bench.speed short --model HuggingFaceTB/SmolLM2-360M-Instruct
 	$(BIN)/python -m bench.growth
 
 bench-more: setup

@@ -88,9 +88,8 @@ def main() -> None:
     parser.add_argument(
         "--vllm", metavar="PYTHON", default=os.environ.get("VLLM_PYTHON"), help="has TRL, peft and vLLM; it needs root"
     )
-    parser.add_argument("--no-vllm", dest="vllm", action="store_const", const="", help="leave vLLM out")
     args = parser.parse_args()
-    if args.vllm is None:
+    if not args.vllm:
         print("\nTRL with vLLM is left out, since VLLM_PYTHON does not name a Python that has it.")
     title = f"{args.model} in {measuring.DTYPE} on {psutil.cpu_count()} cores: the median, and the range"
     columns = "workload", "trainer", "seconds a step", "÷ headway's", "GB", "tokens"
