@@ -54,7 +54,9 @@ def test_smollm2_learns_sums_through_a_killed_and_a_frozen_server(project, offli
         "optimizer": {"lr": 3e-4},
     }
     sizes = {"steps": 6, "dtype": "auto", "prompts_per_step": 4, "group_size": 8}
-    command = project.start(sampler=SAMPLER, **settings | sizes | offline)
+    # With LoRA, a slow CPU takes longer than `stall` to prefill a whole step's prompts in one pass.
+    sampler = SAMPLER | {"args": [*SAMPLER["args"], "--max-num-batched-tokens=256"]}
+    command = project.start(sampler=sampler, **settings | sizes | offline)
     for step, number, noticed_by in ((2, signal.SIGKILL, "SIGKILL"), (4, signal.SIGSTOP, "made no progress")):
         command.expect(f"step {step}/")
         server, struck_at = psutil.Process(command.pid("sampler")), time.time()
