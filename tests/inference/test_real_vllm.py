@@ -55,7 +55,7 @@ def test_smollm2_learns_sums_through_a_killed_and_a_frozen_server(project, offli
     }
     sizes = {"steps": 6, "dtype": "auto", "prompts_per_step": 4, "group_size": 8}
     # With LoRA, a slow CPU takes longer than `stall` to prefill a whole step's prompts in one pass.
-    sampler = SAMPLER | {"args": [*SAMPLER["args"], "--max-num-batched-tokens=256"]}
+    sampler = SAMPLER | {"args": [*SAMPLER["args"], "--max-num-seqs=16"]}
     command = project.start(sampler=sampler, **settings | sizes | offline)
     for step, number, noticed_by in ((2, signal.SIGKILL, "SIGKILL"), (4, signal.SIGSTOP, "made no progress")):
         command.expect(f"step {step}/")
