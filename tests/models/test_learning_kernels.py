@@ -102,7 +102,7 @@ def test_attention_and_its_gradient_are_torchs(kernels, sequences, already_run, 
         functools.partial(BlockwiseAttention(branches).attend, spec=spec),
         randoms(kernels, (1, 4, len(stretch), width), (1, 2, size, width), (1, 2, size, width)),
         tolerance=2e-4,
-        floor=scale * width**0.5,
+        floor=scale,
     )
 
 
