@@ -17,12 +17,12 @@ from headway.config.tables import Deadlines
 from headway.content import Content
 from headway.errors import InputError, did_you_mean
 from headway.runtime.process.child import Child
+from headway.runtime.process.faults import last_words
 from headway.runtime.process.supervised import Launch
 from headway.runtime.remote import DownError, Remote
 from headway.runtime.reporter import Reporter
 from headway.runtime.waiting import OverdueError, pause, wait
 from headway.types import Failure
-from headway.utils.text import shorten
 
 Verb = Literal["connect", "list", "call", "cancel", "leave"]
 _CLOSE_SECONDS = 1.5
@@ -168,9 +168,8 @@ class McpClient:
             cause = f", whose process {fault.happened}" if fault else ""
             raise DownError(f"lost its connection{cause}", child.output)
         if error := answer.result().error:
-            lines = child.output.strip().splitlines()
-            last_words = f" Its last words: {shorten(lines[-1], 300)}" if lines and verb == "connect" else ""
-            raise DownError(f"failed when asked for {what} ({error}.{last_words})", child.output)
+            last = last_words(child.output) if verb == "connect" else ""
+            raise DownError(f"failed when asked for {what} ({error}.{last})", child.output)
         return answer.result().value
 
     def _hear(self, message: object) -> None:

@@ -70,9 +70,8 @@ class Fault:
         return f"exited with code {self.exit_code}"
 
     def __str__(self) -> str:
-        words = _last_words(self.output)
         exited_with_error = (self.exit_code or 0) > 0
-        last = f" Its last words: {shorten(words, 400)}" if words and exited_with_error else ""
+        last = last_words(self.output) if exited_with_error else ""
         return f"The {who(self.role, self.label, self.pid)} {self.happened} while {self.doing}.{last}"
 
     @property
@@ -125,8 +124,12 @@ def signal_name(number: int) -> str:
         return f"signal {number}"
 
 
-def _last_words(output: str) -> str:
-    """Return the last line, or all of a closing error. Pydantic's has several lines, and ends with only a link."""
+def last_words(output: str) -> str:
+    """Return a sentence to append that quotes a process's last line, or nothing if it wrote none.
+
+    A closing error is quoted whole, since pydantic's has several lines and ends with only a link.
+    """
     lines = [line.strip() for line in output.strip().splitlines()[-_MOST_ERROR_LINES:]]
     errors = [number for number, line in enumerate(lines) if "Error: " in line]
-    return " ".join(lines[errors[-1] if errors else -1 :])
+    words = " ".join(lines[errors[-1] if errors else -1 :])
+    return f" Its last words: {shorten(words, 400)}" if words else ""

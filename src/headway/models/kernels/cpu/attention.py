@@ -100,7 +100,7 @@ class _Attention(torch.autograd.Function):
 
 
 def _widened(keys: Tensor) -> Tensor:
-    return keys.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
+    return keys.float().contiguous()
 
 
 def _in_panels(keys: Tensor) -> Tensor:

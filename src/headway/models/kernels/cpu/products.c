@@ -9,6 +9,7 @@
 #define COLUMNS (LANES == 16 ? 128 : 96) /* of the block of weights that a thread packs, which stays in its L2 cache */
 #define DEPTH (LANES == 16 ? 768 : 576)
 #define MOST_RANK 128
+const int64_t most_rank = MOST_RANK, inputs_in_registers = DEPTH * PER_WORD; /* for products.py */
 
 /* x · weight. x is [rows, inputs], with each row filled up to whole words. One of the weight's two strides is 1. */
 typedef struct { const number *x, *weight; int64_t down, across, inputs; } term;

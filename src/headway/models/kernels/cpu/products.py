@@ -14,8 +14,6 @@ from headway.models.adapters import LowRank
 from headway.models.kernels.cpu import building
 
 _PANEL = 16
-_MOST_RANK = 128
-_DEPTH = 768  # the words that are summed in registers, with AVX-512
 
 
 class _Term(ctypes.Structure):
@@ -29,6 +27,7 @@ class Products:
 
     def __init__(self, library: ctypes.CDLL, dtype: torch.dtype) -> None:
         self._multiply = building.function(library, "multiply", 3, 3) if hasattr(library, "multiply") else None
+        self._library = library
         self._dtype = dtype
         self._per_word = 4 // dtype.itemsize
 
@@ -40,15 +39,18 @@ class Products:
         pairs = [(self._in_words(x), weight)]
         if plus:
             same_shape = (len(plus.left), plus.right.shape[1]) == (rows, outputs)
-            if not (same_shape and self._fits(plus.left, plus.right) and len(plus.right) <= _MOST_RANK):
+            if not (same_shape and self._fits(plus.left, plus.right) and len(plus.right) <= self._limit("most_rank")):
                 return self.matmul(x, weight).addmm_(plus.left, plus.right, alpha=plus.scale)
             pairs.append((self._in_words(plus.left if plus.scale == 1 else plus.left * plus.scale), plus.right))
         terms = (_Term * 2)(*(_Term((a.data_ptr(), b.data_ptr()), (*b.stride(), len(b))) for a, b in pairs))
         output = x.new_empty(rows, outputs)
-        rounds_partial_sums = x.dtype != torch.float32 and len(weight) > _DEPTH * self._per_word
+        rounds_partial_sums = x.dtype != torch.float32 and len(weight) > self._limit("inputs_in_registers")
         partial = torch.empty(rows, outputs, dtype=torch.float32) if rounds_partial_sums else output
         self._multiply(output.data_ptr(), partial.data_ptr(), terms, rows, outputs, torch.get_num_threads())
         return output
+
+    def _limit(self, name: str) -> int:
+        return ctypes.c_int64.in_dll(self._library, name).value
 
     def _fits(self, x: Tensor, weight: Tensor) -> bool:
         (inputs, outputs), (down, across) = weight.shape, weight.stride()
