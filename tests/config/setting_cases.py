@@ -51,9 +51,11 @@ def large(completion_ids, n): return (b"x" * (n[0] == 1) * 2**29, time.sleep(2 *
 def device(completion_ids): return [x + ("CUDA_VISIBLE_DEVICES" in os.environ) for x in low(completion_ids)]
 
 def crowded(completion_ids):
-    open(mine := f"busy-{os.getpid()}", "w").close()
-    time.sleep(1.5)
-    if len([name for name in os.listdir() if name.startswith("busy-")]) > 1: note("not alone")
+    # The first call waits for company, since a second process can be slow to start.
+    deadline = time.monotonic() + 10 * (not os.path.exists("began"))
+    for name in (mine := f"busy-{os.getpid()}", "began"): open(name, "w").close()
+    if sum(name.startswith("busy-") for name in os.listdir()) > 1: note("not alone")
+    while time.monotonic() < deadline and not os.path.exists("notes"): time.sleep(0.02)
     os.remove(mine)
     return low(completion_ids)
 
