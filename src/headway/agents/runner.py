@@ -13,9 +13,10 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from headway.agents import worker_calls
+from headway.agents import agent_calls, worker_calls
 from headway.agents.chat import Chat
-from headway.agents.gyms.in_workers import GYM, WorkerGames
+from headway.agents.gyms import game_calls
+from headway.agents.gyms.in_workers import WorkerGames
 from headway.agents.gyms.loop import GymLoop
 from headway.agents.mcp_client import McpClient
 from headway.agents.outcome import EpisodeFailedError, EpisodeResult
@@ -73,7 +74,7 @@ class EpisodeRunner:
         self._reporter = reporter
         self._site = site
         self._outages = outages
-        self._parsers = Pool(launch, Setup({}, []), 2, reporter)
+        self._parsers = Pool(launch, Setup({}, [], call_modules=[worker_calls.__name__]), 2, reporter)
         self._servers = [McpClient(server, launch, config.deadlines, reporter) for server in config.mcp]
         self._workers: Pool | None = None
         self._endpoint: Endpoint | None = None
@@ -105,7 +106,8 @@ class EpisodeRunner:
         if config.factories and any(tool.retry for tool in config.tools):
             # An episode that holds a process for its environment may use a spare one for a tool that can be retried.
             size *= 2
-        setup = Setup(functions, search_path, code.began)
+        calls = agent_calls if config.agent else game_calls if config.gym else worker_calls
+        setup = Setup(functions, search_path, code.began, call_modules=[calls.__name__])
         outage = config.deadlines.outage
         self._workers = Pool(launch, setup, size, self._reporter, site, user_files=code.files, outage=outage)
         signatures = await self._workers.start()
@@ -226,7 +228,7 @@ def _functions_of(config: Config) -> dict[str, Spec]:
         functions[worker_calls.tool_key(tool.use.name)] = spec
     for name, factory in config.factories.items():
         functions[worker_calls.environment_key(name)] = FunctionSpec(factory)
-    for name, function in ((worker_calls.AGENT, config.agent), (GYM, config.gym)):
+    for name, function in ((worker_calls.AGENT, config.agent), (game_calls.GYM, config.gym)):
         if isinstance(function, Function):
             functions[name] = FunctionSpec(function)
     return functions

@@ -56,6 +56,7 @@ class Setup:
     search_path: list[str]
     began: float = 0.0  # the wall-clock time at which the run first read its code
     environments: Mapping[str, Spec] = field(default_factory=dict)  # loaded only if a reward takes their instances
+    call_modules: Sequence[str] = ()  # of the WorkerCalls to come, so that none spends its deadline on our imports
 
 
 class WorkerCall(ABC):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import socket
 import sys
 from collections.abc import Mapping
@@ -45,6 +46,9 @@ class UserCodeWorker:
             return failure_of(error, request.given, request.keywords(self._functions))
 
     def _set_up(self, setup: Setup) -> dict[str, Signature]:
+        for module in setup.call_modules:
+            with phase(f"importing {module}", Pace.PATIENT):
+                importlib.import_module(module)
         sys.path[:0] = setup.search_path
         self._load_all(setup.functions)
         if any(function.signature.takes("environments") for function in self._functions.values()):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from contextlib import AbstractAsyncContextManager
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from headway import content
+from headway.agents.gyms.game_calls import Step
 from headway.agents.outcome import EpisodeFailedError, EpisodeResult
 from headway.agents.tool_loop import shortened
 from headway.agents.transcript import LimitError, Transcript
@@ -13,14 +14,6 @@ from headway.config.agents import Episodes
 from headway.content import Content
 from headway.data.pictures import Urls
 from headway.types import Failure, Message, Task, answer_of
-
-
-class Step(NamedTuple):
-    """A game's answer to one reply."""
-
-    observation: Content
-    reward: float
-    done: bool
 
 
 class Game(Protocol):

@@ -13,7 +13,8 @@ import aiohttp
 from yarl import URL
 
 from headway.agents.gyms import openenv_wire
-from headway.agents.gyms.loop import Game, Step
+from headway.agents.gyms.game_calls import Step
+from headway.agents.gyms.loop import Game
 from headway.agents.gyms.openenv_wire import Actions, Json
 from headway.agents.outcome import EpisodeFailedError
 from headway.agents.time_left import TimeLeft
